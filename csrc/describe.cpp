@@ -1,0 +1,168 @@
+#include "describe.h"
+
+#include <cmath>
+#include <sstream>
+#include <stdexcept>
+
+namespace cdist {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+
+std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
+  out << '(';
+  for (size_t d = 0; d < sizes.size(); ++d) out << (d ? ", " : "") << sizes[d];
+  return out << ')';
+}
+
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (holds) return;
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+// Dimensions are counted from the last, as broadcasting aligns them. A missing one has size 1.
+int64_t size_at(const TensorFacts& tensor, size_t from_end) {
+  return from_end < tensor.sizes.size() ? tensor.sizes[tensor.sizes.size() - 1 - from_end] : 1;
+}
+
+int64_t stride_at(const TensorFacts& tensor, size_t from_end) {
+  return size_at(tensor, from_end) == 1 ? 0 : tensor.strides[tensor.sizes.size() - 1 - from_end];
+}
+
+bool is_empty(const TensorFacts& tensor) {
+  for (const int64_t size : tensor.sizes) {
+    if (size == 0) return true;
+  }
+  return false;
+}
+
+void require_contiguous(const TensorFacts& tensor, const char* name) {
+  if (is_empty(tensor)) return;
+  int64_t expected = 1;
+  for (size_t d = 0; d < tensor.sizes.size(); ++d) {
+    require(size_at(tensor, d) == 1 || stride_at(tensor, d) == expected, name, " must be contiguous, but has sizes ",
+            tensor.sizes, " and strides ", tensor.strides);
+    expected *= size_at(tensor, d);
+  }
+}
+
+void require_width(const TensorFacts& tensor, Dtype real, const char* name) {
+  require((tensor.dtype == Dtype::float64) == (real == Dtype::float64), name, " has ", size_of(tensor.dtype),
+          "-byte elements, which do not go with inputs of ", size_of(real), "-byte elements");
+}
+
+Metric metric_of(const Options& options) {
+  const double p = options.p;
+  require(p >= 0, "p must not be negative or NaN, but is ", p);
+  require(!options.squared || p == 2, "squared=True needs p=2, but p is ", p);
+  const NormKind kind = p == 0          ? NormKind::hamming
+                        : p == 1        ? NormKind::manhattan
+                        : p == 2        ? NormKind::euclidean
+                        : std::isinf(p) ? NormKind::chebyshev
+                                        : NormKind::minkowski;
+  return {kind, p, options.squared};
+}
+
+Points points_of(const TensorFacts& tensor, const char* name) {
+  require(tensor.sizes.size() >= 2, name, " needs at least 2 dimensions, but has sizes ", tensor.sizes);
+  require(size_of(tensor.dtype) >= 4, name, " must be float32 or float64, but has 2-byte elements");
+  require(is_empty(tensor) || size_at(tensor, 0) == 1 || stride_at(tensor, 0) == 1, name,
+          " must have adjacent features, but has strides ", tensor.strides);
+  return {tensor.data, stride_at(tensor, 1)};
+}
+
+// The sizes that every pair matrix of this call must have.
+Sizes pair_sizes(const TensorFacts& x1, const TensorFacts& x2, bool condensed) {
+  Sizes sizes;
+  for (size_t d = greater(x1.sizes.size(), x2.sizes.size()) - 1; d >= 2; --d) {
+    const int64_t a = size_at(x1, d), b = size_at(x2, d);
+    require(a == b || a == 1 || b == 1, "the batches of ", x1.sizes, " and ", x2.sizes, " do not broadcast");
+    sizes.push_back(a == 1 ? b : a);
+  }
+  const int64_t rows = size_at(x1, 1);
+  if (condensed) {
+    require(rows < (int64_t{1} << 31), "the pairs of ", rows, " rows are too many to index");
+    sizes.push_back(rows * (rows - 1) / 2);
+  } else {
+    sizes.insert(sizes.end(), {rows, size_at(x2, 1)});
+  }
+  return sizes;
+}
+
+Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts* distances,
+                 const TensorFacts* upstream, const Options& options) {
+  Problem problem{};
+  problem.metric = metric_of(options);
+  problem.x = points_of(x1, "x1");
+  problem.y = points_of(x2, "x2");
+  problem.real = x1.dtype;
+  require_width(x2, problem.real, "x2");
+  require(size_at(x1, 0) == size_at(x2, 0), "x1 has ", size_at(x1, 0), " features, but x2 has ", size_at(x2, 0));
+  problem.allow_mm = options.allow_mm;
+  problem.same_points = x1.data == x2.data && x1.sizes == x2.sizes && x1.strides == x2.strides;
+  require(problem.same_points || !options.condensed, "a condensed matrix needs x1 and x2 to be one tensor");
+  problem.rows = size_at(x1, 1);
+  problem.cols = size_at(x2, 1);
+  problem.features = size_at(x1, 0);
+
+  const Sizes sizes = pair_sizes(x1, x2, options.condensed);
+  const auto matrix_of = [&](const TensorFacts* tensor, const char* name) -> PairMatrix {
+    if (!tensor) return {nullptr, problem.real, 0, 0, 0};
+    require(tensor->sizes == sizes, name, " must have sizes ", sizes, ", but has ", tensor->sizes);
+    require_width(*tensor, problem.real, name);
+    if (options.condensed) return {tensor->data, tensor->dtype, 0, stride_at(*tensor, 0), problem.rows};
+    return {tensor->data, tensor->dtype, stride_at(*tensor, 1), stride_at(*tensor, 0), 0};
+  };
+  problem.distances = matrix_of(distances, "the distances");
+  problem.upstream = matrix_of(upstream, "the upstream gradient");
+
+  Batch& batch = problem.batch;
+  batch.count = 1;
+  const size_t pair_dims = options.condensed ? 1 : 2;
+  for (size_t d = 0; d + pair_dims < sizes.size(); ++d) {
+    const int64_t size = sizes[sizes.size() - 1 - pair_dims - d];
+    if (size == 1) continue;
+    require(batch.rank < kMaxBatchRank, "sizes ", sizes, " have over ", kMaxBatchRank, " batch dimensions above 1");
+    const BatchOffsets stride{stride_at(x1, d + 2), stride_at(x2, d + 2),
+                              distances ? stride_at(*distances, d + pair_dims) : 0,
+                              upstream ? stride_at(*upstream, d + pair_dims) : 0};
+    batch.dims[batch.rank++] = {size, stride, size_at(x1, d + 2) == 1, size_at(x2, d + 2) == 1};
+    require(!__builtin_mul_overflow(batch.count, size, &batch.count), "sizes ", sizes, " are too large to index");
+  }
+  return simplified(problem);
+}
+
+}  // namespace
+
+Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options) {
+  require_contiguous(out, "the output");
+  return describe(x1, x2, &out, nullptr, options);
+}
+
+Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
+                          const TensorFacts* distances, const Options& options) {
+  const bool reads = metric_of(options).gradient_reads_distances();
+  require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
+  return describe(x1, x2, reads ? distances : nullptr, &upstream, options);
+}
+
+Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input) {
+  if (!gradient) return {nullptr, input.dtype};
+  require(gradient->sizes == input.sizes, "a gradient must have sizes ", input.sizes, ", but has ", gradient->sizes);
+  require_width(*gradient, input.dtype, "a gradient");
+  require_contiguous(*gradient, "a gradient");
+  return {is_empty(*gradient) ? nullptr : gradient->data, gradient->dtype};
+}
+
+Limits checked_limits(double launch_ms, int64_t workspace_bytes) {
+  require(launch_ms >= kLeastLimits.launch_ms, "launch_ms must be at least ", kLeastLimits.launch_ms, ", but is ",
+          launch_ms);
+  require(workspace_bytes >= kLeastLimits.workspace_bytes, "workspace_bytes must be at least ",
+          kLeastLimits.workspace_bytes, ", but is ", workspace_bytes);
+  return {launch_ms, workspace_bytes};
+}
+
+}  // namespace cdist

@@ -1,0 +1,32 @@
+// Checks the tensors of a call and describes them as a Problem. Errors are std::runtime_error and name the value.
+#pragma once
+
+#include <vector>
+
+#include "problem.h"
+
+namespace cdist {
+
+struct TensorFacts {
+  void* data;
+  Dtype dtype;
+  std::vector<int64_t> sizes, strides;
+};
+
+struct Options {
+  double p;
+  bool allow_mm, squared;
+  bool condensed;  // the pair matrices have pdist's layout
+};
+
+Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options);
+
+// distances may be null if the metric's gradient does not read them.
+Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
+                          const TensorFacts* distances, const Options& options);
+
+Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input);
+
+Limits checked_limits(double launch_ms, int64_t workspace_bytes);
+
+}  // namespace cdist

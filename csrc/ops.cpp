@@ -1,0 +1,178 @@
+// The native torch ops: validate, guard the device, find the stream. The only file that includes torch.
+//
+// They fill the tensors they are given, because an allocation error raised in here would lose its Python type. Each
+// returns 0 when it has run, or else the bytes of workspace that it needs, having done nothing.
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "cpu/cpu.h"
+#include "describe.h"
+#ifdef CDIST_WITH_CUDA
+#include "cuda/cuda.h"
+#endif
+
+namespace cdist {
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+constexpr uintptr_t kWorkspaceAlignment = 64;
+
+void require_device(const Tensor& tensor, const Tensor& x1, const char* name) {
+  const bool same =
+      x1.is_cuda() ? tensor.is_cuda() && tensor.get_device_index() == x1.get_device_index() : tensor.is_cpu();
+  STD_TORCH_CHECK(same, name, " must be on the CPU or CUDA device of x1");
+}
+
+Dtype dtype_of(const Tensor& tensor, const char* name) {
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Half) return Dtype::float16;
+  if (type == ScalarType::BFloat16) return Dtype::bfloat16;
+  if (type == ScalarType::Float) return Dtype::float32;
+  STD_TORCH_CHECK(type == ScalarType::Double, name, " must be floating-point, but is ", toString(type));
+  return Dtype::float64;
+}
+
+enum class Access { read, write };
+
+TensorFacts facts_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+  require_device(tensor, x1, name);
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  void* data = access == Access::write ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  STD_TORCH_CHECK(data || tensor.numel() == 0, name, " has no storage");
+  return {data, dtype_of(tensor, name), {sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}};
+}
+
+std::optional<TensorFacts> facts_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
+  return tensor ? std::optional(facts_of(*tensor, access, x1, name)) : std::nullopt;
+}
+
+const TensorFacts* pointer_to(const std::optional<TensorFacts>& facts) { return facts ? &*facts : nullptr; }
+
+struct Workspace {
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
+Workspace workspace_of(const MaybeTensor& tensor, const Tensor& x1) {
+  if (!tensor) return {};
+  require_device(*tensor, x1, "the workspace");
+  void* data = tensor->mutable_data_ptr();
+  STD_TORCH_CHECK(tensor->scalar_type() == ScalarType::Byte && tensor->is_contiguous() &&
+                      reinterpret_cast<uintptr_t>(data) % kWorkspaceAlignment == 0,
+                  "the workspace must be contiguous uint8, aligned to ", kWorkspaceAlignment, " bytes");
+  return {data, data ? tensor->numel() : 0};
+}
+
+cpu::Threads torch_threads() {
+  return {static_cast<int>(torch::stable::get_num_threads()),
+          [](int64_t tasks, void (*body)(int64_t, int64_t, void*), void* context) {
+            torch::stable::parallel_for(0, tasks, 1, [=](int64_t begin, int64_t end) { body(begin, end, context); });
+          }};
+}
+
+#ifdef CDIST_WITH_CUDA
+
+// Looked up at run time, so that one binary loads beside CPU-only builds of torch too.
+void* current_stream(int32_t device) {
+  using GetStream = AOTITorchError (*)(int32_t, void**);
+  static const auto get_stream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<GetStream>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr);
+  }();
+  void* stream = nullptr;
+  STD_TORCH_CHECK(get_stream && get_stream(device, &stream) == AOTI_TORCH_SUCCESS,
+                  "torch gave no CUDA stream for device ", device);
+  return stream;
+}
+
+template <class MakePlan>
+int64_t run_on_cuda(int32_t device, Workspace workspace, const MakePlan& make_plan) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  const plan::Plan plan = make_plan(cuda::device_facts(device));
+  if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
+  cuda::run(plan, workspace.data, device, current_stream(device));
+  return 0;
+}
+
+#else
+
+constexpr const char* kNoCuda =
+    "torch_cdist_safe was built without CUDA kernels. Put nvcc on PATH (or set CUDA_HOME) and install it again: "
+    "TORCH_CDIST_SAFE_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir <its source>";
+
+#endif
+
+int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,
+                bool condensed, double launch_ms, int64_t workspace_bytes) {
+  const Problem problem =
+      describe_forward(facts_of(x1, Access::read, x1, "x1"), facts_of(x2, Access::read, x1, "x2"),
+                       facts_of(out, Access::write, x1, "the output"), {p, allow_mm, squared, condensed});
+  const Limits limits = checked_limits(launch_ms, workspace_bytes);
+  const Workspace workspace = workspace_of(scratch, x1);
+  if (x1.is_cuda()) {
+#ifdef CDIST_WITH_CUDA
+    return run_on_cuda(x1.get_device_index(), workspace,
+                       [&](const plan::Device& device) { return plan::forward(problem, device, limits); });
+#else
+    STD_TORCH_CHECK(false, kNoCuda);
+#endif
+  }
+  const cpu::Threads threads = torch_threads();
+  const int64_t needed = cpu::summarize_forward(problem, limits, threads.count).workspace_bytes;
+  if (needed > workspace.bytes) return needed;
+  cpu::forward(problem, limits, workspace.data, threads);
+  return 0;
+}
+
+int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, MaybeTensor grad1, MaybeTensor grad2,
+                 MaybeTensor scratch, double p, bool allow_mm, bool squared, bool condensed, double launch_ms,
+                 int64_t workspace_bytes) {
+  const TensorFacts x = facts_of(x1, Access::read, x1, "x1"), y = facts_of(x2, Access::read, x1, "x2");
+  const Problem problem = describe_backward(x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
+                                            pointer_to(facts_of(distances, Access::read, x1, "the distances")),
+                                            {p, allow_mm, squared, condensed});
+  const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
+  const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
+  const Limits limits = checked_limits(launch_ms, workspace_bytes);
+  const Workspace workspace = workspace_of(scratch, x1);
+  if (x1.is_cuda()) {
+#ifdef CDIST_WITH_CUDA
+    return run_on_cuda(x1.get_device_index(), workspace,
+                       [&](const plan::Device& device) { return plan::backward(problem, of_x, of_y, device, limits); });
+#else
+    STD_TORCH_CHECK(false, kNoCuda);
+#endif
+  }
+  const cpu::Threads threads = torch_threads();
+  const int64_t needed = cpu::summarize_backward(problem, of_x, of_y, limits, threads.count).workspace_bytes;
+  if (needed > workspace.bytes) return needed;
+  cpu::backward(problem, of_x, of_y, limits, workspace.data, threads);
+  return 0;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
+  library.def(
+      "forward(Tensor x1, Tensor x2, Tensor(a!) out, Tensor(b!)? workspace, float p, bool allow_mm, bool squared, "
+      "bool condensed, float launch_ms, int workspace_bytes) -> int");
+  library.def(
+      "backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor(a!)? grad1, Tensor(b!)? grad2, "
+      "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool condensed, float launch_ms, "
+      "int workspace_bytes) -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
+  library.impl("forward", TORCH_BOX(&forward));
+  library.impl("backward", TORCH_BOX(&backward));
+}
+
+}  // namespace cdist

@@ -1,0 +1,70 @@
+"""Checks of arguments. Every message names the bad value."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DEFAULT_MODE = "use_mm_for_euclid_dist_if_necessary"
+_MODE_ALLOWS_MM = {DEFAULT_MODE: True, "use_mm_for_euclid_dist": True, "donot_use_mm_for_euclid_dist": False}
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a Tensor, but is of type {type(value).__name__}")
+
+
+def allows_mm(compute_mode: str) -> bool:
+    if not isinstance(compute_mode, str) or compute_mode not in _MODE_ALLOWS_MM:
+        raise ValueError(f"compute_mode must be one of {', '.join(_MODE_ALLOWS_MM)}, but is {compute_mode!r}")
+    return _MODE_ALLOWS_MM[compute_mode]
+
+
+def exponent(p: Any) -> float:
+    """p as a float, from an int, a float, a numpy scalar or a 0-d tensor."""
+    if isinstance(p, (float, int, numbers.Real)) or (isinstance(p, Tensor) and p.dim() == 0 and not p.is_complex()):
+        return float(p)
+    raise TypeError(f"p must be a real number, but is {p!r}")
+
+
+def check_metric(p: float, squared: bool) -> None:
+    if not p >= 0:
+        raise RuntimeError(f"p must not be negative or NaN, but is {p}")
+    if squared and p != 2:
+        raise ValueError(f"squared=True needs p=2, but p is {p}")
+
+
+def broadcast_batch(x1: Tensor, x2: Tensor) -> Sequence[int]:
+    batch1, batch2 = x1.shape[:-2], x2.shape[:-2]
+    if not batch1 or not batch2:
+        return batch1 or batch2
+    longer, shorter = (batch1, batch2) if len(batch1) >= len(batch2) else (batch2, batch1)
+    batch = list(longer)
+    for dim in range(-len(shorter), 0):
+        if batch[dim] == 1:
+            batch[dim] = shorter[dim]
+        elif shorter[dim] != 1 and shorter[dim] != batch[dim]:
+            raise RuntimeError(f"the batches of x1 {tuple(x1.shape)} and x2 {tuple(x2.shape)} do not broadcast")
+    return batch
+
+
+def distance_shape(x1: Tensor, x2: Tensor) -> tuple[int, ...]:
+    """The shape of cdist(x1, x2), once the two are known to go together."""
+    shape1, shape2 = x1.shape, x2.shape
+    if len(shape1) < 2 or len(shape2) < 2:
+        raise RuntimeError(f"x1 and x2 need at least 2 dimensions, but have shapes {tuple(shape1)} and {tuple(shape2)}")
+    if shape1[-1] != shape2[-1]:
+        raise RuntimeError(f"x1 and x2 must have the same number of columns, but have {shape1[-1]} and {shape2[-1]}")
+    dtype = x1.dtype
+    if dtype != x2.dtype:
+        raise RuntimeError(f"x1 and x2 must have the same dtype, but are {dtype} and {x2.dtype}")
+    if dtype not in _DTYPES:
+        raise RuntimeError(f"the inputs must be float16, bfloat16, float32 or float64, but are {dtype}")
+    if x1.device != x2.device:
+        raise RuntimeError(f"x1 and x2 must be on the same device, but are on {x1.device} and {x2.device}")
+    if len(shape1) == len(shape2) == 2:
+        return shape1[0], shape2[0]
+    return *broadcast_batch(x1, x2), shape1[-2], shape2[-2]

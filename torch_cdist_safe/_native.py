@@ -1,0 +1,73 @@
+"""Calls of the native ops, with the layouts and the workspace that they need."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._extension import native_backward, native_forward
+from ._limits import Limits
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class Options(NamedTuple):
+    p: float
+    allow_mm: bool
+    squared: bool
+    condensed: bool = False
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """All results and scratch come from here."""
+    try:
+        return like.new_empty(shape, dtype=dtype)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):
+            raise
+        raise torch.OutOfMemoryError(f"out of memory for a tensor of shape {tuple(shape)}: {error}") from None
+
+
+def kernel_layout(x: Tensor) -> Tensor:
+    """x in the computing type, with adjacent features. A copy does not repeat what x only repeats by stride 0."""
+    is_half = x.dtype in HALF_TYPES
+    if not is_half and (x.stride(-1) == 1 or x.shape[-1] <= 1):
+        return x
+    distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.stride()[:-1])]
+    return allocate(x, distinct.shape, torch.float32 if is_half else x.dtype).copy_(distinct).expand(x.shape)
+
+
+def convert_both(convert: Callable[[Tensor], Tensor], x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """Converts one tensor once, so that the kernels still see that the result is symmetric."""
+    converted = convert(x1)
+    if converted is not x1 and (x2 is x1 or _same_view(x1, x2)):
+        return converted, converted
+    return converted, convert(x2)
+
+
+def _same_view(x1: Tensor, x2: Tensor) -> bool:
+    return x1.dtype == x2.dtype and x1.device == x2.device and x1.is_set_to(x2)
+
+
+def _run(native: Any, tensors: tuple[Any, ...], options: Options, limits: Limits) -> None:
+    # A native op that lacks workspace only says how much it needs.
+    workspace = None
+    while needed := native(*tensors, workspace, *options, *limits):
+        workspace = allocate(tensors[0], (needed,), torch.uint8)
+
+
+def forward(x1: Tensor, x2: Tensor, out: Tensor, options: Options, limits: Limits) -> None:
+    _run(native_forward, (x1, x2, out), options, limits)
+
+
+def backward(
+    x1: Tensor,
+    x2: Tensor,
+    upstream: Tensor,
+    distances: Tensor | None,
+    gradients: tuple[Tensor | None, Tensor | None],
+    options: Options,
+    limits: Limits,
+) -> None:
+    _run(native_backward, (x1, x2, upstream, distances, *gradients), options, limits)

@@ -1,0 +1,68 @@
+"""Backward without saved distances: computes them again in the computing type, a block of workspace at a time."""
+
+import math
+
+from torch import Tensor
+
+from . import _native
+from ._blocks import block_of, blocks
+from ._limits import Limits
+from ._native import Options, allocate
+
+_ROWS_WORTH_A_LAUNCH = 4096
+
+
+def _backward_of_block(
+    x1: Tensor,
+    x2: Tensor,
+    upstream: Tensor,
+    gradients: tuple[Tensor | None, Tensor | None],
+    features: slice,
+    options: Options,
+    limits: Limits,
+) -> None:
+    distances = allocate(x1, upstream.shape)
+    _native.forward(x1, x2, distances, options, limits)
+    _native.backward(x1[..., features], x2[..., features], upstream, distances, gradients, options, limits)
+
+
+def _pull_in_blocks(
+    own: Tensor, other: Tensor, upstream: Tensor, gradient: Tensor, capacity: int, options: Options, limits: Limits
+) -> None:
+    """Fills the gradient of `own`. Half of `capacity` holds distances; the rest, a block's sum and its next term."""
+    own_shape = (1,) * (upstream.dim() - own.dim()) + tuple(own.shape)
+    batch = upstream.shape[:-2]
+    walk = [size if owned == 1 else 1 for size, owned in zip(batch, own_shape, strict=False)] + [other.shape[-2]]
+    rows = max(_ROWS_WORTH_A_LAUNCH, capacity // 2 // math.prod(walk))
+    for owned in blocks(own_shape, min(capacity // 4, rows * own_shape[-1])):
+        destination = block_of(gradient, owned)
+        total, term = allocate(own, destination.shape).zero_(), allocate(own, destination.shape)
+        *owned_batch, owned_rows, features = owned
+        for *walked_batch, cols in blocks(walk, capacity // 2 // math.prod(destination.shape[:-1])):
+            cuts = [a if size > 1 else b for a, b, size in zip(walked_batch, owned_batch, walk, strict=False)]
+            x1 = block_of(own, (*cuts, owned_rows, slice(None)))
+            x2 = block_of(other, (*cuts, cols, slice(None)))
+            _backward_of_block(x1, x2, upstream[(*cuts, owned_rows, cols)], (term, None), features, options, limits)
+            total += term
+        destination.copy_(total)
+        del total, term
+
+
+def backward(
+    x1: Tensor,
+    x2: Tensor,
+    upstream: Tensor,
+    gradients: tuple[Tensor | None, Tensor | None],
+    options: Options,
+    limits: Limits,
+) -> None:
+    limits = limits._replace(workspace_bytes=limits.workspace_bytes // 2)
+    capacity = limits.workspace_bytes // x1.element_size()
+    if upstream.numel() <= capacity:
+        _backward_of_block(x1, x2, upstream, gradients, slice(None), options, limits)
+        return
+    grad1, grad2 = gradients
+    if grad1 is not None:
+        _pull_in_blocks(x1, x2, upstream, grad1, capacity, options, limits)
+    if grad2 is not None:
+        _pull_in_blocks(x2, x1, upstream.mT, grad2, capacity, options, limits)
