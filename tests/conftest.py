@@ -1,0 +1,74 @@
+"""Devices, seeds, and poison in all memory that the package allocates."""
+
+import math
+import os
+import sys
+
+import pytest
+import torch
+
+import torch_cdist_safe
+from torch_cdist_safe import _native
+from torch_cdist_safe._extension import C
+
+pytest.register_assert_rewrite("oracle", "support")
+
+_HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
+
+
+def pytest_configure():
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
+
+
+def pytest_report_header():
+    gpu = torch.cuda.get_device_name() if _HAS_CUDA else "none in use"
+    return f"torch {torch.__version__}, CPU kernels: {C.instruction_set()}, GPU: {gpu}"
+
+
+@pytest.fixture(params=["cpu", "cuda"] if _HAS_CUDA else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request):
+    """For tests that mean nothing on a CPU."""
+    if not _HAS_CUDA:
+        pytest.skip("needs a GPU and a build with CUDA")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+    with torch_cdist_safe.limits():
+        yield
+
+
+@pytest.fixture
+def replace_allocate(monkeypatch):
+    """Returns a function that wraps `allocate` in every module that has imported it by name."""
+
+    def replace(wrap):
+        original = _native.allocate
+        wrapped = wrap(original)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("torch_cdist_safe.") and getattr(module, "allocate", None) is original:
+                monkeypatch.setattr(module, "allocate", wrapped)
+
+    return replace
+
+
+@pytest.fixture(autouse=True)
+def _poison(replace_allocate):
+    """An entry that is never written, or scratch that is read too early, then shows as NaN."""
+
+    def poisoned(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
+
+        return allocate_poisoned
+
+    replace_allocate(poisoned)

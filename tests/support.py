@@ -1,0 +1,62 @@
+"""Inputs, and the check of both passes that most tests share."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+import oracle
+from torch_cdist_safe import cdist, limits
+
+MIB, GIB = 2**20, 2**30
+NORMS = (0.0, 0.5, 1.0, 2.0, 3.0, math.inf)
+FULL_TYPES = (torch.float32, torch.float64)
+HALF_TYPES = (torch.float16, torch.bfloat16)
+NO_MM = "donot_use_mm_for_euclid_dist"
+MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", NO_MM)
+
+
+def tiny_limits():
+    """Under these, small inputs drive the chunk loops that huge ones do."""
+    return limits(launch_ms=1, workspace_bytes=MIB)
+
+
+def points(device, m, n, d, dtype=torch.float32, batch=()):
+    return tuple(torch.randn(*batch, rows, d, device=device, dtype=dtype) for rows in (m, n))
+
+
+def both_passes(x1, x2, p=2.0, upstream=None, *, needs=(True, True), function=cdist, **options):
+    """Returns the distances, the upstream gradient (random unless given) and the pair of gradients."""
+    inputs = [x.detach().requires_grad_(need) for x, need in zip((x1, x2), needs, strict=True)]
+    result = function(*inputs, p, **options)
+    if upstream is None:
+        upstream = torch.randn_like(result)
+    found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], upstream))
+    return result.detach(), upstream, tuple(next(found) if need else None for need in needs)
+
+
+def check(x1, x2, p=2.0, upstream=None, *, squared=False, **options):
+    """Holds both passes to the oracle, and returns what both_passes does."""
+    with described(f"x1 {tuple(x1.shape)} by {x1.stride()}, x2 {tuple(x2.shape)} by {x2.stride()}"):
+        result, upstream, gradients = both_passes(x1, x2, p, upstream, squared=squared, **options)
+        assert result.is_contiguous()
+        assert result.device == x1.device
+        oracle.assert_values(result, x1, x2, p, squared=squared)
+        oracle.assert_gradients(gradients, x1, x2, upstream, p, squared=squared)
+    return result, upstream, gradients
+
+
+@contextlib.contextmanager
+def described(case):
+    """Says which case of a loop failed."""
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from error
+
+
+def require_gpu_memory(size):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < size:
+        pytest.skip(f"needs {size / GIB:.0f} GiB of free GPU memory")
