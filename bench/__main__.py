@@ -1,0 +1,123 @@
+"""Measures torch_cdist_safe.cdist beside its peers, forward and forward plus backward."""
+
+import argparse
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torch_cdist_safe._extension import C
+
+from . import passes
+from .accuracy import Reference
+from .kernel_times import kernel_times
+from .launch_limit import SIGNALS, report_launch_limit
+from .measure import measure
+from .peers import OURS, PEERS
+from .precompile import precompile
+from .report import Report
+from .workloads import SIZES, TABLES, Table, Within, Workload
+
+_BUDGET_SECONDS = {"cuda": 0.05, "cpu": 0.5}
+
+
+class Job(NamedTuple):
+    table: Table
+    workload: Workload
+    size: str
+
+
+def _names_among(known: Collection[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        if unknown := set(text.split(",")) - set(known):
+            raise argparse.ArgumentTypeError(f"{', '.join(sorted(unknown))} is not among {', '.join(known)}")
+        return text.split(",")
+
+    return names
+
+
+def _parser() -> argparse.ArgumentParser:
+    rows = [row.name for table in TABLES.values() for row in table.rows]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__, epilog="Lists take commas.")
+    for option, known, default in (
+        ("--tables", list(TABLES), "those for the GPU if there is one, or else cpu"),
+        ("--rows", rows, "none beyond --tables"),
+        ("--peers", [*PEERS, "none"], "each table's own"),
+        ("--sizes", list(SIZES), "exact; odd is off by a few, and larger by a third"),
+    ):
+        parser.add_argument(option, type=_names_among(known), help=f"{', '.join(known)} (default: {default})")
+    parser.add_argument("--budget", type=float, metavar="SECONDS", help=f"for each timing (default: {_BUDGET_SECONDS})")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the table to this file")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--kernels", action="store_true", help="instead list the GPU kernels of each row, with their times")
+    mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
+    mode("--launch-limit", action="store_true", help="instead measure what the default launch_ms costs a long job")
+    return parser
+
+
+def _jobs(tables: list[str], rows: list[str], sizes: list[str], with_baselines: bool) -> list[Job]:
+    """The baselines are the rows and the size that the targets of the chosen ones refer to."""
+    names = {*rows, *(row.name for name in tables for row in TABLES[name].rows)}
+    if with_baselines:
+        chosen = [row for table in TABLES.values() for row in table.rows if row.name in names]
+        names |= {row.target.row for row in chosen if isinstance(row.target, Within)}
+        sizes = ["exact", *sizes]
+    return [
+        Job(table, row.resized(resize), size)
+        for table in TABLES.values()
+        for row in table.rows
+        for size, resize in SIZES.items()
+        if row.name in names and size in sizes
+    ]
+
+
+def _compare(jobs: list[Job], peers: list[str] | None, budget: float | None, json_path: Path | None) -> None:
+    def peers_of(job: Job) -> list[str]:
+        return [name for name in peers or job.table.peers if name != "none"]
+
+    precompile(
+        [(name, job.workload, job.table.device) for job in jobs for name in peers_of(job) if PEERS[name].compiles]
+    )
+    report = Report(json_path)
+    for job in jobs:
+        table, workload, size = job
+        inputs = workload.inputs(table.device)
+        reference = Reference(inputs, workload.p)
+        results = {
+            peer.label: measure(peer, workload, inputs, reference, budget or _BUDGET_SECONDS[table.device])
+            for peer in (OURS, *(PEERS[name] for name in peers_of(job)))
+        }
+        report.add(table.title, workload, size, results)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    best_device = "cuda" if C.cuda_version and torch.cuda.is_available() else "cpu"
+    default_tables = [] if options.rows else [name for name, table in TABLES.items() if table.device == best_device]
+    compares = not (options.kernels or options.once)
+    jobs = _jobs(options.tables or default_tables, options.rows or [], options.sizes or ["exact"], compares)
+    devices = {job.table.device for job in jobs}
+    if best_device == "cpu" and ("cuda" in devices or options.launch_limit):
+        parser.error("this needs a GPU and a build with CUDA")
+    if options.kernels and "cpu" in devices:
+        parser.error("--kernels is for the rows that run on a GPU")
+
+    if options.launch_limit:
+        report_launch_limit(SIGNALS, "cuda")
+    elif compares:
+        _compare(jobs, options.peers, options.budget, options.json)
+    else:
+        for table, workload, size in jobs:
+            print(f"{workload.name}, {size}: {workload.sizes}", flush=True)
+            if options.kernels:
+                print("\n".join(kernel_times(workload)))
+            else:
+                passes.both(OURS.make(workload), workload.inputs(table.device))()
+        if "cuda" in devices:
+            torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()

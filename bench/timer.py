@@ -1,0 +1,38 @@
+"""The one timer. A GPU is idle when the clock starts, so the host's share of a call counts."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+_MOST_REPETITIONS = 200
+
+
+def time_once(call: Callable[[], object], device: str) -> float:
+    """Milliseconds."""
+    if device == "cpu":
+        began = time.perf_counter()
+        call()
+        return (time.perf_counter() - began) * 1e3
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    stream = torch.cuda.current_stream()
+    end.record(stream)  # an event is only created when it is first recorded
+    torch.cuda.synchronize()
+    start.record(stream)
+    call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
+def median_time(call: Callable[[], object], device: str, budget_seconds: float) -> float:
+    """Milliseconds, for a call that has run before. The slower it is, the fewer the repetitions, down to one."""
+    first = time_once(call, device)
+    if first > 2e3 * budget_seconds:
+        return first
+    deadline = time.perf_counter() + budget_seconds
+    times = [first]
+    while len(times) < 3 or (len(times) < _MOST_REPETITIONS and time.perf_counter() < deadline):
+        times.append(time_once(call, device))
+    return statistics.median(times)
