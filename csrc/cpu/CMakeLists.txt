@@ -1,2 +1,17 @@
-add_library(cdist_cpu STATIC reference.cpp)
-target_include_directories(cdist_cpu SYSTEM PRIVATE ${TORCH_ROOT}/include)
+add_library(cdist_cpu STATIC dispatch.cpp schedule.cpp)
+
+# Only the kernels get an instruction set's flags. They fuse multiply-adds by name and never at the compiler's choice,
+# so that every tile shape rounds alike.
+function(add_kernels name)
+  add_library(cdist_cpu_${name} OBJECT kernels.cpp)
+  target_compile_definitions(cdist_cpu_${name} PRIVATE CDIST_INSTRUCTION_SET=${name})
+  target_compile_options(cdist_cpu_${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-exceptions ${ARGN})
+  target_sources(cdist_cpu PRIVATE $<TARGET_OBJECTS:cdist_cpu_${name}>)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  target_compile_definitions(cdist_cpu PRIVATE CDIST_WITH_AVX)
+endif()

@@ -1,0 +1,181 @@
+// The structs of norms.h with a vector in place of each number. Their constants and the rules for using them are there.
+//
+// kTileRows is the height of a register tile. weigh() fills kWeightParts vectors, and pull() takes them with x - y.
+#pragma once
+
+#include "cpu/power.h"
+#include "cpu/vector.h"
+#include "norms.h"
+
+namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+
+template <class Norm>
+struct VectorForm {
+  using Real = typename Norm::Real;
+  static constexpr bool kAdds = Norm::kAdds, kRescales = Norm::kRescales, kHasQuickPull = false;
+  static constexpr int kRun = Norm::kRun, kTileRows = kRegisters == 16 ? 6 : 8;
+
+  Norm scalar;
+};
+
+template <class T>
+struct VectorHamming : VectorForm<Hamming<T>> {
+  using V = Vector<T>;
+  static constexpr int kWeightParts = 0;
+
+  CDIST_INLINE V step(V sum, V t) const { return sum + (absolute(t) > 0 ? splat(T(1)) : absolute(t)); }
+  CDIST_INLINE V finish(V sum) const { return sum; }
+};
+
+template <class T>
+struct VectorManhattan : VectorForm<Manhattan<T>> {
+  using V = Vector<T>;
+  static constexpr int kWeightParts = 1;
+
+  CDIST_INLINE V step(V sum, V t) const { return sum + absolute(t); }
+  CDIST_INLINE V finish(V sum) const { return sum; }
+
+  CDIST_INLINE void weigh(V upstream, V, V* weight) const { weight[0] = upstream; }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return sum + (t != 0 ? times_sign_of(weight[0], t) : V{}); }
+};
+
+template <class T>
+struct VectorQuickEuclidean {
+  using Real = T;
+  using V = Vector<T>;
+  static constexpr int kWeightParts = 1, kTileRows = VectorForm<Euclidean<T>>::kTileRows;
+
+  bool squared;
+
+  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
+    weight[0] = squared ? upstream + upstream : distance == 0 ? V{} : upstream / distance;
+  }
+  CDIST_INLINE Mask<V> serves(V weight, V upstream, V distance) const {
+    if (squared) return finite(weight);
+    return finite(weight) & ((absolute(weight) >= RealTraits<T>::kMinNormal) | (upstream == 0) | (distance == 0));
+  }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return multiply_add(weight[0], t, sum); }
+};
+
+template <class T>
+struct VectorEuclidean : VectorForm<Euclidean<T>> {
+  using V = Vector<T>;
+  using Traits = RealTraits<T>;
+  static constexpr int kWeightParts = 2;
+  static constexpr bool kHasQuickPull = true;
+
+  CDIST_INLINE V step(V sum, V t) const { return multiply_add(t, t, sum); }
+  CDIST_INLINE V finish(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
+
+  CDIST_INLINE T lowest() const { return this->scalar.lowest; }
+  CDIST_INLINE T tiny_input() const { return this->scalar.squared ? 0 : this->scalar.tiny_input; }
+
+  struct Rescaled : VectorForm<Euclidean<T>> {
+    T factor;
+    CDIST_INLINE V step(V sum, V t) const { return multiply_add(t * factor, t * factor, sum); }
+  };
+  CDIST_INLINE Rescaled rescaled(T largest) const { return {*this, Euclidean<T>::scale(largest).factor}; }
+
+  CDIST_INLINE VectorQuickEuclidean<T> quick() const { return {this->scalar.squared}; }
+
+  // A pair that the quick form serves gets the same bits here, so it does not matter which pairs share a block.
+  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
+    V quick_weight;
+    quick().weigh(upstream, distance, &quick_weight);
+    const Mask<V> served = quick().serves(quick_weight, upstream, distance);
+    const V binade = V(Bits<V>(distance) & Bits<V>(splat(Traits::kInfinity)));
+    const V factor = 1 / lesser(greater(binade, splat(Traits::kMinNormal)), splat(1 / Traits::kMinNormal));
+    weight[0] = served ? quick_weight : this->scalar.squared ? upstream : upstream / (distance * factor);
+    weight[1] = served ? splat(T(1)) : this->scalar.squared ? splat(T(2)) : factor;
+  }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+    return multiply_add(t != 0 ? weight[0] : V{}, t * weight[1], sum);
+  }
+};
+
+template <class T>
+struct VectorChebyshev : VectorForm<Chebyshev<T>> {
+  using V = Vector<T>;
+  static constexpr int kWeightParts = 2;
+
+  // As integers, magnitudes keep their order and NaN is above them all. Few CPUs have a 64-bit integer maximum.
+  CDIST_INLINE V step(V largest, V t) const {
+    if constexpr (sizeof(T) == 4) return V(greater(Mask<V>(largest), Mask<V>(absolute(t))));
+    return V(Bits<V>(greater(largest, absolute(t))) | Bits<V>(t != t ? absolute(t) : V{}));
+  }
+  CDIST_INLINE V finish(V largest) const { return largest; }
+
+  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
+    weight[0] = distance == 0 ? V{} : upstream;
+    weight[1] = distance;
+  }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+    return sum + (absolute(t) == weight[1] ? times_sign_of(weight[0], t) : V{});
+  }
+};
+
+template <class T>
+struct VectorMinkowski : VectorForm<Minkowski<T>> {
+  using V = Vector<T>;
+  using Log = VectorLog<T>;
+  static constexpr int kWeightParts = 3, kTileRows = 2;
+
+  CDIST_INLINE V step(V sum, V t) const {
+    const V size = absolute(t);
+    return sum + (ordinary(size) ? clamped_exp_two(this->scalar.p * Log::of(size).value()) : size);
+  }
+  CDIST_INLINE V finish(V sum) const {
+    const V exponent = this->scalar.inverse_p * Log::of(sum).value();
+    return ordinary(sum) ? times_exp_two(splat(T(1)), sum == 0 ? V{} : exponent) : sum;
+  }
+
+  // A term never underflows below the smallest normal number. So a sum of 0 is always exact, and a sum that is trusted
+  // must dwarf millions of such terms.
+  CDIST_INLINE T lowest() const { return greater(this->scalar.lowest, RealTraits<T>::kMinNormal * T(0x1p50)); }
+  CDIST_INLINE T tiny_input() const { return 0; }
+
+  struct Rescaled : VectorForm<Minkowski<T>> {
+    Log largest;
+    CDIST_INLINE V step(V sum, V t) const {
+      return sum + (t != 0 ? clamped_exp_two(this->scalar.p * Log::of(absolute(t)).below(largest)) : V{});
+    }
+  };
+  CDIST_INLINE Rescaled rescaled(T largest) const { return {*this, Log::of(splat(largest))}; }
+
+  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
+    const Log log = Log::of(distance);
+    weight[0] = distance == 0 ? V{} : finite(distance) ? upstream : distance - distance;
+    weight[1] = log.whole;
+    weight[2] = log.fraction;
+  }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+    const V exponent = this->scalar.p_minus_one * Log::of(absolute(t)).below({weight[1], weight[2]});
+    return sum + times_exp_two(t != 0 ? times_sign_of(weight[0], t) : V{}, exponent);
+  }
+
+  // Zero, inf and NaN are their own powers.
+  static CDIST_INLINE Mask<V> ordinary(V size) { return (size > 0) & (size <= RealTraits<T>::kMax); }
+};
+
+template <class T>
+CDIST_INLINE VectorHamming<T> vector_form(const Hamming<T>& norm) {
+  return {{norm}};
+}
+template <class T>
+CDIST_INLINE VectorManhattan<T> vector_form(const Manhattan<T>& norm) {
+  return {{norm}};
+}
+template <class T>
+CDIST_INLINE VectorEuclidean<T> vector_form(const Euclidean<T>& norm) {
+  return {{norm}};
+}
+template <class T>
+CDIST_INLINE VectorChebyshev<T> vector_form(const Chebyshev<T>& norm) {
+  return {{norm}};
+}
+template <class T>
+CDIST_INLINE VectorMinkowski<T> vector_form(const Minkowski<T>& norm) {
+  return {{norm}};
+}
+
+}  // namespace cdist::cpu::CDIST_INSTRUCTION_SET
