@@ -37,6 +37,11 @@ def check_metric(p: float, squared: bool) -> None:
         raise ValueError(f"squared=True needs p=2, but p is {p}")
 
 
+def check_ranks(shape1: Sequence[int], shape2: Sequence[int]) -> None:
+    if len(shape1) < 2 or len(shape2) < 2:
+        raise RuntimeError(f"x1 and x2 need at least 2 dimensions, but have shapes {tuple(shape1)} and {tuple(shape2)}")
+
+
 def broadcast_batch(x1: Tensor, x2: Tensor) -> Sequence[int]:
     batch1, batch2 = x1.shape[:-2], x2.shape[:-2]
     if not batch1 or not batch2:
@@ -54,8 +59,7 @@ def broadcast_batch(x1: Tensor, x2: Tensor) -> Sequence[int]:
 def distance_shape(x1: Tensor, x2: Tensor) -> tuple[int, ...]:
     """The shape of cdist(x1, x2), once the two are known to go together."""
     shape1, shape2 = x1.shape, x2.shape
-    if len(shape1) < 2 or len(shape2) < 2:
-        raise RuntimeError(f"x1 and x2 need at least 2 dimensions, but have shapes {tuple(shape1)} and {tuple(shape2)}")
+    check_ranks(shape1, shape2)
     if shape1[-1] != shape2[-1]:
         raise RuntimeError(f"x1 and x2 must have the same number of columns, but have {shape1[-1]} and {shape2[-1]}")
     dtype = x1.dtype

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import _checks, _kernels, _registration
+from . import _checks, _kernels, _registration, _vmap
 from ._native import HALF_TYPES
 
 
@@ -43,7 +43,10 @@ class _CdistRules:
         return grad1 if need1 else None, grad2 if need2 else None, None, None, None
 
     jvp = _unsupported("forward-mode derivatives")
-    vmap = _unsupported("vmap")
+
+    @staticmethod
+    def vmap(info: Any, dims: _vmap.Dims, *args: Any) -> tuple[Tensor, int]:
+        return _vmap.forward(cdist, dims, *args)
 
 
 def _fake_cdist_backward(upstream: Tensor, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -57,7 +60,10 @@ class _BackwardRules:
         pass
 
     backward = jvp = _unsupported("second derivatives")
-    vmap = _unsupported("vmap")
+
+    @staticmethod
+    def vmap(info: Any, dims: _vmap.Dims, *args: Any) -> tuple[tuple[Tensor, ...], _vmap.Dims]:
+        return _vmap.backward(cdist_backward, info.batch_size, dims, *args)
 
 
 cdist = _registration.define(
