@@ -47,6 +47,29 @@ def check(x1, x2, p=2.0, upstream=None, *, squared=False, **options):
     return result, upstream, gradients
 
 
+def sample_of(count, device):
+    """The first and the last rows, and a few between."""
+    rows = {0, count // 3, count // 2 + 1, count - 2, count - 1}
+    return torch.tensor(sorted(row for row in rows if 0 <= row < count), device=device)
+
+
+def assert_sample(x1, x2, p, result, upstream, gradients, oracle_device=None):
+    """For inputs too large for the oracle: no poison is left, and some rows of each side with a gradient are right."""
+    assert not any(tensor.amax().isnan() for tensor in (result, *gradients) if tensor is not None)
+    sides = ((x1, x2, result, upstream), (x2, x1, result.mT, upstream.mT))
+    for (own, other, distances, weights), gradient in zip(sides, gradients, strict=True):
+        if gradient is not None:
+            rows = sample_of(own.shape[-2], own.device)
+            own, other = (x.to(oracle_device or x.device) for x in (own[..., rows, :], other))
+            oracle.assert_values(distances[..., rows, :], own, other, p)
+            oracle.assert_gradients((gradient[..., rows, :], None), own, other, weights[..., rows, :], p)
+
+
+def check_sample(x1, x2, p=2.0, upstream=None, *, oracle_device=None, **options):
+    with described(f"x1 {tuple(x1.shape)}, x2 {tuple(x2.shape)}"):
+        assert_sample(x1, x2, p, *both_passes(x1, x2, p, upstream, **options), oracle_device)
+
+
 @contextlib.contextmanager
 def described(case):
     """Says which case of a loop failed."""
@@ -57,6 +80,6 @@ def described(case):
 
 
 def require_gpu_memory(size):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < size:
+    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    if torch.cuda.mem_get_info()[0] + cached < size:
         pytest.skip(f"needs {size / GIB:.0f} GiB of free GPU memory")

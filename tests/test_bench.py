@@ -1,0 +1,52 @@
+"""The benchmark reports what it should, on workloads too small to time."""
+
+import json
+
+import pytest
+
+from bench import __main__ as command
+from bench.peers import PEERS, Peer
+from bench.workloads import TABLES, Milliseconds, Table, Within, Workload
+
+
+@pytest.fixture
+def small_table(monkeypatch, device):
+    rows = (
+        Workload("first", (2, 30, None, 3), 2, Milliseconds(1e-9, 1e9)),
+        Workload("second", (1, 70, 20, 17), 1, Within(1e9, "first")),
+    )
+    monkeypatch.setitem(TABLES, "small", Table("Small", device, ("torch",), rows))
+
+
+def test_table_and_json(small_table, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(PEERS, "broken", Peer("broken", lambda _: lambda x1, x2: 1 / 0))
+    monkeypatch.setitem(PEERS, "wrong", Peer("wrong", lambda w: lambda *x: 2 * PEERS["torch"].make(w)(*x)))
+    path = tmp_path / "bench.json"
+    command.main(["--rows=second", "--peers=broken,wrong", "--sizes=odd", "--budget=0.001", f"--json={path}"])
+    output = capsys.readouterr().out
+    assert "MISSED / met" in output
+    assert "ZeroDivisionError" in output
+    rows = json.loads(path.read_text())["rows"]
+    assert [row["shape"] for row in rows] == [[2, 30, None, 3], [2, 31, None, 3], [1, 70, 20, 17], [1, 67, 21, 18]]
+    for row in rows:
+        assert all(found["ms"] > 0 and found["error"] < 1e-5 for found in row["results"]["ours"].values())
+        assert all(found["error"] > 1e-2 for found in row["results"]["wrong"].values())
+
+
+def test_kernel_times(small_table, device, capsys):
+    if device == "cpu":
+        with pytest.raises(SystemExit):
+            command.main(["--rows=first", "--kernels"])
+    else:
+        command.main(["--rows=first", "--kernels"])
+        assert " us in 1 x " in capsys.readouterr().out
+
+
+def test_launch_limit_report(device, capsys):
+    command.report_launch_limit(command.SIGNALS.resized(lambda size: min(size, 9)), device)
+    assert capsys.readouterr().out.count("% |") == 2
+
+
+def test_rows_have_names_of_their_own():
+    names = [row.name for table in TABLES.values() for row in table.rows]
+    assert len(names) == len(set(names))

@@ -1,0 +1,104 @@
+"""Beyond inputs, output and gradients, a call takes only its workspace and one copy of each input that needs one."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from support import GIB, MIB, assert_sample, both_passes, check, points, require_gpu_memory
+from torch_cdist_safe import cdist, limits
+
+
+def peak_bytes(call, device):
+    """Returns the most memory that the call held at once, and its result."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        result = call()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before, result
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        result = call()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")), result
+
+
+def check_memory(x1, x2, p, copies=0):
+    """With the upstream gradient that .sum() gives, which must never be materialised."""
+    device, allowed = x1.device.type, limits().workspace_bytes + copies
+    peak, result = peak_bytes(lambda: cdist(x1, x2, p), device)
+    assert result.nbytes <= peak <= result.nbytes + allowed, f"forward, p={p}"
+    upstream = x1.new_ones(()).expand(result.shape)
+    peak, found = peak_bytes(lambda: both_passes(x1, x2, p, upstream), device)
+    assert peak <= result.nbytes + x1.nbytes + x2.nbytes + allowed, f"backward, p={p}"
+    return found
+
+
+@pytest.mark.parametrize(
+    ("shape1", "shape2"),
+    [
+        ((1100, 3), (1000, 3)),
+        ((700, 20), (600, 20)),
+        ((3, 12), (100003, 12)),
+        ((4, 200003), (5, 200003)),
+        ((200, 1, 128), (200, 128)),
+        ((40, 1, 5, 64), (50, 4, 64)),
+    ],
+    ids=str,
+)
+def test_smallest_workspace(device, shape1, shape2):
+    x1, x2 = torch.randn(shape1, device=device), torch.randn(shape2, device=device)
+    with limits(workspace_bytes=MIB):
+        for p in (1, 2, math.inf):
+            check_memory(x1, x2, p)
+
+
+def test_one_copy_of_inputs_that_need_one(device):
+    x1, x2 = points(device, 7, 30011, 24)
+    with limits(workspace_bytes=MIB):
+        check_memory(x1, x2.mT.contiguous().mT, 2, copies=x2.nbytes)
+        for p in (1, 2):
+            check_memory(x1.half(), x2.half(), p, copies=x1.nbytes + x2.nbytes)
+
+
+def test_half_types_hold_no_float32_matrix(device):
+    x1, x2 = points(device, 1100, 1000, 3, torch.float16)
+    with limits(workspace_bytes=MIB):
+        check_memory(x1, x2, 2, copies=2 * (x1.nbytes + x2.nbytes))
+
+
+def test_expanded_input_is_cast_without_its_repeats(device):
+    x1, x2 = points(device, 1, 2000, 128, torch.float16)
+    with limits(workspace_bytes=MIB):
+        peak, result = peak_bytes(lambda: cdist(x1, x2.expand(20, -1, -1)), device)
+    assert peak <= result.nbytes + 2 * (x1.nbytes + x2.nbytes) + MIB
+
+
+def test_broadcast_input_that_torch_expands(device):
+    """torch.cdist takes 197 MiB for this result of 1.5 MiB."""
+    x1, x2 = torch.randn(200, 1, 128, device=device), torch.randn(2000, 128, device=device)
+    assert peak_bytes(lambda: cdist(x1, x2, 1), device)[0] < 16 * MIB
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(("shape", "p"), [((8192, 8192, 512), 1), ((133, 972800, 12), 2)], ids=str)
+def test_backward_for_which_torch_takes_gigabytes(gpu, shape, p):
+    require_gpu_memory(4 * GIB)
+    x1, x2 = points(gpu, *shape)
+    assert_sample(x1, x2, p, *check_memory(x1, x2, p))
+
+
+def test_knowledge_graph_scores_take_under_300_mib(gpu):
+    x1, x2 = points(gpu, 512, 14541, 200)
+    peak, _ = peak_bytes(lambda: both_passes(x1, x2, 1), gpu)
+    assert peak < 300 * MIB
+
+
+def test_output_too_large_is_refused_and_the_process_goes_on(device):
+    point = torch.zeros(1, 3, device=device)
+    with pytest.raises(torch.OutOfMemoryError):
+        cdist(point.expand(2**24, 3), point.expand(2**24, 3))
+    with pytest.raises(RuntimeError, match="overflow"):
+        cdist(point.expand(2**40, 3), point.expand(2**40, 3))
+    check(*points(device, 5, 6, 3))

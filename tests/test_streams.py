@@ -1,0 +1,54 @@
+"""Work goes on the current stream of the inputs' device, and never waits for the host."""
+
+import pytest
+import torch
+
+import oracle
+from regimes import FAMILIES, regime_points
+from support import both_passes, check, points, tiny_limits
+from torch_cdist_safe import cdist
+
+
+def assert_right(x1, x2, p, result, upstream, gradients):
+    oracle.assert_values(result, x1, x2, p)
+    oracle.assert_gradients(gradients, x1, x2, upstream, p)
+
+
+@pytest.mark.parametrize("regime", FAMILIES)
+def test_side_stream(gpu, regime):
+    x1, x2 = regime_points(regime, gpu)
+    late = torch.zeros_like(x1)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        both_passes(late, x2)  # loading a kernel and growing the allocator's pool may synchronise
+        torch.cuda._sleep(30_000_000)  # a launch on any other stream would now overtake the copy
+        found = both_passes(late.copy_(x1), x2)
+    torch.cuda.synchronize()
+    assert_right(x1, x2, 2, *found)
+
+
+@pytest.mark.parametrize(("dtype", "p"), [(torch.float32, 2), (torch.float16, 3)], ids=str)
+@pytest.mark.parametrize("regime", ["narrow-shifted-stores", "few-rows", "long-rows"])
+def test_graph_replays_on_new_data(gpu, regime, dtype, p):
+    x1, x2 = regime_points(regime, gpu, dtype)
+    upstream = torch.randn_like(cdist(x1, x2))
+    graph = torch.cuda.CUDAGraph()
+    with tiny_limits():
+        both_passes(x1, x2, p, upstream)
+        with torch.cuda.graph(graph):
+            found = both_passes(x1, x2, p, upstream)
+    # Data that needs rescaling shows that the choice is made on the device, at each replay.
+    for scale in (1, 1e-25 if dtype == torch.float32 else 3):
+        for x in (x1, x2):
+            x.normal_().mul_(scale)
+        graph.replay()
+        assert_right(x1, x2, p, *found)
+
+
+def test_inputs_on_another_gpu(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        check(*points("cuda:1", 131, 70, 19))
+        assert torch.cuda.current_device() == 0
