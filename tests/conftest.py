@@ -4,6 +4,9 @@ import math
 import os
 import sys
 
+# The oracle runs many small ops, which crawl if idle threads spin on a busy machine. torch reads this as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -114,7 +114,7 @@ def assert_distances(actual, expected, p=2.0):
         growth = 1 / p if 0 < p < 1 and actual.dtype == torch.float32 else 1
         allowed = _TOLERANCE[actual.dtype] * growth * expected
     else:
-        allowed = torch.finfo(actual.dtype).eps * expected.log2().floor().exp2()  # one unit in the last place
+        allowed = torch.finfo(actual.dtype).eps * 2 ** expected.log2().floor()  # one unit in the last place
     _assert_within(actual, expected, allowed, f"distances, {actual.dtype}, p={p}")
 
 

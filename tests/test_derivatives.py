@@ -56,7 +56,8 @@ def test_func_vjp_and_jacrev(device, function, p):
     upstream = torch.randn_like(result)
     oracle.assert_gradients(pull_back(upstream), x1, x2, upstream, p)
     jacobians = torch.func.jacrev(function, argnums=(0, 1))(x1, x2, p)
-    oracle.assert_gradients([torch.tensordot(upstream, jacobian, 3) for jacobian in jacobians], x1, x2, upstream, p)
+    gradients = [torch.tensordot(upstream.double(), jacobian.double(), 3).float() for jacobian in jacobians]
+    oracle.assert_gradients(gradients, x1, x2, upstream, p)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

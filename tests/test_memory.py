@@ -1,5 +1,6 @@
 """Beyond inputs, output and gradients, a call takes only its workspace and one copy of each input that needs one."""
 
+import gc
 import itertools
 import math
 
@@ -9,6 +10,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from support import GIB, MIB, assert_sample, both_passes, check, points, require_gpu_memory
 from torch_cdist_safe import cdist, limits
+
+
+@pytest.fixture(autouse=True)
+def _no_collection():
+    """Garbage of earlier tests that is freed during a call would hide some of its memory."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def peak_bytes(call, device):
