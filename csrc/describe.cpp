@@ -32,13 +32,6 @@ int64_t stride_at(const TensorFacts& tensor, size_t from_end) {
   return size_at(tensor, from_end) == 1 ? 0 : tensor.strides[tensor.sizes.size() - 1 - from_end];
 }
 
-bool is_empty(const TensorFacts& tensor) {
-  for (const int64_t size : tensor.sizes) {
-    if (size == 0) return true;
-  }
-  return false;
-}
-
 void require_contiguous(const TensorFacts& tensor, const char* name) {
   if (is_empty(tensor)) return;
   int64_t expected = 1;
@@ -136,6 +129,13 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
 }
 
 }  // namespace
+
+bool is_empty(const TensorFacts& tensor) {
+  for (const int64_t size : tensor.sizes) {
+    if (size == 0) return true;
+  }
+  return false;
+}
 
 Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options) {
   require_contiguous(out, "the output");

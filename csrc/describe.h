@@ -13,6 +13,8 @@ struct TensorFacts {
   std::vector<int64_t> sizes, strides;
 };
 
+bool is_empty(const TensorFacts& tensor);
+
 struct Options {
   double p;
   bool allow_mm, squared;

@@ -27,6 +27,7 @@ struct Weight {
 template <class T>
 struct Hamming {
   using Real = T;
+  static constexpr NormKind kKind = NormKind::hamming;
   static constexpr bool kAdds = true, kRescales = false;
   static constexpr int kRun = 4096;
 
@@ -40,6 +41,7 @@ template <class T>
 struct Manhattan {
   using Real = T;
   using PairWeight = Weight<T, 1>;
+  static constexpr NormKind kKind = NormKind::manhattan;
   static constexpr bool kAdds = true, kRescales = false;
   static constexpr int kRun = 128;
 
@@ -61,6 +63,7 @@ struct Euclidean {
   using Real = T;
   using Traits = RealTraits<T>;
   using PairWeight = Weight<T, 2>;
+  static constexpr NormKind kKind = NormKind::euclidean;
   static constexpr bool kAdds = true, kRescales = true;
   static constexpr int kRun = 128;
 
@@ -81,7 +84,7 @@ struct Euclidean {
   };
   static CDIST_INLINE Scale scale(T largest) {
     const int exponent = lesser(greater(unpack(largest).exponent, -Traits::kMaxExponent), +Traits::kMaxExponent);
-    return {times_power_of_two(T(1), -exponent), times_power_of_two(T(1), exponent)};
+    return {power_of_two(-exponent, T()), power_of_two(exponent, T())};
   }
   CDIST_INLINE T scaled_step(T sum, T t, Scale by) const { return step(sum, t * by.factor); }
   CDIST_INLINE T scaled_finish(T sum, Scale by) const { return root(sum) * by.inverse; }
@@ -122,6 +125,7 @@ template <class T>
 struct Chebyshev {
   using Real = T;
   using PairWeight = Weight<T, 2>;
+  static constexpr NormKind kKind = NormKind::chebyshev;
   static constexpr bool kAdds = false, kRescales = false;
   static constexpr int kRun = 1 << 30;
 
@@ -144,6 +148,7 @@ struct Minkowski {
   using Real = T;
   using Traits = RealTraits<T>;
   using PairWeight = Weight<T, 3>;
+  static constexpr NormKind kKind = NormKind::minkowski;
   static constexpr bool kAdds = true, kRescales = true;
   static constexpr int kRun = 64;
 

@@ -11,10 +11,8 @@
 #include <optional>
 
 #include "cpu/cpu.h"
-#include "describe.h"
-#ifdef CDIST_WITH_CUDA
 #include "cuda/cuda.h"
-#endif
+#include "describe.h"
 
 namespace cdist {
 namespace {
@@ -102,12 +100,6 @@ int64_t run_on_cuda(int32_t device, Workspace workspace, const MakePlan& make_pl
   return 0;
 }
 
-#else
-
-constexpr const char* kNoCuda =
-    "torch_cdist_safe was built without CUDA kernels. Put nvcc on PATH (or set CUDA_HOME) and install it again: "
-    "TORCH_CDIST_SAFE_CUDA=1 pip install --force-reinstall --no-deps --no-cache-dir <its source>";
-
 #endif
 
 int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,
@@ -122,7 +114,7 @@ int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p,
     return run_on_cuda(x1.get_device_index(), workspace,
                        [&](const plan::Device& device) { return plan::forward(problem, device, limits); });
 #else
-    STD_TORCH_CHECK(false, kNoCuda);
+    STD_TORCH_CHECK(false, cuda::kNotBuilt);
 #endif
   }
   const cpu::Threads threads = torch_threads();
@@ -148,7 +140,7 @@ int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, M
     return run_on_cuda(x1.get_device_index(), workspace,
                        [&](const plan::Device& device) { return plan::backward(problem, of_x, of_y, device, limits); });
 #else
-    STD_TORCH_CHECK(false, kNoCuda);
+    STD_TORCH_CHECK(false, cuda::kNotBuilt);
 #endif
   }
   const cpu::Threads threads = torch_threads();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <math.h>
+#include <string.h>
 
 #include "problem.h"
 
@@ -36,6 +37,20 @@ CDIST_INLINE float with_sign_of(float a, float sign) { return copysignf(a, sign)
 CDIST_INLINE double with_sign_of(double a, double sign) { return copysign(a, sign); }
 CDIST_INLINE float times_power_of_two(float a, int exponent) { return ldexpf(a, exponent); }
 CDIST_INLINE double times_power_of_two(double a, int exponent) { return ldexp(a, exponent); }
+
+// For exponents of normal numbers.
+CDIST_INLINE float power_of_two(int exponent, float) {
+  const uint32_t bits = uint32_t(exponent + 127) << 23;
+  float power;
+  memcpy(&power, &bits, sizeof(power));
+  return power;
+}
+CDIST_INLINE double power_of_two(int exponent, double) {
+  const uint64_t bits = uint64_t(exponent + 1023) << 52;
+  double power;
+  memcpy(&power, &bits, sizeof(power));
+  return power;
+}
 
 template <class T>
 CDIST_INLINE bool is_finite(T a) {

@@ -6,8 +6,6 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from . import _checks, _ops
 
-_DEVICES_WITH_KERNELS = ("cuda", "cpu", "meta")
-
 
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _checks.DEFAULT_MODE, *, squared: bool = False
@@ -34,7 +32,7 @@ def cdist(
     p = _checks.exponent(p)
     _checks.check_metric(p, squared)
     device_type = "cuda" if x1.is_cuda else "cpu" if x1.is_cpu else x1.device.type
-    if device_type not in _DEVICES_WITH_KERNELS:
+    if device_type not in _checks.DEVICES_WITH_KERNELS:
         distances = torch.cdist(x1, x2, p, compute_mode)
         return distances.square() if squared else distances
     if device_type != "meta" and torch.is_autocast_enabled(device_type):

@@ -28,6 +28,10 @@ def reuses_distances(dtype: torch.dtype, p: float, squared: bool) -> bool:
     return _reads_distances(p, squared) and (dtype not in HALF_TYPES or (dtype == torch.bfloat16 and p == 2))
 
 
+def recomputes_distances(dtype: torch.dtype, p: float, squared: bool) -> bool:
+    return _reads_distances(p, squared) and not reuses_distances(dtype, p, squared)
+
+
 def cdist_backward(
     upstream: Tensor,
     x1: Tensor,

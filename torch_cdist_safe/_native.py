@@ -41,12 +41,12 @@ def kernel_layout(x: Tensor) -> Tensor:
 def convert_both(convert: Callable[[Tensor], Tensor], x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     """Converts one tensor once, so that the kernels still see that the result is symmetric."""
     converted = convert(x1)
-    if converted is not x1 and (x2 is x1 or _same_view(x1, x2)):
+    if converted is not x1 and (x2 is x1 or same_view(x1, x2)):
         return converted, converted
     return converted, convert(x2)
 
 
-def _same_view(x1: Tensor, x2: Tensor) -> bool:
+def same_view(x1: Tensor, x2: Tensor) -> bool:
     return x1.dtype == x2.dtype and x1.device == x2.device and x1.is_set_to(x2)
 
 

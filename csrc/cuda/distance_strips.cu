@@ -1,0 +1,143 @@
+// The same distances as distance_tiles, where a tile would be mostly empty: one row of x, or many tiny matrices.
+//
+// A group of lanes owns a strip of adjacent entries in one row. Its lanes take the features in turn, straight from
+// global memory, and then merge their sums. Error: at most Norm::kRun + 9 roundings of the sum.
+#include "cuda/grid.cuh"
+#include "cuda/launchers.cuh"
+#include "cuda/memory.cuh"
+#include "cuda/sums.cuh"
+#include "norms.h"
+
+namespace cdist::cuda {
+namespace {
+
+using plan::kStripCols;
+
+template <class T>
+struct Strip {
+  const T* x;
+  const T* y[kStripCols];
+  int features, lane, lanes;
+};
+
+// step(sum, difference, c) advances entry c. The whole warp must call this.
+template <bool kAdds, int kUnroll, class T, class Step>
+__device__ __forceinline__ void sweep(const Strip<T>& strip, T (&sums)[kStripCols], Step step) {
+  constexpr int kRun = 64;
+  const auto advance = [&](int k, auto count) {
+    constexpr int kCount = decltype(count)::value;
+    T x[kCount], y[kCount][kStripCols];
+#pragma unroll
+    for (int u = 0; u < kCount; ++u) {
+      x[u] = __ldg(strip.x + k + u * strip.lanes);
+#pragma unroll
+      for (int c = 0; c < kStripCols; ++c) y[u][c] = __ldg(strip.y[c] + k + u * strip.lanes);
+    }
+#pragma unroll
+    for (int u = 0; u < kCount; ++u) {
+#pragma unroll
+      for (int c = 0; c < kStripCols; ++c) sums[c] = step(sums[c], x[u] - y[u][c], c);
+    }
+  };
+
+  T totals[kStripCols] = {};
+#pragma unroll
+  for (T& sum : sums) sum = 0;
+#pragma unroll 1
+  for (int k = strip.lane;;) {
+    const int end = lesser(k + kRun * strip.lanes, strip.features);
+    if constexpr (kUnroll > 1) {
+#pragma unroll 1
+      for (; k + (kUnroll - 1) * strip.lanes < end; k += kUnroll * strip.lanes)
+        advance(k, std::integral_constant<int, kUnroll>());
+    }
+#pragma unroll 1
+    for (; k < end; k += strip.lanes) advance(k, std::integral_constant<int, 1>());
+    if (k >= strip.features) break;
+    if constexpr (kAdds) {
+#pragma unroll
+      for (int c = 0; c < kStripCols; ++c) fold(totals[c], sums[c]);
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) sums[c] += totals[c];
+  merge_lanes<kAdds>(sums, strip.lanes);
+}
+
+// Replaces the distances whose sums left the safe range. Equal rows cost only the first of the two sweeps.
+template <class Norm, class T>
+__device__ __forceinline__ void redo_rescaled(const Norm& norm, const Strip<T>& strip, const T (&sums)[kStripCols],
+                                              T (&distances)[kStripCols]) {
+  const auto is_doubted = [&](int c) { return sums[c] < norm.lowest || sums[c] > norm.highest; };
+  bool wanted = false;
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) wanted |= is_doubted(c);
+  if (!__any_sync(kAllLanes, wanted)) return;
+
+  T largest[kStripCols], scaled[kStripCols];
+  sweep<false, 2>(strip, largest, [](T most, T t, int) { return Chebyshev<T>().step(most, t); });
+  wanted = false;
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) wanted |= is_doubted(c) && largest[c] != 0;
+  if (!__any_sync(kAllLanes, wanted)) return;
+
+  typename Norm::Scale scales[kStripCols];
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) scales[c] = Norm::scale(largest[c]);
+  sweep<true, 1>(strip, scaled, [&](T sum, T t, int c) { return norm.scaled_step(sum, t, scales[c]); });
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) {
+    if (is_doubted(c)) distances[c] = rescaled_distance(norm, largest[c], scaled[c]);
+  }
+}
+
+template <class Norm>
+__global__ void __launch_bounds__(plan::kFlatThreads, 4)
+    distance_strips(const __grid_constant__ Problem problem, const Launch launch, const Sink sink, const Norm norm) {
+  using T = typename Norm::Real;
+  const ItemPlace<kStripCols> item(launch, group_index(launch));
+  const Slice slice(launch, blockIdx.y);
+  const BatchOffsets at = problem.batch.offsets(item.batch);
+  Strip<T> strip;
+  strip.x = row_of<T>(problem.x, at.x, item.row) + slice.begin;
+  strip.y[0] = row_of<T>(problem.y, at.y, item.col) + slice.begin;
+#pragma unroll
+  for (int c = 1; c < kStripCols; ++c) strip.y[c] = strip.y[c - 1] + (c < item.cols ? problem.y.row_stride : 0);
+  strip.features = slice.length;
+  strip.lanes = launch.lanes;
+  strip.lane = threadIdx.x & (launch.lanes - 1);
+
+  T sums[kStripCols], distances[kStripCols];
+  sweep<Norm::kAdds, kVectorWidth<T>>(strip, sums, [&](T sum, T t, int) { return norm.step(sum, t); });
+#pragma unroll
+  for (int c = 0; c < kStripCols; ++c) distances[c] = norm.finish(sums[c]);
+  if constexpr (Norm::kRescales) redo_rescaled(norm, strip, sums, distances);
+
+  if (!item.exists || strip.lane != 0) return;
+  const int64_t base = sink.base(slice.index, item.batch);
+  with_elements<T>(sink.matrix, [&](auto* out) {
+    auto* first = out + base + item.row * sink.matrix.row_stride + item.col;
+    constexpr int kWidth = kVectorWidth<T>;
+    if (item.cols == kStripCols && sink.matrix.condensed_rows == 0 &&
+        reinterpret_cast<uintptr_t>(first) % (kWidth * sizeof(*out)) == 0) {
+#pragma unroll
+      for (int c = 0; c < kStripCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
+      return;
+    }
+#pragma unroll
+    for (int c = 0; c < kStripCols; ++c) {
+      if (c < item.cols && sink.keeps(item.row, item.col + c))
+        out[base + sink.matrix.offset(item.row, item.col + c)] = distances[c];
+    }
+  });
+}
+
+}  // namespace
+
+void launch_distance_strips(const Job& job, const Sink& sink) {
+  with_norm(job.task.problem, [&](auto norm) {
+    start(distance_strips<decltype(norm)>, job, 0, job.task.problem, job.launch, sink, norm);
+  });
+}
+
+}  // namespace cdist::cuda

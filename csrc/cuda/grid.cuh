@@ -1,0 +1,69 @@
+// From a block's or a thread's index to its place in the result. plan::Launch describes the grids.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace cdist::cuda {
+
+// A launch's share of the depth.
+struct Slice {
+  int index;  // within the launch
+  int64_t begin;
+  int length;
+
+  __device__ __forceinline__ Slice(const plan::Launch& launch, int index)
+      : index(index),
+        begin((launch.first_slice + index) * launch.slice_length),
+        length(int(lesser(launch.slice_length, launch.depth - begin))) {}
+};
+
+__device__ __forceinline__ bool block_is_idle(const plan::Launch& launch) {
+  const int64_t block = int64_t{blockIdx.y} * gridDim.x + blockIdx.x;
+  return block < launch.first_block || block >= launch.end_block;
+}
+
+// A tiled kernel's block. Tiles count from the corner of the launch's box.
+struct TilePlace {
+  int64_t batch, row_tile, col_tile;
+  Slice slice;
+
+  static __device__ __forceinline__ TilePlace of(const plan::Launch& launch) {
+    unsigned col_tile = blockIdx.x, slice = 0;
+    if (launch.slices > 1) {
+      const unsigned across = gridDim.x / unsigned(launch.slices);
+      slice = col_tile / across;
+      col_tile -= slice * across;
+    }
+    return {launch.origin.batches + blockIdx.z, blockIdx.y, col_tile, Slice(launch, slice)};
+  }
+};
+
+// A flat kernel's item: kCols adjacent entries of one row. Items past the end repeat the last, so that whole warps
+// reach every shuffle, but have no columns to store.
+template <int kCols>
+struct ItemPlace {
+  int64_t batch, row, col;
+  int cols;
+  bool exists;
+
+  __device__ __forceinline__ ItemPlace(const plan::Launch& launch, unsigned item) {
+    const unsigned across = unsigned((launch.size.cols + kCols - 1) / kCols), rows = unsigned(launch.size.rows);
+    const unsigned items = across * rows * unsigned(launch.size.batches);
+    exists = item < items;
+    item = lesser(item, items - 1);
+    const unsigned line = item / across, matrix = line / rows;
+    const int64_t first = int64_t{item - line * across} * kCols;
+    batch = launch.origin.batches + matrix;
+    row = launch.origin.rows + (line - matrix * rows);
+    col = launch.origin.cols + first;
+    cols = int(lesser<int64_t>(kCols, launch.size.cols - first));
+  }
+};
+
+// The item of a thread whose group of launch.lanes adjacent lanes shares it.
+__device__ __forceinline__ unsigned group_index(const plan::Launch& launch) {
+  const int shift = __ffs(launch.lanes) - 1;
+  return blockIdx.x * (blockDim.x >> shift) + (threadIdx.x >> shift);
+}
+
+}  // namespace cdist::cuda

@@ -1,0 +1,96 @@
+// Loads and stores: vectors, elements whose type is known only at run time, and asynchronous copies.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "plan/shapes.h"
+#include "real.h"
+
+namespace cdist::cuda {
+
+template <class T>
+inline constexpr int kVectorWidth = plan::kVectorBytes / sizeof(T);
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
+// Copies kCount elements between registers and aligned memory in one instruction.
+template <int kCount, class T>
+__device__ __forceinline__ void load_vector(T* to, const T* from) {
+  const Vector<T, kCount> vector = *reinterpret_cast<const Vector<T, kCount>*>(from);
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) to[e] = vector.at[e];
+}
+
+template <int kCount, class Stored, class T>
+__device__ __forceinline__ void store_vector(Stored* to, const T* from) {
+  Vector<Stored, kCount> vector;
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) vector.at[e] = Stored(from[e]);
+  *reinterpret_cast<Vector<Stored, kCount>*>(to) = vector;
+}
+
+// The same for results that are not read again soon, so that they do not push the inputs out of the cache.
+template <int kCount, class Stored, class T>
+__device__ __forceinline__ void stream_vector(Stored* to, const T* from) {
+  using Bits = std::conditional_t<sizeof(Stored) * kCount == 16, int4,
+                                  std::conditional_t<sizeof(Stored) * kCount == 8, int2, int>>;
+  Vector<Stored, kCount> vector;
+#pragma unroll
+  for (int e = 0; e < kCount; ++e) vector.at[e] = Stored(from[e]);
+  Bits bits;
+  memcpy(&bits, &vector, sizeof(bits));
+  __stcs(reinterpret_cast<Bits*>(to), bits);
+}
+
+// Calls visit with a pointer of the matrix's own element type. T is the computing type.
+template <class T, class Visit>
+__device__ __forceinline__ void with_elements(const PairMatrix& matrix, Visit visit) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (matrix.dtype == Dtype::float16) return visit(static_cast<__half*>(matrix.data));
+    if (matrix.dtype == Dtype::bfloat16) return visit(static_cast<__nv_bfloat16*>(matrix.data));
+  }
+  visit(static_cast<T*>(matrix.data));
+}
+
+template <class T>
+__device__ __forceinline__ T load(const PairMatrix& matrix, int64_t offset) {
+  T value;
+  with_elements<T>(matrix, [&](auto* elements) { value = T(elements[offset]); });
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ void store(const PairMatrix& matrix, int64_t offset, T value) {
+  with_elements<T>(matrix, [&](auto* elements) { elements[offset] = value; });
+}
+
+template <class T>
+__device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_offset, int64_t row) {
+  return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
+}
+
+// One element from global to shared memory. Single elements need no alignment, and transpose for free.
+template <class T>
+__device__ __forceinline__ void copy_async(T* shared, const T* global) {
+#if __CUDA_ARCH__ >= 800
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(sizeof(T))
+               : "memory");
+#else
+  *shared = *global;
+#endif
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+}  // namespace cdist::cuda

@@ -1,0 +1,124 @@
+// The tile loop of every norm: sum[i][j] = step(sum[i][j], x[i][k] - y[j][k]) over the features k, in order.
+//
+// It is register-tiled like a matrix product. The block stages a few features of its rows in shared memory, feature
+// by feature, while it works on the previous few. A thread owns groups of adjacent rows and columns, a vector wide.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "cuda/sums.cuh"
+#include "plan/shapes.h"
+
+namespace cdist::cuda {
+
+// One side of a tile. Only the rows in [begin, end) exist; the others' sums are garbage.
+template <class T>
+struct TileRows {
+  const T* first;
+  int64_t stride;
+  int begin, end;
+
+  __device__ __forceinline__ bool has(int row) const { return row >= begin && row < end; }
+  __device__ __forceinline__ TileRows from(int row) const {
+    return {first + row * stride, stride, begin - row, end - row};
+  }
+};
+
+// kMostPerThread caps the register tile, for work that needs several registers a pair.
+template <class Real, int kVariant, int kMostPerThread = 8>
+struct Tile {
+  using T = Real;
+  static constexpr int kThreads = plan::tile_shape(kVariant).threads();
+  static constexpr int kRowThreads = plan::tile_shape(kVariant).row_threads;
+  static constexpr int kColThreads = plan::tile_shape(kVariant).col_threads;
+  static constexpr int kThreadRows = lesser(plan::tile_shape(kVariant).thread_rows, kMostPerThread);
+  static constexpr int kThreadCols = lesser(plan::tile_shape(kVariant).thread_cols, kMostPerThread);
+  static constexpr int kRows = kRowThreads * kThreadRows, kCols = kColThreads * kThreadCols;
+  static constexpr int kRowGroup = lesser(kThreadRows, +kVectorWidth<T>), kColGroup = kVectorWidth<T>;
+  static constexpr int kStep = plan::tile_shape(kVariant).step_bytes / sizeof(T);
+
+  // The padding spreads the transposing writes over all banks.
+  struct alignas(plan::kVectorBytes) Stage {
+    T x[kStep][kRows + kVectorWidth<T>], y[kStep][kCols + kVectorWidth<T>];
+  };
+  using Sums = T[kThreadRows][kThreadCols];
+
+  static __device__ __forceinline__ int row(int r) {
+    return (r / kRowGroup * kRowThreads + threadIdx.x / kColThreads) * kRowGroup + r % kRowGroup;
+  }
+  static __device__ __forceinline__ int col(int c) {
+    return (c / kColGroup * kColThreads + threadIdx.x % kColThreads) * kColGroup + c % kColGroup;
+  }
+};
+
+// Eight lanes copy eight adjacent features of a row.
+template <int kThreads, int kRows, class T, int kStep, int kPitch>
+__device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const TileRows<T>& rows, int begin, int count) {
+  constexpr int kLanes = 8, kRowsAtOnce = kThreads / kLanes;
+  static_assert(kRows % kRowsAtOnce == 0 && kStep % kLanes == 0);
+  const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes;
+  const T* source = rows.first + first_row * rows.stride + begin + lane;
+#pragma unroll
+  for (int r = 0; r < kRows; r += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
+    const int wanted = rows.has(first_row + r) ? count - lane : 0;
+#pragma unroll
+    for (int k = 0; k < kStep; k += kLanes) {
+      if (k < wanted) copy_async(&shared[lane + k][first_row + r], source + k);
+    }
+  }
+}
+
+// step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
+// must call this, and must synchronise before it uses the stages for anything else.
+template <class Tile, int kRun, int kUnroll, class T, class Step>
+__device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                      typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+  static_assert(kRun % Tile::kStep == 0);
+  const auto stage = [&](typename Tile::Stage& into, int begin) {
+    stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, begin, features - begin);
+    stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
+  };
+  const auto advance = [&](const typename Tile::Stage& from, int k) {
+    T a[Tile::kThreadRows], b[Tile::kThreadCols];
+#pragma unroll
+    for (int r = 0; r < Tile::kThreadRows; r += Tile::kRowGroup)
+      load_vector<Tile::kRowGroup>(a + r, &from.x[k][Tile::row(r)]);
+#pragma unroll
+    for (int c = 0; c < Tile::kThreadCols; c += Tile::kColGroup)
+      load_vector<Tile::kColGroup>(b + c, &from.y[k][Tile::col(c)]);
+#pragma unroll
+    for (int r = 0; r < Tile::kThreadRows; ++r) {
+#pragma unroll
+      for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = step(sums[r][c], a[r] - b[c], r, c);
+    }
+  };
+
+#pragma unroll
+  for (auto& row : sums) {
+#pragma unroll
+    for (T& sum : row) sum = 0;
+  }
+  constexpr bool kFolds = kRun < (1 << 30);
+  Totals<T, Tile::kThreadRows, Tile::kThreadCols> totals;
+  stage(stages[0], 0);
+#pragma unroll 1
+  for (int begin = 0, current = 0; begin < features; begin += Tile::kStep, current ^= 1) {
+    wait_for_copies();
+    __syncthreads();
+    if (begin + Tile::kStep < features) stage(stages[current ^ 1], begin + Tile::kStep);
+    if (kFolds && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
+    const int count = lesser(features - begin, +Tile::kStep);
+    int k = 0;
+    if constexpr (kUnroll > 1) {
+#pragma unroll 1
+      for (; k + kUnroll <= count; k += kUnroll) {
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) advance(stages[current], k + u);
+      }
+    }
+#pragma unroll 1
+    for (; k < count; ++k) advance(stages[current], k);
+  }
+  if (kFolds && features > kRun) totals.add_to(sums);
+}
+
+}  // namespace cdist::cuda

@@ -1,0 +1,218 @@
+// Chooses the backward kernels: one fused pass for narrow Euclidean rows, or else one pass for each gradient.
+#include <cmath>
+#include <cstdlib>
+
+#include "plan/schedule.h"
+#include "plan/shapes.h"
+
+namespace cdist::plan {
+namespace {
+
+constexpr int kStaticSharedBytes = 48 * 1024;
+
+Pass gradient_pass(Kernel kernel, const Pull& pull, const Device& device) {
+  const Problem& problem = pull.problem;
+  Pass pass{};
+  pass.kernel = kernel;
+  pass.size = {pull.kept, problem.rows, problem.features};
+  pass.depth = problem.metric.kind == NormKind::hamming ? 0 : pull.summed * problem.cols;
+  pass.element_bytes = size_of(problem.real);
+  pass.combine_worst = combine_time(device, 4);
+  return pass;
+}
+
+int matrices_read(const Problem& problem) { return problem.metric.gradient_reads_distances() ? 2 : 1; }
+
+// The values that gradient_tiles stages for each pair.
+int weight_planes(NormKind kind) { return kind == NormKind::minkowski ? 3 : kind == NormKind::chebyshev ? 2 : 1; }
+
+// A block has `vectors` threads along the features, and as many groups of rows as fit beside them.
+Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device) {
+  const Problem& problem = pull.problem;
+  Pass pass = gradient_pass(Kernel::gradient_tiles, pull, device);
+  const int width = kVectorBytes / pass.element_bytes, step = kGradientStepBytes / pass.element_bytes;
+  const int planes = weight_planes(problem.metric.kind);
+  const int staged_rows = (kStaticSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
+  const int most_groups = lesser(most_threads / vectors, staged_rows / kGradientRows);
+  const int64_t all_groups = ceil_div(problem.rows, kGradientRows);
+  const int groups = int(ceil_div(all_groups, ceil_div(all_groups, most_groups)));
+  const int warps = int(ceil_div(vectors * groups, kWarp));
+  pass.tile = {1, groups * kGradientRows, vectors * width};
+  // Threads beyond the tile's only help to stage weights.
+  pass.threads = kWarp * greater(warps, lesser(groups / 4, 4));
+  pass.depth_granule = step;
+  pass.shared_bytes = kGradientStepBytes * int(planes * (pass.tile.rows + width) + pass.tile.cols);
+  pass.resident = lesser(2 * kGradientThreads / pass.threads,
+                         greater(device.shared_bytes_per_multiprocessor / (pass.shared_bytes + 1024), 1));
+
+  const Rates rates(device, problem.real);
+  const NormWork work = work_of(problem);
+  const double own = kGradientRows * width, entries = warps * kWarp * own;
+  const double rows = double(lesser(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
+  // A short matrix fills only part of each step, yet waits as long.
+  const double step_rows = double(lesser<int64_t>(step, greater<int64_t>(problem.cols, 1)));
+  const double staging_rounds = std::ceil(rows * step / (8.0 * pass.threads));
+  const auto cost = [&](const Work& per, double read_ns, double pair_bytes, double tries) {
+    const BlockTime arithmetic{entries * 16,
+                               entries * (per.pull + 0.2) + rows * per.weigh * step / step_rows + 4 * cols};
+    const BlockTime memory{
+        2 * rows * cols * pass.element_bytes * rates.memory_ns,
+        rows * matrices_read(problem) * pair_bytes * rates.memory_ns + cols * pass.element_bytes * read_ns};
+    const double alone = warps < 4 ? own * per.pull * rates.alone_ns : 0;
+    return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
+                {2 * kMemoryLatencyNs, alone + tries * staging_rounds * kMemoryLatencyNs / step_rows}};
+  };
+  pass.typical =
+      cost(work.typical, problem.rows > pass.tile.rows ? rates.cache_ns : rates.memory_ns, pass.element_bytes, 1);
+  pass.worst = with_margin(cost(work.worst, rates.memory_ns, 2 * kSectorBytes, 3));
+  return pass;
+}
+
+Pass small(const Pull& pull, int lanes, const Device& device) {
+  const Problem& problem = pull.problem;
+  Pass pass = gradient_pass(Kernel::gradient_small, pull, device);
+  pass.tile = {1, 1, kSmallFeatures};
+  pass.threads = kFlatThreads;
+  pass.lanes = lanes;
+  pass.resident = 3;
+  pass.depth_granule = 4 * lanes;
+
+  const Rates rates(device, problem.real);
+  const NormWork work = work_of(problem);
+  const double items = kFlatThreads / lanes;
+  // Lanes that read far apart queue in the L1 cache.
+  const bool along_cols = std::abs(problem.upstream.col_stride) <= std::abs(problem.upstream.row_stride);
+  const double adjacent = along_cols ? lanes : kWarp / lanes;
+  const double sharing = double(lesser<int64_t>(ceil_div(problem.features, kSmallFeatures), kWarp));
+  const double queueing = 128 * (matrices_read(problem) / (adjacent * sharing) + greater(lanes, 4) * sharing / 64 / 8);
+  const auto cost = [&](const Work& per, double bytes) {
+    const double instructions = greater(20 + 1.5 * per.weigh + kSmallFeatures * (per.pull + 3), queueing);
+    const BlockTime arithmetic{kFlatThreads * (150 + 10 * std::log2(lanes)), items * instructions};
+    const BlockTime memory{items * 2 * kSmallFeatures * pass.element_bytes, items * bytes};
+    return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, rates.memory_ns)),
+                {2 * kMemoryLatencyNs, kMemoryLatencyNs / (2 * lanes)}};
+  };
+  pass.typical = cost(work.typical, matrices_read(problem) * pass.element_bytes / sharing);
+  pass.worst = with_margin(cost(work.worst, 6 * kSectorBytes));
+  pass.worst.waiting.per_depth *= 3;
+  return pass;
+}
+
+Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& limits) {
+  Candidate best = no_candidate();
+  for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_slices(small(pull, lanes, device), device, limits));
+  const int64_t all_vectors = ceil_div(pull.problem.features * size_of(pull.problem.real), kVectorBytes);
+  int64_t tried = 0;
+  for (const int most_vectors : {64, 42, 32, 21, 16}) {
+    const int64_t vectors = ceil_div(all_vectors, ceil_div(all_vectors, most_vectors));
+    if (vectors == tried) continue;
+    tried = vectors;
+    keep_faster(best, with_best_slices(tiles(pull, int(vectors), kGradientThreads, device), device, limits));
+  }
+  return best;
+}
+
+// The fused pass leaves a partial gradient of x for each tile of columns, and one of y for each tile of rows.
+struct Fused {
+  Pass pass;
+  Pass sums[2];
+  double expected_ns = INFINITY;
+};
+
+Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device& device, const Limits& limits) {
+  const int element_bytes = size_of(problem.real);
+  if (problem.metric.kind != NormKind::euclidean || problem.features * element_bytes > kNarrowMostBytes) return {};
+  if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.upstream.condensed_rows) return {};
+  for (int d = 0; d < problem.batch.rank; ++d) {
+    const BatchDim& dim = problem.batch.dims[d];
+    if ((dim.x_broadcast && gradients[0].data) || (dim.y_broadcast && gradients[1].data)) return {};
+  }
+
+  Pass pass{};
+  pass.kernel = Kernel::gradient_narrow;
+  pass.size = {problem.batch.count, problem.rows, problem.cols};
+  pass.element_bytes = element_bytes;
+  while (narrow_width(pass.variant) < problem.features) ++pass.variant;
+  const int width = narrow_width(pass.variant), thread_cols = narrow_thread_cols(width * element_bytes);
+  pass.threads = int(lesser<int64_t>(kNarrowThreads, round_up(ceil_div(problem.cols, thread_cols), kWarp)));
+  pass.resident = narrow_resident(width * element_bytes) * kNarrowThreads / pass.threads;
+
+  const Rates rates(device, problem.real);
+  const double cols = pass.threads * thread_cols, part_bytes = double(problem.features) * element_bytes;
+  const double stride_bytes = std::abs(double(problem.upstream.col_stride)) * element_bytes;
+  Fused best;
+  for (int64_t rows = 32; rows <= 4096 && rows < 2 * greater<int64_t>(problem.rows, 32); rows *= 2) {
+    pass.tile = {1, rows, int64_t(cols)};
+    const double walked = double(lesser(rows, problem.rows));
+    const auto cost = [&](double instructions, double bytes, double rows_in_flight) {
+      const double busy = greater(walked * cols * instructions * rates.instruction_ns,
+                                  (walked * cols * bytes + 2 * (walked + cols) * part_bytes) * rates.memory_ns);
+      return Cost{{busy, 0}, {kMemoryLatencyNs * (3 + walked / rows_in_flight), 0}};
+    };
+    pass.typical = cost(5 * width + 8, stride_bytes > kSectorBytes ? 3 * element_bytes : element_bytes, 8);
+    pass.worst = with_margin(cost(20 * width + 150, 4 * kSectorBytes, 0.5));
+    const Candidate candidate = with_best_slices(pass, device, limits, false);
+
+    Fused option{candidate.pass, {}, candidate.expected_ns + kAllocationNs};
+    const int64_t owned[2] = {problem.rows, problem.cols};
+    const int64_t parts[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
+    for (int side = 0; side < 2; ++side) {
+      if (!gradients[side].data) continue;
+      const Extent size{problem.batch.count, owned[side], problem.features};
+      const double bytes = double(size.count()) * double(parts[side]) * element_bytes;
+      const Candidate sum =
+          with_best_slices(sum_of_parts(size, parts[side], device, problem.real), device, limits, false);
+      const int64_t offset = option.pass.workspace_bytes;
+      if (std::isinf(sum.expected_ns) || offset + bytes + kWorkspaceAlignment > double(limits.workspace_bytes)) {
+        option.expected_ns = INFINITY;
+        break;
+      }
+      option.sums[side] = sum.pass;
+      option.sums[side].parts.offset = (side ? option.pass.other_parts : option.pass.parts).offset = offset;
+      option.pass.workspace_bytes += round_up(int64_t(bytes), kWorkspaceAlignment);
+      option.expected_ns += kLaunchNs + bytes / device.bytes_per_ns;
+    }
+    if (option.expected_ns < best.expected_ns) best = option;
+  }
+  return best;
+}
+
+}  // namespace
+
+Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits) {
+  Plan plan{device, {}, {}};
+  if (!of_x.data && !of_y.data) return plan;
+  const Problem sides[2] = {problem, transposed(problem)};
+  const Gradient gradients[2] = {of_x, of_y}, swapped[2] = {of_y, of_x};
+
+  Candidate separate[2];
+  double separate_ns = 0;
+  plan.tasks.reserve(2);
+  for (int side = 0; side < 2; ++side) {
+    plan.tasks.push_back(pull_on_x(sides[side], gradients[side]));
+    if (!gradients[side].data) continue;
+    separate[side] = best_one_sided(plan.tasks[side], device, limits);
+    separate[side].pass.task = side;
+    separate_ns += separate[side].expected_ns;
+  }
+
+  // Lanes run along the columns, so the transposed problem suits few columns or a transposed upstream gradient.
+  const Fused options[2] = {fused(sides[0], gradients, device, limits), fused(sides[1], swapped, device, limits)};
+  const int lead = options[1].expected_ns < options[0].expected_ns;
+  if (options[lead].expected_ns < separate_ns) {
+    plan.tasks = {{sides[lead], 0, 0, gradients[lead]}, {sides[1 - lead], 0, 0, gradients[1 - lead]}};
+    schedule(options[lead].pass, plan, limits);
+    for (int side = 0; side < 2; ++side) {
+      Pass sum = options[lead].sums[side];
+      sum.task = side;
+      if (plan.tasks[side].gradient.data) schedule(sum, plan, limits);
+    }
+    return plan;
+  }
+  for (int side = 0; side < 2; ++side) {
+    if (gradients[side].data) schedule(separate[side].pass, plan, limits);
+  }
+  return plan;
+}
+
+}  // namespace cdist::plan

@@ -1,0 +1,111 @@
+// Chooses the forward kernel and its tile.
+#include <numeric>
+
+#include "plan/schedule.h"
+#include "plan/shapes.h"
+
+namespace cdist::plan {
+namespace {
+
+Pass distance_pass(Kernel kernel, const Problem& problem, const Device& device) {
+  Pass pass{};
+  pass.kernel = kernel;
+  pass.size = {problem.batch.count, problem.rows, problem.cols};
+  pass.depth = problem.features;
+  pass.element_bytes = size_of(problem.real);
+  pass.combine_worst = combine_time(device, problem.metric.kind == NormKind::minkowski ? 200 : 20);
+  return pass;
+}
+
+// Two warps that write the same 32-byte sector cost almost double. Rows that lie a whole number of sectors apart can
+// share one shifted window of columns, at the price of rounding the rows up to a larger multiple.
+int row_phases(const Problem& problem, const TileShape& shape) {
+  constexpr int64_t kStoreBoundFeatures = 24;
+  const int64_t sector = kSectorBytes / size_of(problem.real), phases = sector / std::gcd(problem.cols, sector);
+  const bool little_waste = problem.rows >= shape.rows() * phases && problem.cols >= 8 * shape.cols();
+  const bool wanted = problem.features <= kStoreBoundFeatures && problem.distances.condensed_rows == 0;
+  return wanted && little_waste ? int(phases) : 1;
+}
+
+Pass tiles(const Problem& problem, int variant, const Device& device) {
+  const TileShape shape = tile_shape(variant);
+  Pass pass = distance_pass(Kernel::distance_tiles, problem, device);
+  pass.variant = variant;
+  pass.tile = {1, shape.rows(), shape.cols()};
+  pass.threads = shape.threads();
+  pass.depth_granule = shape.step_bytes / pass.element_bytes;
+  const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
+  pass.resident = lesser(shape.resident, greater(device.shared_bytes_per_multiprocessor / shared_bytes, 1));
+
+  const Rates rates(device, problem.real);
+  const NormWork work = work_of(problem);
+  const double entries = shape.rows() * shape.cols(), own = shape.thread_rows * shape.thread_cols;
+  const double rows = double(lesser<int64_t>(shape.rows(), problem.rows)),
+               cols = double(lesser<int64_t>(shape.cols(), problem.cols));
+  // Reading shared memory and filling it, per pair and feature; setting a thread up, per pair.
+  const double staging = (shape.thread_rows + shape.thread_cols) / own + 4 * (shape.rows() + shape.cols()) / entries;
+  const double setup = 250 / own;
+  const auto cost = [&](const Work& per, double read_ns, double sweeps) {
+    const BlockTime arithmetic{entries * (per.finish + setup), entries * (per.step + sweeps * staging)};
+    const BlockTime memory{rows * cols * rates.memory_ns, sweeps * (rows + cols) * read_ns};
+    // Fewer than four warps leave schedulers idle unless other blocks fill them.
+    const double alone = shape.threads() < 4 * kWarp ? own * per.step * rates.alone_ns : 0;
+    return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, pass.element_bytes)),
+                {2 * sweeps * kMemoryLatencyNs, greater(alone, sweeps * kMemoryLatencyNs / pass.depth_granule / 2)}};
+  };
+  pass.typical = cost(work.typical, rates.cache_ns, 1);
+  const bool rescales = problem.metric.kind == NormKind::euclidean || problem.metric.kind == NormKind::minkowski;
+  pass.worst = with_margin(cost(work.worst, rates.memory_ns, rescales ? 4 : 1));
+  return pass;
+}
+
+Pass strips(const Problem& problem, const Device& device) {
+  Pass pass = distance_pass(Kernel::distance_strips, problem, device);
+  pass.tile = {1, 1, kStripCols};
+  pass.threads = kFlatThreads;
+  pass.resident = 4;
+  pass.lanes = 1;
+  while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
+  pass.depth_granule = 8 * pass.lanes;
+
+  const Rates rates(device, problem.real);
+  const NormWork work = work_of(problem);
+  const double items = kFlatThreads / pass.lanes, entries = items * kStripCols;
+  const double loads = items * (kStripCols + 1) * pass.element_bytes;
+  // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again.
+  const bool tiny = (problem.rows + problem.cols) * problem.features * pass.element_bytes <= 2048;
+  const double typical_read_ns = tiny ? rates.cache_ns / 8 : 0.8 * rates.memory_ns;
+  const auto cost = [&](const Work& per, double read_ns, double sweeps) {
+    const BlockTime arithmetic{kFlatThreads * (80 + kStripCols * per.finish), entries * (per.step + 3 * sweeps)};
+    const BlockTime memory{entries * pass.element_bytes * rates.memory_ns, sweeps * loads * read_ns};
+    return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
+                {sweeps * kMemoryLatencyNs, sweeps * kMemoryLatencyNs / (4 * pass.lanes)}};
+  };
+  pass.typical = cost(work.typical, typical_read_ns, 1);
+  const double unused_sector = greater(1.0, double(kSectorBytes) / (pass.lanes * pass.element_bytes));
+  pass.worst = with_margin(cost(work.worst, unused_sector * rates.memory_ns, 3));
+  return pass;
+}
+
+}  // namespace
+
+Plan forward(const Problem& given, const Device& device, const Limits& limits) {
+  Plan plan{device, {}, {}};
+  if (given.batch.count == 0 || given.rows == 0 || given.cols == 0) return plan;
+  // One column lies in memory as one row does, and the kernels run along rows.
+  plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, 0, 0, {}});
+  const Problem& problem = plan.tasks[0].problem;
+
+  Candidate best = with_best_slices(strips(problem, device), device, limits);
+  for (int variant = 0; variant < kTileShapeCount; ++variant) {
+    if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
+    keep_faster(best, with_best_slices(tiles(problem, variant, device), device, limits));
+  }
+  if (best.pass.kernel == Kernel::distance_tiles && best.pass.slices == 1) {
+    best.pass.row_phases = row_phases(problem, tile_shape(best.pass.variant));
+  }
+  schedule(best.pass, plan, limits);
+  return plan;
+}
+
+}  // namespace cdist::plan

@@ -1,0 +1,122 @@
+// Problem + device + limits -> every launch of every kernel. Plain C++, so it is tested without a GPU.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "problem.h"
+
+namespace cdist::plan {
+
+struct Device {
+  int capability;  // 90 for sm_90
+  int multiprocessors;
+  int threads_per_multiprocessor;
+  int shared_bytes_per_multiprocessor;
+  int float64_slowdown;
+  double clock_ghz;
+  double bytes_per_ns;
+};
+
+inline constexpr int64_t kMaxGridX = (int64_t{1} << 31) - 1, kMaxGridYZ = 65535;
+
+enum class Kernel {
+  distance_tiles,
+  distance_strips,
+  combine_distances,
+  gradient_tiles,
+  gradient_small,
+  gradient_narrow,
+  combine_sums,
+};
+
+const char* name_of(Kernel kernel);
+
+// A size or a position in a result. In a gradient, the columns are the features.
+struct Extent {
+  int64_t batches, rows, cols;
+
+  CDIST_INLINE int64_t count() const { return batches * rows * cols; }
+};
+
+// One launch computes a box of the result over some slices of the depth. It is a kernel argument.
+struct Launch {
+  Kernel kernel;
+  Extent origin, size;
+  int64_t first_slice, slices;
+  int64_t slice_length, depth;
+  // Tiled kernels: x runs over column tiles and then slices, y over row tiles, z over batches.
+  // Flat kernels: x runs over the box's items, y over slices.
+  int64_t grid_x, grid_y, grid_z;
+  // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves.
+  int64_t first_block, end_block;
+  int threads;
+  int lanes;  // flat kernels: the threads that share an item
+  double worst_ms;
+};
+
+// The time of one block, in ns, for a given share of the depth.
+struct BlockTime {
+  double fixed, per_depth;
+
+  double at(int64_t depth) const { return fixed + per_depth * double(depth); }
+};
+
+struct Cost {
+  BlockTime busy;     // for which it occupies its multiprocessor's arithmetic, or its share of the memory bus
+  BlockTime waiting;  // for which it stalls, while the other resident blocks can run
+};
+
+// Where partial results lie in the workspace: [slice][batch][row][column] over a box, in the computing type.
+struct Parts {
+  int64_t offset = 0;
+  int64_t carry_offset = -1;  // float64 results so far, when one box takes several launches
+};
+
+// One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward.
+struct Pass {
+  Kernel kernel;
+  Extent size, tile;
+  int64_t depth = 0;
+  int64_t depth_granule = 1;  // slices are multiples of this where time allows
+
+  int threads = 0;
+  int shared_bytes = 0;
+  int resident = 1;    // blocks on a multiprocessor at once
+  int variant = 0;     // an index into the kernel's table in shapes.h
+  int lanes = 0;       // nonzero for a flat kernel, whose "tile" is one item
+  int row_phases = 1;  // distance_tiles: a block takes every so-manyth row, and shifts its columns to align stores
+
+  Cost typical{}, worst{};
+  BlockTime combine_worst{};  // one entry's share of a combining block, by number of parts
+  int element_bytes = 4;
+
+  // Filled in by schedule().
+  int64_t slice_length = 0, slices = 1;
+  Extent chunk{};
+  int64_t chunk_slices = 1;
+  int64_t most_blocks = 0;
+  Parts parts;
+  int64_t workspace_bytes = 0;
+
+  int task = 0;       // an index into Plan::tasks
+  Parts other_parts;  // gradient_narrow: those of the second gradient
+};
+
+// Passes run in order and share the workspace. In forward, a task has only its problem.
+struct Plan {
+  Device device;
+  std::vector<Pull> tasks;
+  std::vector<Pass> passes;
+  int64_t workspace_bytes = 0;
+};
+
+Plan forward(const Problem& problem, const Device& device, const Limits& limits);
+Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits);
+
+// The launches of a pass in order, combining ones included. Stops early if visit returns false.
+void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
+
+int64_t count_launches(const Pass& pass);
+
+}  // namespace cdist::plan

@@ -1,0 +1,33 @@
+// Cuts a pass into launches that keep the limits on grids, time and workspace.
+#pragma once
+
+#include "plan/costs.h"
+#include "plan/plan.h"
+
+namespace cdist::plan {
+
+inline constexpr int64_t kWorkspaceAlignment = 256;
+
+// A way to run a pass: its slices are chosen, but not yet its chunks.
+struct Candidate {
+  Pass pass;
+  double expected_ns;  // infinite if even one block would outlast the limit
+};
+
+// Picks the number of slices that is fastest within the time limit.
+Candidate with_best_slices(Pass pass, const Device& device, const Limits& limits, bool may_split = true);
+
+// Keeps whichever is faster. A default-constructed best loses to anything.
+void keep_faster(Candidate& best, const Candidate& other);
+Candidate no_candidate();
+
+// Chooses the chunks, and appends the pass to the plan.
+void schedule(Pass pass, Plan& plan, const Limits& limits);
+
+// What it takes to combine partial results, at `instructions` a part.
+BlockTime combine_time(const Device& device, double instructions);
+
+// A pass that only adds up `parts` partial results, which an earlier pass left in the workspace.
+Pass sum_of_parts(Extent size, int64_t parts, const Device& device, Dtype real);
+
+}  // namespace cdist::plan

@@ -1,0 +1,67 @@
+// The tuning constants that the planner and the kernels must agree on.
+#pragma once
+
+#include "problem.h"
+
+namespace cdist::plan {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kSectorBytes = 32;
+inline constexpr int kFlatThreads = 256;  // blocks of the kernels that number their work items in one dimension
+
+// distance_tiles: a block of row_threads x col_threads threads, each with a register tile.
+struct TileShape {
+  int row_threads, col_threads;
+  int thread_rows, thread_cols;
+  int step_bytes;  // how much of each row is staged at a time
+  int resident;    // blocks that share a multiprocessor, which caps their registers
+
+  CDIST_INLINE constexpr int rows() const { return row_threads * thread_rows; }
+  CDIST_INLINE constexpr int cols() const { return col_threads * thread_cols; }
+  CDIST_INLINE constexpr int threads() const { return row_threads * col_threads; }
+};
+
+inline constexpr int kTileShapeCount = 5;
+
+CDIST_INLINE constexpr TileShape tile_shape(int index) {
+  constexpr TileShape kShapes[kTileShapeCount] = {
+      {16, 16, 8, 8, 64, 2},   // 128 x 128
+      {16, 16, 4, 4, 128, 3},  // 64 x 64
+      {4, 32, 4, 4, 128, 5},   // 16 x 128
+      {32, 4, 4, 4, 128, 5},   // 128 x 16
+      {16, 4, 1, 4, 256, 10},  // 16 x 16
+  };
+  return kShapes[index];
+}
+
+// The largest tile pays only where a step is two float32 instructions.
+CDIST_INLINE constexpr bool has_tile_shape(int index, NormKind kind, Dtype real) {
+  return index != 0 || (real == Dtype::float32 && kind != NormKind::minkowski && kind != NormKind::hamming);
+}
+
+// distance_strips: the adjacent entries of a row that one group of lanes computes.
+inline constexpr int kStripCols = 4;
+
+// gradient_tiles: a thread owns so many rows, and one vector's worth of features.
+inline constexpr int kGradientRows = 8;
+inline constexpr int kGradientThreads = 256;
+inline constexpr int kGradientStepBytes = 128;  // how much of each upstream row is staged at a time
+
+// gradient_small: the adjacent features of a row that one group of lanes computes.
+inline constexpr int kSmallFeatures = 4;
+
+// gradient_narrow: rows are padded to one of these widths.
+inline constexpr int kNarrowWidthCount = 8;
+inline constexpr int kNarrowThreads = 128;
+inline constexpr int kNarrowMostBytes = 64;
+
+CDIST_INLINE constexpr int narrow_width(int index) {
+  constexpr int kWidths[kNarrowWidthCount] = {2, 3, 4, 6, 8, 10, 12, 16};
+  return kWidths[index];
+}
+
+CDIST_INLINE constexpr int narrow_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : 2; }
+CDIST_INLINE constexpr int narrow_resident(int row_bytes) { return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2; }
+
+}  // namespace cdist::plan

@@ -1,0 +1,236 @@
+"""The planner keeps its limits, on any card and at sizes that no machine holds. No GPU is needed."""
+
+import itertools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_cdist_safe import limits
+from torch_cdist_safe._explain import plans
+from torch_cdist_safe._extension import C
+from torch_cdist_safe._native import Options
+
+
+class Card(NamedTuple):
+    capability: int
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    float64_slowdown: int
+    clock_ghz: float
+    bytes_per_ns: float
+
+    def instructions_per_ms(self, dtype):
+        lanes = 64 if self.capability <= 80 else 128
+        slowdown = self.float64_slowdown if dtype == torch.float64 else 1
+        return self.multiprocessors * lanes * self.clock_ghz * 1e6 / slowdown
+
+
+H100 = Card(90, 132, 2048, 228 * 1024, 2, 1.98, 3352)
+A100 = Card(80, 108, 2048, 164 * 1024, 2, 1.41, 1555)
+RTX_4090 = Card(89, 128, 1536, 100 * 1024, 64, 2.52, 1008)
+RTX_3050 = Card(86, 16, 1536, 100 * 1024, 64, 1.2, 176)
+GTX_1650 = Card(75, 14, 1024, 64 * 1024, 32, 1.4, 128)
+
+LISTED = 300
+seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+
+
+class Call(NamedTuple):
+    batch1: int
+    batch2: int
+    rows: int
+    cols: int
+    features: int
+    p: float = 2
+    dtype: torch.dtype = torch.float32
+    card: Card = H100
+    launch_ms: float = 100
+    workspace_bytes: int = 2**28
+    allow_mm: bool = False
+
+    def plans(self, most_launches=LISTED):
+        x1 = torch.empty(self.batch1, self.rows, self.features, dtype=self.dtype, device="meta")
+        x2 = torch.empty(self.batch2, self.cols, self.features, dtype=self.dtype, device="meta")
+        with limits(launch_ms=self.launch_ms, workspace_bytes=self.workspace_bytes):
+            return plans(x1, x2, Options(self.p, self.allow_mm, False), C.Device(*self.card), most_launches)
+
+    def passes(self, most_launches=LISTED):
+        return [step for plan in self.plans(most_launches) for step in plan["passes"]]
+
+
+@st.composite
+def calls(draw, most_bits):
+    """The four sizes share a budget of bits, so that each of them is sometimes huge."""
+    sizes = []
+    for _ in range(4):
+        bits = draw(st.integers(0, min(most_bits, 34)))
+        sizes.append(draw(st.integers(max(1, 2**bits // 2), 2**bits)))
+        most_bits -= bits
+    batch, rows, cols, features = draw(st.permutations(sizes))
+    return Call(
+        *draw(st.sampled_from([(batch, batch), (batch, 1), (1, batch)])),
+        rows,
+        cols,
+        features,
+        draw(st.sampled_from([0, 0.5, 1, 2, 2, 2, 3, math.inf])),
+        draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16])),
+        draw(st.sampled_from([H100, A100, RTX_4090, RTX_3050, GTX_1650])),
+        draw(st.sampled_from([1, 5, 100, math.inf])),
+        draw(st.sampled_from([2**20, 3 * 2**20 + 1, 2**28, 2**40])),
+    )
+
+
+def is_combining(step, launch):
+    return launch["kernel"] != step["kernel"]
+
+
+@seeded
+@given(calls(most_bits=56))
+def test_no_launch_passes_a_limit(call):
+    for plan in call.plans(most_launches=20):
+        assert plan["workspace_bytes"] <= call.workspace_bytes
+        for step in plan["passes"]:
+            assert step["workspace_bytes"] <= plan["workspace_bytes"]
+            assert step["shared_bytes"] <= 48 * 1024
+            for launch in step["launches"]:
+                x, y, z = launch["grid"]
+                assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535
+                assert 32 <= launch["threads"] <= 1024 and launch["threads"] % 32 == 0
+                assert launch["worst_ms"] <= call.launch_ms
+                if launch["lanes"]:
+                    assert x * launch["threads"] // launch["lanes"] < 2**32
+                if step["slices"] > 1:
+                    element_bytes = 8 if call.dtype == torch.float64 else 4
+                    assert math.prod(launch["size"]) * launch["slices"] * element_bytes <= step["workspace_bytes"]
+
+
+@seeded
+@given(calls(most_bits=56))
+def test_estimates_never_beat_the_cards_peak(call):
+    for step in call.passes(most_launches=4):
+        launch = step["launches"][0]
+        if step["kernel"].startswith("combine"):
+            continue
+        depth = min(step["depth"], step["slice_length"] * launch["slices"])
+        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_narrow" else depth)
+        share = (launch["end_block"] - launch["first_block"]) / math.prod(launch["grid"][:2])
+        assert launch["worst_ms"] >= 2 * terms * share / call.card.instructions_per_ms(call.dtype)
+
+
+def blocks_needed(step, launch):
+    """The grid that the kernel needs to reach all of the launch's box."""
+    batches, rows, cols = launch["size"]
+    _, tile_rows, tile_cols = (1, 1, 1) if is_combining(step, launch) else step["tile"]
+    if launch["lanes"]:
+        items = batches * rows * math.ceil(cols / tile_cols)
+        slices = 1 if is_combining(step, launch) else launch["slices"]
+        return math.ceil(items * launch["lanes"] / launch["threads"]), slices, 1
+    phases = step["row_phases"]
+    across = math.ceil((cols + phases - 1) / tile_cols)
+    return across * launch["slices"], math.ceil(rows / (tile_rows * phases)) * phases, batches
+
+
+def boxes_computed(step, launch):
+    """Boxes as ranges over batches, rows, columns and slices. A launch that idles some blocks has several."""
+    box = [(start, start + size) for start, size in zip(launch["origin"], launch["size"], strict=True)]
+    box.append((launch["first_slice"], launch["first_slice"] + launch["slices"]))
+    across, down, _ = launch["grid"]
+    first, end = launch["first_block"], launch["end_block"]
+    if (first, end) == (0, across * down):
+        return [box]
+    _, tile_rows, tile_cols = step["tile"]
+
+    def part(axis, tile, begin, stop):
+        return box[axis][0] + begin * tile, min(box[axis][0] + stop * tile, box[axis][1])
+
+    cuts = sorted({0, min(1, down), down - 1, down})
+    return [
+        [
+            box[0],
+            part(1, tile_rows, top, bottom),
+            part(2, tile_cols, max(first - top * across, 0), end - top * across),
+            box[3],
+        ]
+        for top, bottom in itertools.pairwise(cuts)
+    ]
+
+
+def corners(boxes):
+    """Signed corners are the derivative of how often each point is covered, so equal corners mean equal cover."""
+    signed = Counter()
+    for box in boxes:
+        for choice in itertools.product((0, 1), repeat=len(box)):
+            signed[tuple(ends[end] for ends, end in zip(box, choice, strict=True))] += (-1) ** sum(choice)
+    return {corner: count for corner, count in signed.items() if count}
+
+
+@seeded
+@given(calls(most_bits=38))
+def test_each_entry_and_slice_is_covered_once(call):
+    for step in call.passes():
+        launches = step["launches"]
+        assert len(launches) == min(step["launch_count"], LISTED)
+        assert (step["slices"] - 1) * step["slice_length"] < max(step["depth"], 1)
+        assert step["slices"] * step["slice_length"] >= step["depth"]
+        for launch in launches:
+            assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
+        if step["launch_count"] > LISTED:
+            continue
+        whole = corners([[(0, size) for size in (*step["size"], step["slices"])]])
+        for _, group in itertools.groupby(sorted(launches, key=lambda x: x["kernel"]), key=lambda x: x["kernel"]):
+            assert corners([box for launch in group for box in boxes_computed(step, launch)]) == whole
+
+
+@seeded
+@given(calls(most_bits=56))
+def test_passes_span_the_results(call):
+    forward, backward = call.plans(most_launches=1)
+    batch = max(call.batch1, call.batch2)
+    (step,) = forward["passes"]
+    assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
+    written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_narrow"]
+    assert sorted(written) == sorted([call.batch1 * call.rows * call.features, call.batch2 * call.cols * call.features])
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 5, 6, 3), (2, 2, 0, 0, 3), (1, 0, 0, 6, 3)])
+def test_empty_results_launch_nothing(sizes):
+    assert Call(*sizes).passes() == []
+
+
+def test_grids_spill_from_y_and_z_into_more_launches():
+    for call, axis in [(Call(200_000, 200_000, 64, 64, 64), 2), (Call(1, 1, 20_000_000, 128, 8), 1)]:
+        step = call._replace(launch_ms=math.inf).passes()[0]
+        assert step["launches"][0]["grid"][axis] == 65535
+        assert step["launch_count"] > 1
+
+
+def test_slow_float64_takes_more_launches():
+    call = Call(1, 1, 8192, 8192, 512, p=1, dtype=torch.float64, card=RTX_4090, launch_ms=5)
+    quick = call._replace(card=RTX_4090._replace(float64_slowdown=2))
+    assert call.passes()[0]["launch_count"] > 16 * quick.passes()[0]["launch_count"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "p", "forward", "backward"),
+    [
+        ((1, 1, 16384, 16384, 3), 2, ("distance_tiles", (1, 128, 128)), "gradient_narrow"),
+        ((70000, 70000, 20, 20, 2), 1, ("distance_strips", (1, 1, 4)), "gradient_small"),
+        ((1, 1, 16, 262144, 144), 1, ("distance_tiles", (1, 16, 128)), "gradient_tiles"),
+        ((1, 1, 262144, 16, 144), 1, ("distance_tiles", (1, 128, 16)), "gradient_tiles"),
+        ((1, 1, 16, 16, 1000000), 2, ("distance_tiles", (1, 16, 16)), "gradient_tiles"),
+    ],
+)
+def test_each_regime_gets_its_kernel(sizes, p, forward, backward):
+    first, second, *_ = Call(*sizes, p=p).passes()
+    assert (first["kernel"], first["tile"]) == forward
+    assert second["kernel"] == backward
+
+
+def test_a_batch_of_queries_against_one_set_is_one_matrix():
+    assert Call(200, 1, 1, 2000, 128).passes()[0]["size"] == (1, 200, 2000)

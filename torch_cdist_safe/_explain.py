@@ -1,0 +1,114 @@
+"""explain(): the plan of a call, in words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _checks, _kernels, _limits, _native
+from ._extension import C
+from ._native import Options
+
+# What meta tensors are planned for on a machine without a GPU.
+H100 = C.Device(
+    capability=90,
+    multiprocessors=132,
+    threads_per_multiprocessor=2048,
+    shared_bytes_per_multiprocessor=228 * 1024,
+    float64_slowdown=2,
+    clock_ghz=1.98,
+    bytes_per_ns=3352.0,
+)
+
+Plan = dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class _Explanation:
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _layout(address: int, tensor: Tensor) -> Any:
+    return C.Layout(address, getattr(C.Dtype, str(tensor.dtype).removeprefix("torch.")), tensor.shape, tensor.stride())
+
+
+def _as_meta(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, most_launches: int = 1) -> tuple[Plan, Plan]:
+    """The plans of forward and backward on a `C.Device`, or on the CPU for None. No tensor is read or allocated."""
+    out = torch.empty(_checks.distance_shape(x1, x2), dtype=x1.dtype, device="meta")
+    is_same = x1 is x2 or (not x1.is_meta and _native.same_view(x1, x2))
+    first = _layout(256, _native.kernel_layout(_as_meta(x1)))
+    second = _layout(256 if is_same else 512, _native.kernel_layout(_as_meta(x2)))
+    threads = torch.get_num_threads()
+    limits = _limits.in_force()
+    return C.plan_call(first, second, _layout(768, out), C.Options(*options), *limits, device, threads, most_launches)
+
+
+def _target(device: torch.device) -> tuple[Any, str]:
+    if device.type == "cpu":
+        return None, f"the CPU ({C.instruction_set()}, {torch.get_num_threads()} threads)"
+    if device.type == "meta" and not (C.cuda_version and torch.cuda.is_available()):
+        return H100, "an H100 (assumed: no GPU is in use here)"
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return C.device_facts(index), f"cuda:{index} ({torch.cuda.get_device_name(index)})"
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:.4g} MiB"
+
+
+def _pass_line(step: Plan) -> str:
+    first = step["launches"][0]
+    slices = f", {step['slices']} slices of {step['slice_length']} terms" if step["slices"] > 1 else ""
+    count = step["launch_count"]
+    return (
+        f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{slices}: "
+        f"{count} launch{'es' * (count > 1)}; the first has grid {first['grid']}, {first['threads']} threads "
+        f"and at most {first['worst_ms']:.3g} ms"
+    )
+
+
+def _section(title: str, plan: Plan) -> list[str]:
+    heading = f"{title}: {_mib(plan['workspace_bytes'])} of workspace"
+    if "passes" not in plan:
+        return [heading, f"  {plan['kernel']}: {plan['tasks']} tasks"]
+    return [heading, *(map(_pass_line, plan["passes"]) if plan["passes"] else ["  nothing to launch"])]
+
+
+def explain(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _checks.DEFAULT_MODE) -> _Explanation:
+    """Says which kernels, grids and workspace `cdist` would use, forward and backward, under the limits in force.
+
+    Nothing is computed. Meta tensors are planned for the current GPU, or for an H100 if there is none. The result is
+    for people to read: print it, and do not parse it.
+    """
+    _checks.check_tensor("x1", x1)
+    _checks.check_tensor("x2", x2)
+    options = Options(_checks.exponent(p), _checks.allows_mm(compute_mode), squared=False)
+    _checks.check_metric(options.p, options.squared)
+    shape = _checks.distance_shape(x1, x2)
+    title = f"cdist of {tuple(x1.shape)} and {tuple(x2.shape)}, {x1.dtype}, p={options.p:g}"
+    if x1.device.type not in _checks.DEVICES_WITH_KERNELS:
+        return _Explanation(f"{title}: handed to torch.cdist, as there are no kernels for {x1.device.type}")
+
+    device, device_name = _target(x1.device)
+    forward, backward = plans(x1, x2, options, device)
+    limits = _limits.in_force()
+    lines = [
+        f"{title}, on {device_name}",
+        f"limits: {limits.launch_ms:g} ms a launch, {_mib(limits.workspace_bytes)} of workspace",
+        f"output: {shape}, {_mib(torch.Size(shape).numel() * x1.element_size())}",
+    ]
+    for name, x in (("x1", _as_meta(x1)), ("x2", _as_meta(x2))):
+        if (copy := _native.kernel_layout(x)) is not x:
+            lines.append(f"{name} is first copied to {copy.dtype} rows: {_mib(copy.untyped_storage().nbytes())}")
+    lines += _section("forward", forward) + _section("backward, for both inputs", backward)
+    if _kernels.recomputes_distances(x1.dtype, options.p, options.squared):
+        lines.append("  The distances are first computed again in float32, in blocks that fit half the workspace.")
+    return _Explanation("\n".join(lines))
