@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 import torch
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.profiler import ProfilerActivity, profile
 
 from . import passes
