@@ -11,44 +11,28 @@ import pytest
 import torch
 
 import oracle
+from support import FULL_TYPES, HALF_TYPES, NORMS, both_passes, check
 from torch_cdist_safe import _limits, _native, cdist
 from torch_cdist_safe._extension import C
 
 VARIABLE = "TORCH_CDIST_SAFE_CPU"
-NORMS = [0, 0.5, 1, 2, 3, math.inf]
-DTYPES = [torch.float32, torch.float64]
-HALF_TYPES = [torch.float16, torch.bfloat16]
 
 # One pair of shapes for each way in which a call is cut up. The sizes are odd, so that every tile has a tail.
 SHAPES = {
     "narrow": ((107, 3), (531, 3)),
-    "several runs": ((59, 301), (77, 301)),
-    "one query": ((1, 1031), (701, 1031)),
+    "several runs": ((27, 301), (41, 301)),
+    "one query": ((1, 1031), (301, 1031)),
     "few columns": ((1301, 5), (3, 5)),
-    "sliced sweeps": ((3, 70001), (5, 70001)),
-    "sliced tiles": ((7, 9001), (19, 9001)),
+    "sliced sweeps": ((3, 20001), (5, 20001)),
+    "sliced tiles": ((5, 8201), (13, 8201)),
     "split walk": ((2, 7), (30011, 7)),
     "tiny batches": ((701, 5, 2), (701, 7, 2)),
     "broadcast": ((5, 1, 13, 17), (7, 35, 17)),
 }
 
 
-def results(x1, x2, upstream, p):
-    x1, x2 = x1.detach().requires_grad_(), x2.detach().requires_grad_()
-    distances = cdist(x1, x2, p)
-    return distances, *torch.autograd.grad(distances, (x1, x2), upstream)
-
-
 def random_case(name, dtype):
-    x1, x2 = (torch.randn(shape, dtype=dtype) for shape in SHAPES[name])
-    batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
-    return x1, x2, torch.randn(*batch, x1.shape[-2], x2.shape[-2], dtype=dtype)
-
-
-def assert_right(x1, x2, upstream, p):
-    distances, *gradients = results(x1, x2, upstream, p)
-    oracle.assert_values(distances, x1, x2, p)
-    oracle.assert_gradients(gradients, x1, x2, upstream, p)
+    return [torch.randn(shape, dtype=dtype) for shape in SHAPES[name]]
 
 
 def native_forward(x1, x2, shape, dtype, p, condensed=False):
@@ -71,20 +55,20 @@ def assert_identical(actual, expected):
 class TestKernels:
     """Runs here on the instruction set in use, and in subprocesses on the others."""
 
-    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
     @pytest.mark.parametrize("p", NORMS)
     @pytest.mark.parametrize("name", SHAPES)
     def test_every_schedule_is_right(self, name, p, dtype):
-        assert_right(*random_case(name, dtype), p)
+        check(*random_case(name, dtype), p)
 
-    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
     @pytest.mark.parametrize("p", [0.5, 1.5, 2, 7, 100])
     def test_every_binade_is_right(self, p, dtype):
         limits = torch.finfo(dtype)
         exponents = torch.linspace(math.log2(limits.smallest_normal) + 2, math.log2(limits.max) - 14, 300)
         scales = exponents.double().exp2().to(dtype)[:, None, None]
         x1, x2 = (torch.randn(300, rows, 19, dtype=dtype) * scales for rows in (3, 5))
-        assert_right(x1, x2, torch.randn(300, 3, 5, dtype=dtype), p)
+        check(x1, x2, p)
 
     @pytest.mark.parametrize("p", [2, 3])
     @pytest.mark.parametrize("name", ["narrow", "one query", "sliced sweeps", "sliced tiles"])
@@ -93,11 +77,11 @@ class TestKernels:
         x2[-1, -1] = 1e-30
         oracle.assert_values(cdist(x1, x2, p), x1, x2, p)
 
-    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
     @pytest.mark.parametrize("p", NORMS)
     @pytest.mark.parametrize("name", ["several runs", "sliced sweeps"])
     def test_nan_and_inf_survive_folds_and_merges(self, name, p, dtype):
-        x1, x2, _ = random_case(name, dtype)
+        x1, x2 = random_case(name, dtype)
         x1[0, 1], x2[1, 2] = math.nan, math.inf
         oracle.assert_values(cdist(x1, x2, p), x1, x2, p)
 
@@ -112,13 +96,14 @@ class TestKernels:
     @pytest.mark.parametrize("name", SHAPES)
     def test_bits_do_not_depend_on_the_number_of_threads(self, name, p, request):
         request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-        x1, x2, upstream = random_case(name, torch.float32)
-        upstream.view(-1)[::997] = 1e-40  # sends some blocks, and not others, to the careful Euclidean gradient
+        x1, x2 = random_case(name, torch.float32)
+        upstream = torch.randn_like(cdist(x1, x2))
+        upstream.view(-1)[::997] = 2.0**-149  # no quick form serves this, so some blocks take the full form
         torch.set_num_threads(1)
-        alone = results(x1, x2, upstream, p)
+        alone = both_passes(x1, x2, p, upstream)
         for threads in (2, 7):
             torch.set_num_threads(threads)
-            assert_identical(results(x1, x2, upstream, p), alone)
+            assert_identical(both_passes(x1, x2, p, upstream), alone)
 
     @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
     def test_half_types_convert_as_torch_does(self, dtype):
@@ -131,12 +116,12 @@ class TestKernels:
             assert_identical(native_gradient(ones, zero, values, None, dtype, 1), values.to(dtype))
             assert_identical(native_forward(values, zero, values.shape, dtype, 1), values.abs().to(dtype))
 
-    @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16], ids=str)
+    @pytest.mark.parametrize("dtype", [*FULL_TYPES, torch.float16], ids=str)
     @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
-    @pytest.mark.parametrize("shape", [(0, 4), (1, 4), (2, 4), (5, 0), (301, 3), (2, 70, 131), (6, 40001)])
+    @pytest.mark.parametrize("shape", [(0, 4), (1, 4), (2, 4), (5, 0), (301, 3), (2, 29, 131), (5, 9001)])
     def test_condensed_layout(self, shape, p, dtype):
         stored = torch.randn(shape, dtype=dtype)
-        x = stored if dtype in DTYPES else stored.float()
+        x = stored if dtype in FULL_TYPES else stored.float()
         i, j = torch.triu_indices(shape[-2], shape[-2], 1)
         pairs = (*shape[:-2], len(i))
         expected = oracle.distances(x, x, p)[..., i, j]

@@ -1,11 +1,14 @@
 // gradient[i, k] = the sum over columns j and summed batches of pull(x[i, k] - y[j, k], weight[i, j]).
 //
-// A task owns one block of the gradient and walks the other side, a run of kGradientRun columns at a step (see
-// BackwardSchedule). A step weighs its pairs and copies its rows of y into a panel. Then a register tile of kTileRows
-// rows by one vector of features walks down the panel. Sums are folded after each step, so their error is at most about
-// 66 roundings (4e-6 in float32) of the sum of the terms' sizes beyond that of a term, for any number of columns.
+// A task owns one block of the gradient and walks the other side, kStepCols columns at a step (see BackwardSchedule).
+// A step weighs its pairs and copies its rows of y into a panel. Then a register tile of a few rows by one or two
+// vectors of features walks down the panel.
+//
+// Sums are folded after each step. Beyond the error of a term, theirs is at most about 67 roundings (4e-6 in float32)
+// of the sum of the terms' sizes, for any number of columns. For p = inf, whose terms are exact, it is twice that.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/runs.h"
 #include "cpu/storage.h"
 #include "cpu/vector_norms.h"
@@ -40,29 +43,29 @@ struct StepPairs {
   }
 };
 
+// weights[part, line, place along the line]
 template <class T>
-struct WeightLayout {
-  static constexpr int64_t kMostRows = kWeightLineBytes / sizeof(T), kPartStride = kMostRows * kGradientRun;
-  static_assert(kMostRows % kLanes<T> == 0 && kGradientRun % kLanes<T> == 0);
+struct Weights {
+  static constexpr int64_t kMostRows = kWeightLineBytes / sizeof(T), kPartStride = kMostRows * kStepCols;
+  static_assert(kMostRows % kLanes<T> == 0 && kStepCols % kLanes<T> == 0);
 
-  template <bool kLinesAreRows>
-  static constexpr int64_t kRowStride = kLinesAreRows ? kGradientRun : 1;
-  template <bool kLinesAreRows>
-  static constexpr int64_t kColStride = kLinesAreRows ? 1 : kMostRows;
+  T* data;
+  int64_t row_stride, col_stride;
+
+  CDIST_INLINE Weights(T* data, bool lines_are_rows)
+      : data(data), row_stride(lines_are_rows ? kStepCols : 1), col_stride(lines_are_rows ? 1 : kMostRows) {}
+  CDIST_INLINE int64_t line_stride() const { return greater(row_stride, col_stride); }
 };
 
-template <class Norm>
-inline constexpr bool kIsQuick = std::is_same_v<Norm, VectorQuickEuclidean<typename Norm::Real>>;
-
-// Returns whether the norm serves every pair, as all but the quick one do.
-template <class Norm, class T>
-CDIST_NOINLINE bool weigh_pairs(const Norm norm, const StepPairs pairs, T* weights) {
-  using Layout = WeightLayout<T>;
-  constexpr int64_t kBufferSize = greater<int64_t>(Layout::kMostRows, kGradientRun) + kLanes<T>;
+// Returns whether the form serves every pair, as all but the quick ones do.
+template <class Form, class T>
+CDIST_NOINLINE bool weigh_pairs(const Form form, const StepPairs pairs, const Weights<T> weights) {
+  constexpr int64_t kBufferSize = greater<int64_t>(Weights<T>::kMostRows, kStepCols) + kLanes<T>;
   T upstream_buffer[kBufferSize], distance_buffer[kBufferSize];
-  const int64_t count = pairs.along.size(), line_stride = pairs.lines_are_rows ? kGradientRun : Layout::kMostRows;
+  const int64_t count = pairs.along.size();
   Mask<Vector<T>> unserved{};
-  for (int64_t line = pairs.lines.begin; line < pairs.lines.end; ++line, weights += line_stride) {
+  T* to = weights.data;
+  for (int64_t line = pairs.lines.begin; line < pairs.lines.end; ++line, to += weights.line_stride()) {
     const T* upstreams = read(pairs.upstream, pairs.at.upstream, line, pairs.along, upstream_buffer);
     // A norm that is given no distances ignores them.
     const T* distances = pairs.distances.data
@@ -70,12 +73,12 @@ CDIST_NOINLINE bool weigh_pairs(const Norm norm, const StepPairs pairs, T* weigh
                              : upstreams;
     for (int64_t n = 0; n < count; n += kLanes<T>) {
       const Vector<T> upstream = load_up_to(upstreams + n, count - n), distance = load_up_to(distances + n, count - n);
-      Vector<T> weight[Norm::kWeightParts];
-      norm.weigh(upstream, distance, weight);
-      if constexpr (kIsQuick<Norm>) unserved |= ~norm.serves(weight[0], upstream, distance);
+      Vector<T> weight[Form::kWeightParts];
+      form.weigh(upstream, distance, weight);
+      if constexpr (Form::kIsQuick) unserved |= ~form.serves(weight[0], upstream, distance);
       CDIST_UNROLL
-      for (int part = 0; part < Norm::kWeightParts; ++part)
-        store(weights + part * Layout::kPartStride + n, weight[part]);
+      for (int part = 0; part < Form::kWeightParts; ++part)
+        store(to + part * Weights<T>::kPartStride + n, weight[part]);
     }
   }
   return !any(unserved);
@@ -84,7 +87,7 @@ CDIST_NOINLINE bool weigh_pairs(const Norm norm, const StepPairs pairs, T* weigh
 // panel[vector of features, column, lane], with zeros past the last feature. One spare column keeps the vectors of a
 // row of y out of each other's cache sets.
 template <class T>
-inline constexpr int64_t kPanelStride = (kGradientRun + 1) * kLanes<T>;
+inline constexpr int64_t kPanelStride = (kStepCols + 1) * kLanes<T>;
 
 template <class T>
 CDIST_NOINLINE void copy_to_panel(const Rows<T> y, T* panel) {
@@ -103,46 +106,74 @@ struct GradientSums {
   int64_t stride;
 };
 
-template <int kRows, bool kLinesAreRows, class Norm, class T>
-CDIST_INLINE void pull_tile(const Norm& norm, const Rows<T>& x, int64_t i, int64_t k, const T* panel, int64_t cols,
-                            const T* weights, RunPlace place, const GradientSums<T>& block) {
-  using Layout = WeightLayout<T>;
-  constexpr int64_t kRowStride = Layout::template kRowStride<kLinesAreRows>;
-  constexpr int64_t kColStride = Layout::template kColStride<kLinesAreRows>;
-  Vector<T> own[kRows], sums[kRows];
-  CDIST_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    own[r] = load_up_to(x[i + r] + k, x.features - k);
-    sums[r] = resume_run(place, block.runs + (i + r) * block.stride + k);
-  }
-  weights += i * kRowStride;
-  for (int64_t j = 0; j < cols; ++j, weights += kColStride) {
-    const Vector<T> other = load(panel + j * kLanes<T>);
+template <int kRows, int kVectors, class Form, class T>
+CDIST_INLINE void pull_tile(const Form& form, const Rows<T>& x, int64_t i, int64_t k, const T* strips, int64_t cols,
+                            const Weights<T>& weights, RunPlace place, const GradientSums<T>& block) {
+  constexpr int kWidth = kLanes<T>, kChains = Form::kChains;
+  static_assert(kChains <= 2 && kStepCols <= 2 * kGradientRun);
+  Vector<T> own[kRows][kVectors], sums[kChains][kRows][kVectors];
+  for_each_cell<kRows, kVectors>([&](int r, int v) CDIST_INLINE_LAMBDA {
+    // Adding zero turns -0 into 0, so that no difference is -0.
+    own[r][v] = load_up_to(x[i + r] + k + v * kWidth, x.features - k - v * kWidth) + 0;
+    sums[kChains - 1][r][v] = Vector<T>{};
+    sums[0][r][v] = resume_run(place, block.runs + (i + r) * block.stride + k + v * kWidth);
+  });
+  const T* column = weights.data + i * weights.row_stride;
+  const auto add_column = [&](int chain) CDIST_INLINE_LAMBDA {
+    Vector<T> other[kVectors], weight[Form::kWeightParts];
+    CDIST_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const T* from = strips + v * kPanelStride<T> + chain * kWidth;
+      other[v] = Form::kBoundByLoads ? load_once(from) : load(from);
+    }
     CDIST_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      Vector<T> weight[Norm::kWeightParts];
+      const T* pair = column + chain * weights.col_stride + r * weights.row_stride;
       CDIST_UNROLL
-      for (int part = 0; part < Norm::kWeightParts; ++part) {
-        weight[part] = splat(weights[part * Layout::kPartStride + r * kRowStride]);
-      }
-      sums[r] = norm.pull(sums[r], own[r] - other, weight);
+      for (int part = 0; part < Form::kWeightParts; ++part) weight[part] = splat(pair[part * Weights<T>::kPartStride]);
+      CDIST_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[chain][r][v] = form.pull(sums[chain][r][v], own[r][v] - other[v], weight);
     }
+  };
+  const T* const end = strips + cols / kChains * kChains * kWidth;
+  for (; strips != end; strips += kChains * kWidth, column += kChains * weights.col_stride) {
+    add_column(0);
+    if constexpr (kChains == 2) add_column(1);
   }
-  CDIST_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    const int64_t at = (i + r) * block.stride + k;
-    end_run<true>(place, sums[r], block.totals + at, block.runs + at);
-  }
+  if (cols % kChains) add_column(0);
+  for_each_cell<kRows, kVectors>([&](int r, int v) CDIST_INLINE_LAMBDA {
+    const int64_t at = (i + r) * block.stride + k + v * kWidth;
+    end_run<true>(place, kChains == 2 ? sums[0][r][v] + sums[kChains - 1][r][v] : sums[0][r][v], block.totals + at,
+                  block.runs + at);
+  });
 }
 
-template <bool kLinesAreRows, class Norm, class T>
-CDIST_NOINLINE void pull_block(const Norm norm, const Rows<T> x, const T* panel, int64_t cols, const T* weights,
-                               RunPlace place, const GradientSums<T> block) {
-  for_each_tile<Norm::kTileRows>(0, x.count, [&](int64_t i, auto rows) CDIST_INLINE_LAMBDA {
-    const T* strip = panel;
-    for (int64_t k = 0; k < x.features; k += kLanes<T>, strip += kPanelStride<T>) {
-      pull_tile<decltype(rows)::value, kLinesAreRows>(norm, x, i, k, strip, cols, weights, place, block);
-    }
+// What the next step will read.
+struct NextStep {
+  Prefetcher y, upstream, distances;
+};
+
+template <class Norm, class T>
+CDIST_INLINE NextStep next_step(const Problem& problem, BatchOffsets at, Range rows, Range cols, Range features) {
+  const int64_t tiles = ceil_div(rows.size() * ceil_div(features.size(), kLanes<T>), Norm::kPullVectors);
+  const StepPairs pairs(problem, at, rows, cols);
+  return {{Rows<T>(problem.y, at.y, cols, features), tiles},
+          {pairs.upstream, at.upstream, pairs.lines, pairs.along, tiles},
+          {pairs.distances, at.distances, pairs.lines, pairs.along, tiles}};
+}
+
+template <class Form, class T>
+CDIST_NOINLINE void pull_block(const Form form, const Rows<T> x, const T* panel, int64_t cols, const Weights<T> weights,
+                               RunPlace place, const GradientSums<T> block, NextStep& next) {
+  for_each_tile<2>(0, ceil_div(x.features, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    for_each_tile<Form::kPullVectors / kVectors>(0, x.count, [&](int64_t i, auto rows) CDIST_INLINE_LAMBDA {
+      next.y.advance();
+      next.upstream.advance();
+      next.distances.advance();
+      pull_tile<decltype(rows)::value, kVectors>(form, x, i, vector * kLanes<T>, panel + vector * kPanelStride<T>, cols,
+                                                 weights, place, block);
+    });
   });
 }
 
@@ -153,7 +184,7 @@ CDIST_NOINLINE void sum_gradient(const Norm norm, const BackwardSchedule& schedu
   const Problem& problem = pull.problem;
   alignas(kVectorBytes) T totals[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
   alignas(kVectorBytes) T panel[kGradientLineBytes / kVectorBytes * kPanelStride<T>];
-  alignas(kVectorBytes) T weights[Norm::kWeightParts * WeightLayout<T>::kPartStride];
+  alignas(kVectorBytes) T weight_buffer[Norm::kWeightParts * Weights<T>::kPartStride];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range features = schedule.features.take(digits), rows = schedule.rows.take(digits);
@@ -167,18 +198,17 @@ CDIST_NOINLINE void sum_gradient(const Norm norm, const BackwardSchedule& schedu
       const BatchOffsets at = problem.batch.offsets(kept * pull.summed + summed);
       const Rows<T> x(problem.x, at.x, rows, features);
       const StepPairs pairs(problem, at, rows, cols);
+      const Weights<T> weights(weight_buffer, pairs.lines_are_rows);
       const RunPlace place{step == steps.begin, step + 1 == steps.end};
       copy_to_panel(Rows<T>(problem.y, at.y, cols, features), panel);
+      const Range next_cols{cols.end, lesser(cols.end + kStepCols, problem.cols)};
+      NextStep next = next_cols.size() > 0 ? next_step<Norm, T>(problem, at, rows, next_cols, features) : NextStep{};
       const auto try_with = [&](auto form) CDIST_INLINE_LAMBDA {
         if (!weigh_pairs(form, pairs, weights)) return false;
-        if (pairs.lines_are_rows) {
-          pull_block<true>(form, x, panel, cols.size(), weights, place, sums);
-        } else {
-          pull_block<false>(form, x, panel, cols.size(), weights, place, sums);
-        }
+        pull_block(form, x, panel, cols.size(), weights, place, sums, next);
         return true;
       };
-      if constexpr (Norm::kHasQuickPull) {
+      if constexpr (Norm::kHasQuickForm) {
         if (try_with(norm.quick())) continue;
       }
       try_with(norm);

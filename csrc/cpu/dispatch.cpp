@@ -1,4 +1,6 @@
 // Chooses the instruction set, and hands a schedule's tasks to the threads.
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -93,8 +95,18 @@ void for_each_pull(const Problem& problem, Gradient of_x, Gradient of_y, const V
   if (of_y.data) visit(pull_on_x(transposed(problem), of_y));
 }
 
-void fill_zeros(void* data, Dtype dtype, int64_t count) {
-  if (count > 0) std::memset(data, 0, count * size_of(dtype));
+// Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage, last = (start + bytes) / kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first * kHugePage), (last - first) * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+void fill_zeros(void* data, int64_t bytes) {
+  if (bytes > 0) std::memset(data, 0, bytes);
 }
 
 }  // namespace
@@ -119,16 +131,18 @@ Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y,
 }
 
 void forward(const Problem& problem, const Limits&, void* workspace, const Threads& threads) {
-  if (!has_terms(problem)) return fill_zeros(problem.distances.data, problem.distances.dtype, count_pairs(problem));
+  const int64_t bytes = count_pairs(problem) * size_of(problem.distances.dtype);
+  advise_huge_pages(problem.distances.data, bytes);
+  if (!has_terms(problem)) return fill_zeros(problem.distances.data, bytes);
   run(in_use().kernels->forward, schedule_forward(problem, threads.count), workspace, threads);
 }
 
 void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits&, void* workspace,
               const Threads& threads) {
   for_each_pull(problem, of_x, of_y, [&](const Pull& pull) {
-    if (!has_gradient_terms(problem)) {
-      return fill_zeros(pull.gradient.data, pull.gradient.dtype, pull.kept * pull.problem.rows * problem.features);
-    }
+    const int64_t bytes = pull.kept * pull.problem.rows * problem.features * size_of(pull.gradient.dtype);
+    advise_huge_pages(pull.gradient.data, bytes);
+    if (!has_gradient_terms(problem)) return fill_zeros(pull.gradient.data, bytes);
     run(in_use().kernels->backward, schedule_backward(pull, threads.count), workspace, threads);
   });
 }

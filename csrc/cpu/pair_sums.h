@@ -9,6 +9,7 @@
 // operations in the same order wherever it lies, which makes cdist(x, x) symmetric to the bit.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/runs.h"
 #include "cpu/storage.h"
 #include "cpu/vector_norms.h"
@@ -17,15 +18,15 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 // panel[vector of columns, feature, lane], with zeros past the last column.
 template <class T>
-CDIST_NOINLINE void pack_panel(const Rows<T> y, Range features, T* panel) {
+CDIST_NOINLINE void pack_panel(const Rows<T> y, T* panel) {
   constexpr int kWidth = kLanes<T>;
-  const int64_t depth = features.size();
+  const int64_t depth = y.features;
   for (int64_t j = 0; j < y.count; j += kWidth) {
     for (int64_t k = 0; k < depth; k += kWidth) {
       Vector<T> square[kWidth];
       CDIST_UNROLL
       for (int n = 0; n < kWidth; ++n) {
-        square[n] = j + n < y.count ? load_up_to(y[j + n] + features.begin + k, depth - k) : Vector<T>{};
+        square[n] = j + n < y.count ? load_up_to(y[j + n] + k, depth - k) : Vector<T>{};
       }
       transpose(square);
       CDIST_UNROLL
@@ -41,11 +42,8 @@ CDIST_INLINE void sum_tile(const Norm& norm, const T* x, int64_t x_stride, const
                            RunPlace place, T* totals, T* runs, int64_t stride) {
   constexpr int kWidth = kLanes<T>;
   Vector<T> sums[kRows][kVectors];
-  CDIST_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    CDIST_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = resume_run(place, runs + r * stride + v * kWidth);
-  }
+  for_each_cell<kRows, kVectors>(
+      [&](int r, int v) CDIST_INLINE_LAMBDA { sums[r][v] = resume_run(place, runs + r * stride + v * kWidth); });
   for (int64_t k = 0; k < depth; ++k) {
     Vector<T> y[kVectors];
     CDIST_UNROLL
@@ -57,14 +55,10 @@ CDIST_INLINE void sum_tile(const Norm& norm, const T* x, int64_t x_stride, const
       for (int v = 0; v < kVectors; ++v) sums[r][v] = norm.step(sums[r][v], coordinate - y[v]);
     }
   }
-  CDIST_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    CDIST_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = r * stride + v * kWidth;
-      end_run<Norm::kAdds>(place, sums[r][v], totals + at, runs + at);
-    }
-  }
+  for_each_cell<kRows, kVectors>([&](int r, int v) CDIST_INLINE_LAMBDA {
+    const int64_t at = r * stride + v * kWidth;
+    end_run<Norm::kAdds>(place, sums[r][v], totals + at, runs + at);
+  });
 }
 
 // `stride` is a whole number of vectors.
@@ -75,9 +69,18 @@ CDIST_NOINLINE void sum_by_column_tiles(const Norm norm, const Rows<T> x, const 
   for (int64_t k = 0; k < x.features; k += kDepth) {
     const int64_t depth = lesser<int64_t>(kDepth, x.features - k);
     const RunPlace place{k == 0, k + depth == x.features};
-    pack_panel(y, {k, k + depth}, panel);
+    pack_panel(y.sliced({k, k + depth}), panel);
+    Prefetcher next_x, next_y;
+    if (!place.last) {
+      const Range next{k + depth, lesser(k + depth + kDepth, x.features)};
+      const int64_t tiles = ceil_div(x.count, Norm::kTileRows) * ceil_div(y.count, 2 * kLanes<T>);
+      next_x = {x.sliced(next), tiles};
+      next_y = {y.sliced(next), tiles};
+    }
     for_each_tile<Norm::kTileRows>(0, x.count, [&](int64_t i, auto rows) CDIST_INLINE_LAMBDA {
       for_each_tile<2>(0, ceil_div(y.count, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
+        next_x.advance();
+        next_y.advance();
         const int64_t j = vector * kLanes<T>, at = i * stride + j;
         sum_tile<decltype(rows)::value, decltype(vectors)::value>(norm, x[i] + k, x.stride, panel + j * depth, depth,
                                                                   place, sums + at, runs + at, stride);

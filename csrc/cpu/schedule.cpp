@@ -1,7 +1,5 @@
 #include "cpu/schedule.h"
 
-#include "norms.h"
-
 namespace cdist::cpu {
 namespace {
 
@@ -85,7 +83,7 @@ BackwardSchedule schedule_backward(const Pull& pull, int threads) {
   const int64_t most_rows = lesser(kWeightLineBytes / size, kSumsBytes / size / round_up(features.piece, lanes));
   Cut rows = even_cut(problem.rows, most_rows, kRowQuantum);
 
-  const Cut runs{problem.cols, kGradientRun};
+  const Cut runs{problem.cols, kStepCols};
   const Cut elements{pull.kept * problem.rows * problem.features, kGradientLineBytes / size};
   const Cut parts = parts_of(pull, pull.summed * runs.count, elements.length * size, features.count);
 

@@ -8,11 +8,12 @@ namespace cdist::cpu {
 
 // Blocks are sized to these stack buffers, which together stay in the L2 cache.
 inline constexpr int kWidestVectorBytes = 64;
-inline constexpr int kSumsBytes = 48 << 10;      // a block of results; as much again holds its current runs
-inline constexpr int kPanelBytes = 32 << 10;     // forward: a run of features of a block's columns
-inline constexpr int kPanelDepth = 128;          // forward: the most features in that run
-inline constexpr int kWeightLineBytes = 384;     // backward: one weight for each row of a block
-inline constexpr int kGradientLineBytes = 1024;  // backward: the features of one row of a block
+inline constexpr int kSumsBytes = 48 << 10;     // a block of results; as much again holds its current runs
+inline constexpr int kPanelBytes = 32 << 10;    // forward: a run of features of a block's columns
+inline constexpr int kPanelDepth = 128;         // forward: the most features in that run
+inline constexpr int kWeightLineBytes = 384;    // backward: one weight for each row of a block
+inline constexpr int kGradientLineBytes = 512;  // backward: the features of one row of a block
+inline constexpr int kStepCols = 128;           // backward: the columns of one step
 
 struct Range {
   int64_t begin, end;

@@ -17,6 +17,7 @@ struct Rows {
         stride(points.row_stride),
         count(rows.size()),
         features(slice.size()) {}
+  CDIST_INLINE Rows sliced(Range slice) const { return {{data, stride}, 0, {0, count}, slice}; }
   CDIST_INLINE const T* operator[](int64_t row) const { return data + row * stride; }
 };
 

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set being compiled. No other file knows the width or names an intrinsic.
+// Vectors as wide as the instruction set being compiled. No other file names an intrinsic.
 #pragma once
 
 #include <type_traits>
@@ -64,6 +64,16 @@ template <class T>
 CDIST_INLINE void store(T* to, Vector<T> vector) {
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(to) = vector;
+}
+
+// For a vector with several uses. The compiler would load it again for each, and loads would set the pace.
+template <class T>
+CDIST_INLINE Vector<T> load_once(const T* from) {
+  Vector<T> vector = load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
 }
 
 template <class V>
@@ -172,6 +182,19 @@ CDIST_INLINE V times_sign_of(V a, V sign) {
   return V(Bits<V>(a) ^ (Bits<V>(sign) & sign_bit<V>()));
 }
 
+template <class T>
+inline constexpr bool kHasSignInstruction = kVectorBytes == 32 && sizeof(T) == 4;
+
+// 2, -2 or 0, for a t that is not -0. The bits of 2 and -2 are each other's negatives as integers too.
+template <class V>
+CDIST_INLINE V twice_sign(V t) {
+  const V two = splat(Lane<V>(2));
+#ifdef __AVX2__
+  if constexpr (kHasSignInstruction<Lane<V>>) return V(_mm256_sign_epi32(__m256i(two), __m256i(t)));
+#endif
+  return t != 0 ? times_sign_of(two, t) : V{};
+}
+
 template <class V>
 CDIST_INLINE Mask<V> finite(V a) {
   return absolute(a) <= RealTraits<Lane<V>>::kMax;
@@ -211,6 +234,12 @@ CDIST_INLINE void transpose(V (&square)[kSize]) {
     square[row | kGroup] = interleave<kGroup, true>(a, b);
   }
   if constexpr (kGroup > 1) transpose<V, kSize, kGroup / 2>(square);
+}
+
+template <int kRows, int kVectors, class Visit>
+CDIST_INLINE void for_each_cell(const Visit& visit) {
+  CDIST_UNROLL
+  for (int cell = 0; cell < kRows * kVectors; ++cell) visit(cell / kVectors, cell % kVectors);
 }
 
 // Covers [begin, end) with tiles of kSize, and what is left with tiles of half that, and so on. Calls

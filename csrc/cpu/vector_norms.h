@@ -1,6 +1,7 @@
 // The structs of norms.h with a vector in place of each number. Their constants and the rules for using them are there.
 //
-// kTileRows is the height of a register tile. weigh() fills kWeightParts vectors, and pull() takes them with x - y.
+// weigh() fills kWeightParts vectors, and pull() takes them with x - y. A quick form has a cheaper pull, which is right
+// wherever serves() says so. There the full form gives the same bits, so it does not matter which pairs share a block.
 #pragma once
 
 #include "cpu/power.h"
@@ -12,8 +13,13 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 template <class Norm>
 struct VectorForm {
   using Real = typename Norm::Real;
-  static constexpr bool kAdds = Norm::kAdds, kRescales = Norm::kRescales, kHasQuickPull = false;
-  static constexpr int kRun = Norm::kRun, kTileRows = kRegisters == 16 ? 6 : 8;
+  static constexpr bool kAdds = Norm::kAdds, kRescales = Norm::kRescales;
+  static constexpr int kRun = Norm::kRun;
+  // The register tiles: the rows of forward's, and the vectors of backward's.
+  static constexpr int kTileRows = kRegisters / 4, kPullVectors = kRegisters / 4;
+  // Backward keeps so many sums for each vector, which take the columns in turn. Two halve both the wait and the error.
+  static constexpr int kChains = 1;
+  static constexpr bool kHasQuickForm = false, kIsQuick = false, kBoundByLoads = false;
 
   Norm scalar;
 };
@@ -28,30 +34,41 @@ struct VectorHamming : VectorForm<Hamming<T>> {
 };
 
 template <class T>
+struct VectorQuickManhattan : VectorForm<Manhattan<T>> {
+  using V = Vector<T>;
+  static constexpr int kWeightParts = 1, kChains = 2;
+  static constexpr bool kIsQuick = true;
+
+  CDIST_INLINE void weigh(V upstream, V, V* weight) const { weight[0] = upstream * T(0.5); }
+  CDIST_INLINE Mask<V> serves(V weight, V upstream, V) const { return finite(weight) & (weight + weight == upstream); }
+  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return multiply_add(weight[0], twice_sign(t), sum); }
+};
+
+template <class T>
 struct VectorManhattan : VectorForm<Manhattan<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 1;
+  static constexpr int kWeightParts = 1, kChains = VectorQuickManhattan<T>::kChains;
+  static constexpr bool kHasQuickForm = kHasSignInstruction<T>;
 
   CDIST_INLINE V step(V sum, V t) const { return sum + absolute(t); }
   CDIST_INLINE V finish(V sum) const { return sum; }
 
+  CDIST_INLINE VectorQuickManhattan<T> quick() const { return {*this}; }
   CDIST_INLINE void weigh(V upstream, V, V* weight) const { weight[0] = upstream; }
   CDIST_INLINE V pull(V sum, V t, const V* weight) const { return sum + (t != 0 ? times_sign_of(weight[0], t) : V{}); }
 };
 
 template <class T>
-struct VectorQuickEuclidean {
-  using Real = T;
+struct VectorQuickEuclidean : VectorForm<Euclidean<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 1, kTileRows = VectorForm<Euclidean<T>>::kTileRows;
-
-  bool squared;
+  static constexpr int kWeightParts = 1, kChains = 2;
+  static constexpr bool kIsQuick = true, kBoundByLoads = true;
 
   CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
-    weight[0] = squared ? upstream + upstream : distance == 0 ? V{} : upstream / distance;
+    weight[0] = this->scalar.squared ? upstream + upstream : distance == 0 ? V{} : upstream / distance;
   }
   CDIST_INLINE Mask<V> serves(V weight, V upstream, V distance) const {
-    if (squared) return finite(weight);
+    if (this->scalar.squared) return finite(weight);
     return finite(weight) & ((absolute(weight) >= RealTraits<T>::kMinNormal) | (upstream == 0) | (distance == 0));
   }
   CDIST_INLINE V pull(V sum, V t, const V* weight) const { return multiply_add(weight[0], t, sum); }
@@ -61,8 +78,9 @@ template <class T>
 struct VectorEuclidean : VectorForm<Euclidean<T>> {
   using V = Vector<T>;
   using Traits = RealTraits<T>;
-  static constexpr int kWeightParts = 2;
-  static constexpr bool kHasQuickPull = true;
+  static constexpr int kTileRows = kRegisters == 16 ? 6 : 8;
+  static constexpr int kWeightParts = 2, kChains = VectorQuickEuclidean<T>::kChains;
+  static constexpr bool kHasQuickForm = true;
 
   CDIST_INLINE V step(V sum, V t) const { return multiply_add(t, t, sum); }
   CDIST_INLINE V finish(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
@@ -76,9 +94,7 @@ struct VectorEuclidean : VectorForm<Euclidean<T>> {
   };
   CDIST_INLINE Rescaled rescaled(T largest) const { return {*this, Euclidean<T>::scale(largest).factor}; }
 
-  CDIST_INLINE VectorQuickEuclidean<T> quick() const { return {this->scalar.squared}; }
-
-  // A pair that the quick form serves gets the same bits here, so it does not matter which pairs share a block.
+  CDIST_INLINE VectorQuickEuclidean<T> quick() const { return {*this}; }
   CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
     V quick_weight;
     quick().weigh(upstream, distance, &quick_weight);
@@ -98,7 +114,8 @@ struct VectorChebyshev : VectorForm<Chebyshev<T>> {
   using V = Vector<T>;
   static constexpr int kWeightParts = 2;
 
-  // As integers, magnitudes keep their order and NaN is above them all. Few CPUs have a 64-bit integer maximum.
+  // As integers, magnitudes keep their order and NaN is above them all. Few CPUs have a 64-bit integer maximum, so
+  // doubles take in the bits of a NaN instead.
   CDIST_INLINE V step(V largest, V t) const {
     if constexpr (sizeof(T) == 4) return V(greater(Mask<V>(largest), Mask<V>(absolute(t))));
     return V(Bits<V>(greater(largest, absolute(t))) | Bits<V>(t != t ? absolute(t) : V{}));
@@ -118,7 +135,7 @@ template <class T>
 struct VectorMinkowski : VectorForm<Minkowski<T>> {
   using V = Vector<T>;
   using Log = VectorLog<T>;
-  static constexpr int kWeightParts = 3, kTileRows = 2;
+  static constexpr int kTileRows = 2, kPullVectors = 2, kChains = 2, kWeightParts = 3;
 
   CDIST_INLINE V step(V sum, V t) const {
     const V size = absolute(t);
@@ -126,7 +143,7 @@ struct VectorMinkowski : VectorForm<Minkowski<T>> {
   }
   CDIST_INLINE V finish(V sum) const {
     const V exponent = this->scalar.inverse_p * Log::of(sum).value();
-    return ordinary(sum) ? times_exp_two(splat(T(1)), sum == 0 ? V{} : exponent) : sum;
+    return ordinary(sum) ? times_exp_two(splat(T(1)), exponent) : sum;
   }
 
   // A term never underflows below the smallest normal number. So a sum of 0 is always exact, and a sum that is trusted
