@@ -80,8 +80,8 @@ BackwardSchedule schedule_backward(const Pull& pull, int threads) {
   const Problem& problem = pull.problem;
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
   Cut features = even_cut(problem.features, kGradientLineBytes / size, lanes);
-  const int64_t most_rows = lesser(kWeightLineBytes / size, kSumsBytes / size / round_up(features.piece, lanes));
-  Cut rows = even_cut(problem.rows, most_rows, kRowQuantum);
+  Cut rows = even_cut(problem.rows, kWeightLineBytes / size, kRowQuantum);
+  static_assert(kWeightLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
 
   const Cut runs{problem.cols, kStepCols};
   const Cut elements{pull.kept * problem.rows * problem.features, kGradientLineBytes / size};
