@@ -101,25 +101,6 @@ struct Euclidean {
   }
 };
 
-// The Euclidean gradient with one factor for each pair, which is right wherever serves() says so.
-template <class T>
-struct QuickEuclidean {
-  using Real = T;
-  using PairWeight = Weight<T, 1>;
-
-  bool squared;
-
-  CDIST_INLINE PairWeight weigh(T upstream, T distance) const {
-    return {{squared ? 2 * upstream : distance == 0 ? T(0) : quick_quotient(upstream, distance)}};
-  }
-  CDIST_INLINE bool serves(PairWeight weight, T upstream, T distance) const {
-    const T size = magnitude(weight.part[0]);
-    return (size <= RealTraits<T>::kMax) &
-           ((size >= RealTraits<T>::kMinNormal) | (upstream == 0) | (distance == 0) | squared);
-  }
-  CDIST_INLINE T pull(T sum, T x, T y, PairWeight weight) const { return sum + weight.part[0] * (x - y); }
-};
-
 // p = inf: max |t|. Every coordinate that ties for the maximum gets the whole gradient.
 template <class T>
 struct Chebyshev {

@@ -38,6 +38,7 @@ void fold_batch_into_rows(Problem& problem) {
   const BatchOffsets row{problem.x.row_stride, 0, problem.distances.row_stride, problem.upstream.row_stride};
   if (!continues({problem.rows, row, false, true}, inner)) return;
   problem.rows *= inner.size;
+  problem.same_points = false;
   batch.count /= inner.size;
   std::copy(batch.dims + 1, batch.dims + batch.rank, batch.dims);
   --batch.rank;

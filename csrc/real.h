@@ -113,11 +113,10 @@ CDIST_INLINE float reciprocal_root(float a) {
 }
 CDIST_INLINE double reciprocal_root(double a) { return rsqrt(a); }
 
-// For a that is zero, normal or NaN. The Newton step makes the roots of perfect squares exact.
+// For a that is not subnormal.
 CDIST_INLINE float root(float a) {
-  const float reciprocal = reciprocal_root(fmaxf(a, RealTraits<float>::kMinNormal));
-  const float guess = a * reciprocal;
-  return fmaf(fmaf(-guess, guess, a), 0.5f * reciprocal, guess);
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
 }
 
 // Gives 0 or inf where b or 1 / b is subnormal.

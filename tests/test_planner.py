@@ -128,7 +128,7 @@ def blocks_needed(step, launch):
     batches, rows, cols = launch["size"]
     _, tile_rows, tile_cols = (1, 1, 1) if is_combining(step, launch) else step["tile"]
     if launch["lanes"]:
-        items = batches * rows * math.ceil(cols / tile_cols)
+        items = batches * math.ceil(rows / tile_rows) * math.ceil(cols / tile_cols)
         slices = 1 if is_combining(step, launch) else launch["slices"]
         return math.ceil(items * launch["lanes"] / launch["threads"]), slices, 1
     phases = step["row_phases"]
@@ -195,6 +195,12 @@ def test_passes_span_the_results(call):
     (step,) = forward["passes"]
     assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
     written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_narrow"]
+    fused = backward["passes"][0]
+    if fused["kernel"] == "gradient_narrow":
+        # With one tile along an axis, the fused pass writes the other axis's gradient itself.
+        (batches, rows, cols), (_, tile_rows, tile_cols) = fused["size"], fused["tile"]
+        direct = [rows] * (cols <= tile_cols) + [cols] * (rows <= tile_rows)
+        written += [batches * count * call.features for count in direct if call.dtype != torch.bfloat16]
     assert sorted(written) == sorted([call.batch1 * call.rows * call.features, call.batch2 * call.cols * call.features])
 
 
@@ -220,8 +226,8 @@ def test_slow_float64_takes_more_launches():
     ("sizes", "p", "forward", "backward"),
     [
         ((1, 1, 16384, 16384, 3), 2, ("distance_tiles", (1, 128, 128)), "gradient_narrow"),
-        ((70000, 70000, 20, 20, 2), 1, ("distance_strips", (1, 1, 4)), "gradient_small"),
-        ((1, 1, 16, 262144, 144), 1, ("distance_tiles", (1, 16, 128)), "gradient_tiles"),
+        ((70000, 70000, 20, 20, 2), 1, ("distance_strips", (1, 7, 4)), "gradient_small"),
+        ((1, 1, 16, 262144, 144), 1, ("distance_tiles", (1, 32, 128)), "gradient_tiles"),
         ((1, 1, 262144, 16, 144), 1, ("distance_tiles", (1, 128, 16)), "gradient_tiles"),
         ((1, 1, 16, 16, 1000000), 2, ("distance_tiles", (1, 16, 16)), "gradient_tiles"),
     ],

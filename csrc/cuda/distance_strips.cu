@@ -12,6 +12,7 @@ namespace cdist::cuda {
 namespace {
 
 using plan::kStripCols;
+constexpr int kTinyFeatures = plan::kStripTinyFeatures;
 
 template <class T>
 struct Strip {
@@ -91,9 +92,35 @@ __device__ __forceinline__ void redo_rescaled(const Norm& norm, const Strip<T>& 
   }
 }
 
-template <class Norm>
+template <class T>
+__device__ __forceinline__ void store_strip(const Sink& sink, int64_t base, int64_t row, int64_t col, int cols,
+                                            const T (&distances)[kStripCols]) {
+  constexpr int kWidth = kVectorWidth<T>;
+  const PairMatrix& out = sink.matrix;
+  if (out.dtype != RealTraits<T>::kDtype || out.condensed_rows) {
+#pragma unroll
+    for (int c = 0; c < kStripCols; ++c) {
+      if (c < cols && sink.keeps(row, col + c)) store(out, base + out.offset(row, col + c), distances[c]);
+    }
+    return;
+  }
+  T* first = static_cast<T*>(out.data) + base + row * out.row_stride + col;
+  if (cols == kStripCols && reinterpret_cast<uintptr_t>(first) % plan::kVectorBytes == 0) {
+#pragma unroll
+    for (int c = 0; c < kStripCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
+  } else {
+#pragma unroll
+    for (int c = 0; c < kStripCols; ++c) {
+      if (c < cols) first[c] = distances[c];
+    }
+  }
+}
+
+// With kTiny, the rows have at most kStripTinyFeatures features, and one lane keeps the strip's rows of y in registers.
+template <class Norm, bool kTiny>
 __global__ void __launch_bounds__(plan::kFlatThreads, 4)
-    distance_strips(const __grid_constant__ Problem problem, const Launch launch, const Sink sink, const Norm norm) {
+    distance_strips(const __grid_constant__ Problem problem, const Launch launch, const Sink sink, const Norm norm,
+                    int item_rows) {
   using T = typename Norm::Real;
   const ItemPlace<kStripCols> item(launch, group_index(launch));
   const Slice slice(launch, blockIdx.y);
@@ -104,39 +131,57 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
   for (int c = 1; c < kStripCols; ++c) strip.y[c] = strip.y[c - 1] + (c < item.cols ? problem.y.row_stride : 0);
   strip.features = slice.length;
-  strip.lanes = launch.lanes;
-  strip.lane = threadIdx.x & (launch.lanes - 1);
+  strip.lanes = kTiny ? 1 : launch.lanes;
+  strip.lane = threadIdx.x & (strip.lanes - 1);
 
-  T sums[kStripCols], distances[kStripCols];
-  sweep<Norm::kAdds, kVectorWidth<T>>(strip, sums, [&](T sum, T t, int) { return norm.step(sum, t); });
+  T y[kTinyFeatures][kStripCols];
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) distances[c] = norm.finish(sums[c]);
-  if constexpr (Norm::kRescales) redo_rescaled(norm, strip, sums, distances);
+  for (int k = 0; kTiny && k < kTinyFeatures; ++k) {
+#pragma unroll
+    for (int c = 0; c < kStripCols; ++c) y[k][c] = k < strip.features ? __ldg(strip.y[c] + k) : T(0);
+  }
 
-  if (!item.exists || strip.lane != 0) return;
   const int64_t base = sink.base(slice.index, item.batch);
-  with_elements<T>(sink.matrix, [&](auto* out) {
-    auto* first = out + base + item.row * sink.matrix.row_stride + item.col;
-    constexpr int kWidth = kVectorWidth<T>;
-    if (item.cols == kStripCols && sink.matrix.condensed_rows == 0 &&
-        reinterpret_cast<uintptr_t>(first) % (kWidth * sizeof(*out)) == 0) {
+  int64_t row = item.row;
+  bool exists = item.exists && strip.lane == 0;
+#pragma unroll 1
+  for (int left = kTiny ? item_rows : 1; left > 0; --left) {
+    T sums[kStripCols] = {}, distances[kStripCols];
+    if constexpr (kTiny) {
+      T x[kTinyFeatures];
 #pragma unroll
-      for (int c = 0; c < kStripCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
-      return;
+      for (int k = 0; k < kTinyFeatures; ++k) x[k] = k < strip.features ? __ldg(strip.x + k) : T(0);
+#pragma unroll
+      for (int k = 0; k < kTinyFeatures; ++k) {
+        if (k >= 2 && k >= strip.features) break;
+#pragma unroll
+        for (int c = 0; c < kStripCols; ++c) sums[c] = norm.step(sums[c], x[k] - y[k][c]);
+      }
+    } else {
+      sweep<Norm::kAdds, kVectorWidth<T>>(strip, sums, [&](T sum, T t, int) { return norm.step(sum, t); });
     }
 #pragma unroll
-    for (int c = 0; c < kStripCols; ++c) {
-      if (c < item.cols && sink.keeps(item.row, item.col + c))
-        out[base + sink.matrix.offset(item.row, item.col + c)] = distances[c];
+    for (int c = 0; c < kStripCols; ++c) distances[c] = norm.finish(sums[c]);
+    if constexpr (Norm::kRescales) redo_rescaled(norm, strip, sums, distances);
+    if (exists) store_strip(sink, base, row, item.col, item.cols, distances);
+
+    // Past the last row, a thread repeats it.
+    if (row + item.row_step < launch.origin.rows + launch.size.rows) {
+      row += item.row_step;
+      strip.x += item.row_step * problem.x.row_stride;
+    } else {
+      exists = false;
     }
-  });
+  }
 }
 
 }  // namespace
 
 void launch_distance_strips(const Job& job, const Sink& sink) {
   with_norm(job.task.problem, [&](auto norm) {
-    start(distance_strips<decltype(norm)>, job, 0, job.task.problem, job.launch, sink, norm);
+    using Norm = decltype(norm);
+    const auto kernel = job.pass.variant ? distance_strips<Norm, true> : distance_strips<Norm, false>;
+    start(kernel, job, 0, job.task.problem, job.launch, sink, norm, int(job.pass.tile.rows));
   });
 }
 

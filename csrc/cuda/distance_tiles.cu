@@ -3,6 +3,8 @@
 // A block owns one tile of one matrix, over one slice of the features. Pairs whose sum left the safe range are redone
 // rescaled. Whether a pair is redone depends on that pair alone, which keeps cdist(x, x) symmetric to the bit.
 // Error: at most Norm::kRun + 4 roundings of the sum, for any number of features.
+#include <climits>
+
 #include "cuda/grid.cuh"
 #include "cuda/launchers.cuh"
 #include "cuda/tile_sweep.cuh"
@@ -60,48 +62,53 @@ struct Doubts {
   uint64_t out_of_range = 0, zero = 0;
 };
 
+// Sums are not negative, so their leading bits order them, and integers compare three at a time.
+__device__ __forceinline__ int leading_bits(float a) { return __float_as_int(a); }
+__device__ __forceinline__ int leading_bits(double a) { return __double2hiint(a); }
+
 template <class Tile, class Norm, class T>
 __device__ __forceinline__ Doubts find_doubts(const Norm& norm, const typename Tile::Sums& sums,
-                                              const TileView<T>& view) {
-  T least = sums[0][0], most = sums[0][0];
+                                              const TileView<T>& view, bool same_points) {
+  int least = INT_MAX, most = 0;
 #pragma unroll
   for (const auto& row : sums) {
 #pragma unroll
-    for (const T sum : row) {
-      least = fmin(least, sum);
-      most = fmax(most, sum);
+    for (int c = 0; c < Tile::kThreadCols; c += 2) {
+      least = __vimin3_s32(least, leading_bits(row[c]), leading_bits(row[c + 1]));
+      most = __vimax3_s32(most, leading_bits(row[c]), leading_bits(row[c + 1]));
     }
   }
   Doubts doubts;
-  if (least < norm.lowest || most > norm.highest) {
-    uint64_t cols = 0, existing = 0;
+  if (least > leading_bits(norm.lowest) && most < leading_bits(norm.highest)) return doubts;
 #pragma unroll
-    for (int c = 0; c < Tile::kThreadCols; ++c) cols |= uint64_t{view.y.has(Tile::col(c))} << c;
+  for (int r = 0; r < Tile::kThreadRows; ++r) {
+    const int64_t itself = view.row(Tile::row(r)) - view.first_col;
+    const int diagonal = same_points && itself >= 0 && itself < Tile::kCols ? int(itself) : -1;
 #pragma unroll
-    for (int r = 0; r < Tile::kThreadRows; ++r) {
-      if (view.x.has(Tile::row(r))) existing |= cols << (r * Tile::kThreadCols);
-#pragma unroll
-      for (int c = 0; c < Tile::kThreadCols; ++c) {
-        const uint64_t bit = uint64_t{1} << (r * Tile::kThreadCols + c);
-        if (sums[r][c] < norm.lowest || sums[r][c] > norm.highest) doubts.out_of_range |= bit;
-        if (sums[r][c] == 0) doubts.zero |= bit;
-      }
+    for (int c = 0; c < Tile::kThreadCols; ++c) {
+      const uint64_t bit = uint64_t{1} << (r * Tile::kThreadCols + c);
+      const bool matters = view.x.has(Tile::row(r)) & view.y.has(Tile::col(c)) & (Tile::col(c) != diagonal);
+      if (matters & ((sums[r][c] < norm.lowest) | (sums[r][c] > norm.highest))) doubts.out_of_range |= bit;
+      if (sums[r][c] == 0) doubts.zero |= bit;
     }
-    doubts.out_of_range &= existing;
   }
   return doubts;
 }
 
 template <class Tile, class T>
 __device__ __forceinline__ bool holds_tiny(const TileRows<T>& rows, int features, T tiny) {
-  constexpr int kLanes = 8;
+  constexpr int kLanes = 8, kInFlight = 8;
   bool found = false;
 #pragma unroll 1
-  for (int k = threadIdx.x % kLanes; k < features; k += kLanes) {
-#pragma unroll 4
-    for (int r = rows.begin + threadIdx.x / kLanes; r < rows.end; r += Tile::kThreads / kLanes) {
-      const T size = magnitude(rows.first[r * rows.stride + k]);
-      found |= size != 0 && size < tiny;
+  for (int r = rows.begin + threadIdx.x / kLanes; r < rows.end; r += Tile::kThreads / kLanes) {
+    const T* row = rows.first + r * rows.stride;
+#pragma unroll 1
+    for (int k = threadIdx.x % kLanes; k < features; k += kLanes * kInFlight) {
+      T sizes[kInFlight];
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) sizes[u] = k + u * kLanes < features ? magnitude(row[k + u * kLanes]) : T(0);
+#pragma unroll
+      for (const T size : sizes) found |= (size != 0) & (size < tiny);
     }
   }
   return found;
@@ -242,7 +249,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
                                     [&](T sum, T t, int, int) { return norm.step(sum, t); });
 
   Doubts doubts;
-  if constexpr (Norm::kRescales) doubts = find_doubts<Whole>(norm, sums, view);
+  if constexpr (Norm::kRescales) doubts = find_doubts<Whole>(norm, sums, view, problem.same_points);
   finish_all(norm, sums);
   if (is_whole_and_aligned<Whole>(view, sink)) {
     store_from_registers<Whole>(sums, view, sink);

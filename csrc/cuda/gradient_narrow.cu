@@ -4,9 +4,9 @@
 //   i
 //
 // A block owns a tile of pairs and leaves both partial gradients in the workspace. A thread keeps a few rows of y and
-// their sums in registers and walks down the tile; the sums for x go across the warp by shuffles. A tile that meets
-// the edge of the range is done again with every pair rescaled.
-// Error: at most kGradientRun + 20 roundings of the sum of the terms' sizes.
+// their sums in registers and walks down the tile; the sums for x go across the warp through shared memory. A tile that
+// meets the edge of the range is done again with every pair rescaled. Error: at most kGradientRun + 30 roundings of the
+// sum of the terms' sizes.
 #include "cuda/grid.cuh"
 #include "cuda/launchers.cuh"
 #include "cuda/memory.cuh"
@@ -66,26 +66,39 @@ struct CarefulTerm {
   }
 };
 
-// Halves the rows that a lane holds: it keeps one and adds its partner's share of that one.
 template <class T>
-__device__ __forceinline__ T exchange(T low, T high, int distance) {
-  const bool upper = threadIdx.x & distance;
-  return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+__device__ __forceinline__ T sum_of_lanes(const T* values) {
+  constexpr int kWidth = kVectorWidth<T>;
+  T sums[kWidth], next[kWidth];
+  load_vector<kWidth>(sums, values);
+#pragma unroll
+  for (int first = kWidth; first < kWarp; first += kWidth) {
+    load_vector<kWidth>(next, values + first);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums[e] += next[e];
+  }
+#pragma unroll
+  for (int e = 1; e < kWidth; ++e) sums[0] += sums[e];
+  return sums[0];
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, int kCols>
 struct NarrowTile {
-  static constexpr int kCols = plan::narrow_thread_cols(kWidth * sizeof(T));
   static constexpr int kPitch = round_up(kWidth, kVectorWidth<T>);
-  static constexpr int kBand = kGradientRun;
+  static constexpr int kBand = kWidth * sizeof(T) > 48 ? kGradientRun / 2 : kGradientRun;
+  static constexpr int kMostRowsAtOnce = QuickTerm<T>::kRowsAtOnce;
 
-  struct alignas(plan::kVectorBytes) Shared {
-    T x[kBand][kPitch];
-    T sums[plan::kNarrowThreads / kWarp][kBand * kWidth];
+  // Shared memory holds a band of x, and then one of these for each warp.
+  using Band = T[kBand][kPitch];
+  struct alignas(plan::kVectorBytes) WarpSums {
+    T by_lane[kMostRowsAtOnce * kWidth][kWarp + kVectorWidth<T>];
+    T of_band[kBand * kWidth];
   };
+  static constexpr int shared_bytes(int warps) { return sizeof(Band) + warps * sizeof(WarpSums); }
 
   const Problem& problem;
-  Shared& shared;
+  Band& band;
+  WarpSums* warp_sums;
   BatchOffsets at;
   int64_t first_row, own_col;  // a thread's columns lie a warp apart
   int rows, own_cols, features;
@@ -134,10 +147,11 @@ struct NarrowTile {
       }
     }
 
-    const auto add_row = [&](int row, const T(&upstream)[kCols], T(&x_sums)[kWidth]) {
-      T x[kPitch];
+    auto& lane_sums = warp_sums[warp].by_lane;
+    const auto add_row = [&](int row, int slot, const T(&upstream)[kCols]) {
+      T x[kPitch], x_sums[kWidth];
 #pragma unroll
-      for (int k = 0; k < kPitch; k += kVectorWidth<T>) load_vector<kVectorWidth<T>>(x + k, &shared.x[row][k]);
+      for (int k = 0; k < kPitch; k += kVectorWidth<T>) load_vector<kVectorWidth<T>>(x + k, &band[row][k]);
 #pragma unroll
       for (int c = 0; c < kCols; ++c) {
         T t[kWidth];
@@ -150,13 +164,8 @@ struct NarrowTile {
           y_sums[c][k] -= weight * t[k];
         }
       }
-    };
-    const auto add_two_rows = [&](int row, const T(*upstream)[kCols], T(&x_sums)[kWidth]) {
-      T second[kWidth];
-      add_row(row, upstream[0], x_sums);
-      add_row(row + 1, upstream[1], second);
 #pragma unroll
-      for (int k = 0; k < kWidth; ++k) x_sums[k] = exchange(x_sums[k], second[k], 8);
+      for (int k = 0; k < kWidth; ++k) lane_sums[slot * kWidth + k][lane] = x_sums[k];
     };
 
     Totals<T, kCols, kWidth> totals;
@@ -165,51 +174,43 @@ struct NarrowTile {
 #pragma unroll 1
     for (int top = 0; top < rows; top += kBand) {
       const int band_rows = lesser(rows - top, +kBand);
-      if (top > 0) totals.absorb(y_sums, top == kBand);
+      if (top > 0 && top % kGradientRun == 0) totals.absorb(y_sums, top == kGradientRun);
 #pragma unroll 2
       for (int e = threadIdx.x; e < kBand * kPitch; e += blockDim.x) {
         const int row = e / kPitch, k = e % kPitch;
         const T value = row < band_rows && k < features ? row_of<T>(problem.x, at.x, first_row + top + row)[k] : T(0);
-        shared.x[row][k] = value;
+        band[row][k] = value;
         served &= Term::serves(value);
       }
       __syncthreads();
 
 #pragma unroll 1
       for (int row = 0; row < band_rows; row += kCount) {
-        T upstream[kCount][kCols], x_sums[kWidth];
+        T upstream[kCount][kCols];
         memcpy(upstream, next, sizeof(next));
         load_upstream(next, top + row + kCount);
-        if constexpr (kCount == 4) {
-          T later[kWidth];
-          add_two_rows(row, upstream, x_sums);
-          add_two_rows(row + 2, upstream + 2, later);
+        __syncwarp();
 #pragma unroll
-          for (int k = 0; k < kWidth; ++k) x_sums[k] = exchange(x_sums[k], later[k], 16);
-        } else {
-          add_row(row, upstream[0], x_sums);
-        }
-        // Each row now belongs to its own group of adjacent lanes.
-        constexpr int kLanes = kWarp / kCount;
+        for (int r = 0; r < kCount; ++r) add_row(row + r, r, upstream[r]);
+        __syncwarp();
 #pragma unroll
-        for (int k = 0; k < kWidth; ++k) {
-#pragma unroll
-          for (int distance = kLanes / 2; distance > 0; distance /= 2)
-            x_sums[k] += __shfl_xor_sync(kAllLanes, x_sums[k], distance);
-          if (lane % kLanes == 0) shared.sums[warp][(row + lane / kLanes) * kWidth + k] = x_sums[k];
+        for (int first = 0; first < kCount * kWidth; first += kWarp) {
+          if (first + lane < kCount * kWidth)
+            warp_sums[warp].of_band[row * kWidth + first + lane] = sum_of_lanes(lane_sums[first + lane]);
         }
       }
       __syncthreads();
 
       for (int e = threadIdx.x; x_part && e < band_rows * kWidth; e += blockDim.x) {
         T sum = 0;
-        for (int w = 0; w < blockDim.x / kWarp; ++w) sum += shared.sums[w][e];
+#pragma unroll 1
+        for (int w = 0; w < blockDim.x / kWarp; ++w) sum += warp_sums[w].of_band[e];
         served &= is_finite(sum);
         if (e % kWidth < features) x_part[(top + e / kWidth) * features + e % kWidth] = sum * term.unit;
       }
     }
 
-    if (rows > kBand) totals.add_to(y_sums);
+    if (rows > kGradientRun) totals.add_to(y_sums);
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
 #pragma unroll
@@ -224,30 +225,31 @@ struct NarrowTile {
   }
 };
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kWidth * sizeof(T)))
+template <class T, int kWidth, int kCols>
+__global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kWidth * sizeof(T), kCols))
     gradient_narrow(const __grid_constant__ Problem problem, const Launch launch, const Sink x_parts,
                     const Sink y_parts, int tile_rows) {
-  using Tile = NarrowTile<T, kWidth>;
-  __shared__ typename Tile::Shared shared;
+  using Tile = NarrowTile<T, kWidth, kCols>;
+  extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
   const TilePlace place = TilePlace::of(launch);
-  const int tile_cols = blockDim.x * Tile::kCols;
+  const int tile_cols = blockDim.x * kCols;
   const int64_t first_row = launch.origin.rows + place.row_tile * tile_rows;
   const int64_t first_col = launch.origin.cols + place.col_tile * tile_cols;
-  const int64_t own_col = first_col + threadIdx.x / kWarp * kWarp * Tile::kCols + threadIdx.x % kWarp;
+  const int64_t own_col = first_col + threadIdx.x / kWarp * kWarp * kCols + threadIdx.x % kWarp;
   const auto part = [&](const Sink& sink, int64_t index, int64_t row) {
     T* data = static_cast<T*>(sink.matrix.data);
     return data ? data + sink.base(index, place.batch) + row * sink.matrix.row_stride : nullptr;
   };
   const Tile tile{problem,
-                  shared,
+                  *reinterpret_cast<typename Tile::Band*>(shared),
+                  reinterpret_cast<typename Tile::WarpSums*>(shared + sizeof(typename Tile::Band)),
                   problem.batch.offsets(place.batch),
                   first_row,
                   own_col,
                   int(lesser<int64_t>(tile_rows, problem.rows - first_row)),
-                  int(lesser<int64_t>(Tile::kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
+                  int(lesser<int64_t>(kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
                   int(problem.features),
                   part(x_parts, first_col / tile_cols, first_row),
                   part(y_parts, first_row / tile_rows, own_col)};
@@ -256,20 +258,32 @@ __global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kW
   if (!__syncthreads_and(tile.run(QuickTerm<T>(squared)))) tile.run(CarefulTerm<T>{squared});
 }
 
+template <class T, int kWidth, int kCols>
+void launch_instance(const Job& job, const Sink& x_parts, const Sink& y_parts) {
+  using Tile = NarrowTile<T, kWidth, kCols>;
+  static_assert(Tile::shared_bytes(plan::kNarrowThreads / kWarp) <= plan::kPlainSharedBytes);
+  start(gradient_narrow<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.task.problem,
+        job.launch, x_parts, y_parts, int(job.pass.tile.rows));
+}
+
+template <class T>
+void launch_for(const Job& job, const Sink& x_parts, const Sink& y_parts) {
+  with_index<plan::kNarrowWidthCount>(job.pass.variant, [&](auto variant) {
+    constexpr int kWidth = plan::narrow_width(decltype(variant)::value), kRowBytes = kWidth * sizeof(T);
+    if constexpr (plan::narrow_has_one_col(kRowBytes)) {
+      if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_parts, y_parts);
+    }
+    if constexpr (kRowBytes <= plan::kNarrowMostBytes) {
+      launch_instance<T, kWidth, plan::narrow_thread_cols(kRowBytes)>(job, x_parts, y_parts);
+    }
+  });
+}
+
 }  // namespace
 
 void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts) {
-  const auto launch = [&](auto real) {
-    using T = decltype(real);
-    with_index<plan::kNarrowWidthCount>(job.pass.variant, [&](auto variant) {
-      constexpr int kWidth = plan::narrow_width(decltype(variant)::value);
-      if constexpr (kWidth * sizeof(T) <= plan::kNarrowMostBytes) {
-        start(gradient_narrow<T, kWidth>, job, 0, job.task.problem, job.launch, x_parts, y_parts,
-              int(job.pass.tile.rows));
-      }
-    });
-  };
-  job.task.problem.real == Dtype::float64 ? launch(double()) : launch(float());
+  if (job.task.problem.real == Dtype::float64) return launch_for<double>(job, x_parts, y_parts);
+  launch_for<float>(job, x_parts, y_parts);
 }
 
 }  // namespace cdist::cuda

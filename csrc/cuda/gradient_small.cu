@@ -35,32 +35,47 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
       const int64_t in_matrix = (problem.cols - walk.col + lanes - 1) >> (__ffs(lanes) - 1);
       const int count = int(lesser<int64_t>(lesser(left, +kGradientRun), in_matrix));
       const T* y = row_of<T>(problem.y, walk.at.y, walk.col) + item.col;
-      const auto add_term = [&](T upstream, T distance) {
+      const int64_t y_step = lanes * problem.y.row_stride;
+      const auto add_term = [&](T upstream, T distance, const T(&other)[kSmallFeatures]) {
         const auto weight = norm.weigh(upstream, distance);
 #pragma unroll
-        for (int k = 0; k < kSmallFeatures; ++k) {
-          if (k < item.cols) sums[k] = norm.pull(sums[k], x[k], __ldg(y + k), weight);
-        }
+        for (int k = 0; k < kSmallFeatures; ++k) sums[k] = norm.pull(sums[k], x[k], other[k], weight);
       };
+      const auto load_next_row = [&](T(&other)[kSmallFeatures]) {
+#pragma unroll
+        for (int k = 0; k < kSmallFeatures; ++k) other[k] = k < item.cols ? __ldg(y + k) : T(0);
+        y += y_step;
+      };
+
       const PairMatrix &upstream = problem.upstream, &distances = problem.distances;
       constexpr Dtype kReal = RealTraits<T>::kDtype;
+      int done = 0;
       if (upstream.dtype == kReal && distances.dtype == kReal && upstream.condensed_rows == 0) {
+        constexpr int kInFlight = kVectorWidth<T>;
         const T* g = static_cast<const T*>(upstream.data) + walk.at.upstream + upstream.offset(item.row, walk.col);
         const T* d = static_cast<const T*>(distances.data) + walk.at.distances + distances.offset(item.row, walk.col);
-#pragma unroll 2
-        for (int n = 0; n < count; ++n) {
-          add_term(__ldg(g), distances.data ? __ldg(d) : T(1));
-          g += lanes * upstream.col_stride;
-          d += lanes * distances.col_stride;
-          y += lanes * problem.y.row_stride;
-        }
-      } else {
 #pragma unroll 1
-        for (int64_t col = walk.col; col < walk.col + count * lanes; col += lanes, y += lanes * problem.y.row_stride) {
-          if (!upstream.holds(item.row, col)) continue;
-          add_term(load<T>(upstream, walk.at.upstream + upstream.offset(item.row, col)),
-                   distances.data ? load<T>(distances, walk.at.distances + distances.offset(item.row, col)) : T(1));
+        for (; done + kInFlight <= count; done += kInFlight) {
+          T upstreams[kInFlight], lengths[kInFlight], others[kInFlight][kSmallFeatures];
+#pragma unroll
+          for (int n = 0; n < kInFlight; ++n, g += lanes * upstream.col_stride, d += lanes * distances.col_stride) {
+            upstreams[n] = __ldg(g);
+            lengths[n] = distances.data ? __ldg(d) : T(1);
+            load_next_row(others[n]);
+          }
+#pragma unroll
+          for (int n = 0; n < kInFlight; ++n) add_term(upstreams[n], lengths[n], others[n]);
         }
+      }
+#pragma unroll 1
+      for (; done < count; ++done) {
+        const int64_t col = walk.col + done * lanes;
+        T other[kSmallFeatures];
+        load_next_row(other);
+        if (!upstream.holds(item.row, col)) continue;
+        add_term(load<T>(upstream, walk.at.upstream + upstream.offset(item.row, col)),
+                 distances.data ? load<T>(distances, walk.at.distances + distances.offset(item.row, col)) : T(1),
+                 other);
       }
       left -= count;
       if (left == 0) break;

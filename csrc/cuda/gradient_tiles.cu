@@ -6,6 +6,7 @@
 // Error: at most kGradientRun + 6 roundings of the sum of the terms' sizes, plus that of the distances.
 #include "cuda/launchers.cuh"
 #include "cuda/memory.cuh"
+#include "cuda/quick_rules.cuh"
 #include "cuda/sums.cuh"
 #include "cuda/walk.cuh"
 
@@ -57,7 +58,7 @@ __device__ __forceinline__ void load_column(T (&values)[kRows], const PairMatrix
 }
 
 // Returns whether the rule serves all of this thread's pairs.
-template <class Rule, class T>
+template <bool kQuick, class Rule, class T>
 __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
                                               const Staged<T>& staged) {
   constexpr int kParts = Rule::PairWeight::kSize, kWidth = kVectorWidth<T>;
@@ -80,12 +81,18 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
 #pragma unroll
       for (T& distance : distances) distance = 1;
     }
+    // The items of a step between them touch every sector of the next one.
+    if (kQuick && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
+      const int64_t next_row = i + (along_cols ? lesser(col % kRows, window.rows - row - 1) : 0);
+      prefetch(problem.upstream, window.at.upstream, next_row, j + kStep<T>);
+      if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
+    }
 
     T parts[kParts][kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const auto weight = rule.weigh(upstream[r], distances[r]);
-      if constexpr (std::is_same_v<Rule, QuickEuclidean<T>>) serves &= rule.serves(weight, upstream[r], distances[r]);
+      if constexpr (kQuick) serves &= rule.serves(weight, upstream[r], distances[r]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) parts[part][r] = weight.part[part];
     }
@@ -98,6 +105,27 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
     }
   }
   return serves;
+}
+
+// A thread copies its own features of every layout.groups-th row, of the `rows` that start at `source`.
+template <class T>
+__device__ __forceinline__ void stage_others(T* destination, const T* source, int64_t row_stride, Layout layout,
+                                             int rows, int features) {
+  constexpr int kWidth = kVectorWidth<T>;
+  const int64_t source_step = layout.groups * row_stride;
+  const uint32_t step = layout.groups * layout.vectors * plan::kVectorBytes;
+  uint32_t address = shared_address(destination);
+  const T* sources[kWidth];
+#pragma unroll
+  for (int k = 0; k < kWidth; ++k) sources[k] = source + k * layout.vectors;
+#pragma unroll 1
+  for (; rows > 0; rows -= layout.groups, address += step) {
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) {
+      if (k < features) copy_async(address + k * sizeof(T), sources[k]);
+      sources[k] += source_step;
+    }
+  }
 }
 
 // Adds the terms of `count` columns. The pointers are the thread's own rows and features.
@@ -144,7 +172,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
                    const Layout layout) {
   using T = typename Norm::Real;
   constexpr int kWidth = kVectorWidth<T>;
-  constexpr int kUnroll = Norm::kKind == NormKind::minkowski ? 1 : Norm::kKind == NormKind::euclidean ? 8 : 4;
+  constexpr int kUnroll = Norm::kKind == NormKind::euclidean ? 8 : Norm::kKind == NormKind::minkowski ? 1 : 4;
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
@@ -193,37 +221,25 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     __syncthreads();
     if (group < layout.groups) {
       const T* y = row_of<T>(problem.y, walk.at.y, walk.col + group) + own_feature;
-#pragma unroll 2
-      for (int j = group; j < count; j += layout.groups, y += layout.groups * problem.y.row_stride) {
-#pragma unroll
-        for (int k = 0; k < kWidth; ++k) {
-          if (k < own_features) copy_async(others + j * tile_features + vector * kWidth + k, y + k * layout.vectors);
-        }
-      }
+      stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, own_features);
     }
 
-    if constexpr (Norm::kKind == NormKind::euclidean) {
-      const QuickEuclidean<T> quick{norm.squared};
-      const bool serves = stage_weights(quick, problem, window, staged);
-      wait_for_copies();
-      if (__syncthreads_and(serves)) {
-        add(std::integral_constant<int, kUnroll>(), quick, 0, count);
-      } else {
-        // The careful weights have two parts, so half a step fills their room.
-#pragma unroll 1
-        for (int first = 0; first < count; first += kStep<T> / 2) {
-          const Window half{first_row, walk.col + first, rows, lesser(count - first, kStep<T> / 2), walk.at};
-          __syncthreads();
-          stage_weights(norm, problem, half, staged);
-          __syncthreads();
-          add(std::integral_constant<int, 1>(), norm, first, half.count);
-        }
-      }
+    const Quick<Norm> quick{norm};
+    const bool serves = quick.applies() && stage_weights<true>(quick, problem, window, staged);
+    wait_for_copies();
+    if (__syncthreads_and(serves)) {
+      add(std::integral_constant<int, kUnroll>(), quick, 0, count);
     } else {
-      stage_weights(norm, problem, window, staged);
-      wait_for_copies();
-      __syncthreads();
-      add(std::integral_constant<int, kUnroll>(), norm, 0, count);
+      // The norm's own weights have up to twice the parts, so half a step fills their room.
+      static_assert(Norm::PairWeight::kSize <= 2 * Quick<Norm>::PairWeight::kSize);
+#pragma unroll 1
+      for (int first = 0; first < count; first += kStep<T> / 2) {
+        const Window half{first_row, walk.col + first, rows, lesser(count - first, kStep<T> / 2), walk.at};
+        __syncthreads();
+        stage_weights<false>(norm, problem, half, staged);
+        __syncthreads();
+        add(std::integral_constant<int, 1>(), norm, first, half.count);
+      }
     }
     run += count;
     remaining -= count;

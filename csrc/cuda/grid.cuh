@@ -38,25 +38,26 @@ struct TilePlace {
   }
 };
 
-// A flat kernel's item: kCols adjacent entries of one row. Items past the end repeat the last, so that whole warps
-// reach every shuffle, but have no columns to store.
+// A flat kernel's item: kCols adjacent entries of a row, and of every `row_step`-th row after it if it has several.
+// Items past the end repeat the last, so that whole warps reach every shuffle, but must store nothing.
 template <int kCols>
 struct ItemPlace {
   int64_t batch, row, col;
-  int cols;
+  int cols, row_step;
   bool exists;
 
   __device__ __forceinline__ ItemPlace(const plan::Launch& launch, unsigned item) {
-    const unsigned across = unsigned((launch.size.cols + kCols - 1) / kCols), rows = unsigned(launch.size.rows);
-    const unsigned items = across * rows * unsigned(launch.size.batches);
+    const unsigned across = launch.items_across, down = launch.items_down;
+    const unsigned items = across * down * unsigned(launch.size.batches);
     exists = item < items;
     item = lesser(item, items - 1);
-    const unsigned line = item / across, matrix = line / rows;
+    const unsigned line = item / across, matrix = line / down;
     const int64_t first = int64_t{item - line * across} * kCols;
     batch = launch.origin.batches + matrix;
-    row = launch.origin.rows + (line - matrix * rows);
+    row = launch.origin.rows + (line - matrix * down);
     col = launch.origin.cols + first;
     cols = int(lesser<int64_t>(kCols, launch.size.cols - first));
+    row_step = down;
   }
 };
 

@@ -75,15 +75,22 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
+__device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base, int64_t row, int64_t col) {
+  const int64_t offset = base + row * matrix.row_stride + col * matrix.col_stride;
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(matrix.data) + offset * size_of(matrix.dtype)));
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 // One element from global to shared memory. Single elements need no alignment, and transpose for free.
 template <class T>
-__device__ __forceinline__ void copy_async(T* shared, const T* global) {
+__device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
-  const uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(sizeof(T))
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(shared), "l"(global), "n"(sizeof(T))
                : "memory");
 #else
-  *shared = *global;
+  *static_cast<T*>(__cvta_shared_to_generic(shared)) = *global;
 #endif
 }
 

@@ -66,7 +66,8 @@ void dispatch(const plan::Plan& plan, const Job& job, char* workspace) {
   // The fused pass leaves the parts of whole gradients, for passes of their own to add up.
   const auto whole_parts = [&](const Pull& task, const plan::Parts& where) {
     const Extent size{task.problem.batch.count, task.problem.rows, task.problem.features};
-    return dense(task.gradient.data ? workspace + where.offset : nullptr, problem.real, {}, size);
+    return dense(task.gradient.data && !where.is_result ? workspace + where.offset : task.gradient.data, problem.real,
+                 {}, size);
   };
 
   switch (launch.kernel) {

@@ -42,8 +42,13 @@ struct Tile {
   };
   using Sums = T[kThreadRows][kThreadCols];
 
+  // Warps whose rows do not exist sit idle. In a short tile that is the rule, so each block starts its rows on another
+  // warp, and so on another scheduler.
+  static constexpr bool kIsShort = plan::tile_shape(kVariant).is_short();
   static __device__ __forceinline__ int row(int r) {
-    return (r / kRowGroup * kRowThreads + threadIdx.x / kColThreads) * kRowGroup + r % kRowGroup;
+    const unsigned turn = kIsShort ? (blockIdx.x + blockIdx.z) * 0x9e3779b9u >> 29 : 0;
+    const unsigned thread = (threadIdx.x + turn * plan::kWarp) % kThreads;
+    return (r / kRowGroup * kRowThreads + thread / kColThreads) * kRowGroup + r % kRowGroup;
   }
   static __device__ __forceinline__ int col(int c) {
     return (c / kColGroup * kColThreads + threadIdx.x % kColThreads) * kColGroup + c % kColGroup;
@@ -56,13 +61,14 @@ __device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const Til
   constexpr int kLanes = 8, kRowsAtOnce = kThreads / kLanes;
   static_assert(kRows % kRowsAtOnce == 0 && kStep % kLanes == 0);
   const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes;
+  const uint32_t corner = shared_address(&shared[lane][first_row]);
   const T* source = rows.first + first_row * rows.stride + begin + lane;
 #pragma unroll
   for (int r = 0; r < kRows; r += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
     const int wanted = rows.has(first_row + r) ? count - lane : 0;
 #pragma unroll
     for (int k = 0; k < kStep; k += kLanes) {
-      if (k < wanted) copy_async(&shared[lane + k][first_row + r], source + k);
+      if (k < wanted) copy_async(corner + (k * kPitch + r) * sizeof(T), source + k);
     }
   }
 }
@@ -106,7 +112,7 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
     __syncthreads();
     if (begin + Tile::kStep < features) stage(stages[current ^ 1], begin + Tile::kStep);
     if (kFolds && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
-    const int count = lesser(features - begin, +Tile::kStep);
+    const int count = Tile::kIsShort && Tile::row(0) >= x.end ? 0 : lesser(features - begin, +Tile::kStep);
     int k = 0;
     if constexpr (kUnroll > 1) {
 #pragma unroll 1

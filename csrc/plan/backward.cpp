@@ -8,8 +8,6 @@
 namespace cdist::plan {
 namespace {
 
-constexpr int kStaticSharedBytes = 48 * 1024;
-
 Pass gradient_pass(Kernel kernel, const Pull& pull, const Device& device) {
   const Problem& problem = pull.problem;
   Pass pass{};
@@ -24,7 +22,7 @@ Pass gradient_pass(Kernel kernel, const Pull& pull, const Device& device) {
 int matrices_read(const Problem& problem) { return problem.metric.gradient_reads_distances() ? 2 : 1; }
 
 // The values that gradient_tiles stages for each pair.
-int weight_planes(NormKind kind) { return kind == NormKind::minkowski ? 3 : kind == NormKind::chebyshev ? 2 : 1; }
+int weight_planes(NormKind kind) { return kind == NormKind::minkowski || kind == NormKind::chebyshev ? 2 : 1; }
 
 // A block has `vectors` threads along the features, and as many groups of rows as fit beside them.
 Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device) {
@@ -32,7 +30,7 @@ Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device
   Pass pass = gradient_pass(Kernel::gradient_tiles, pull, device);
   const int width = kVectorBytes / pass.element_bytes, step = kGradientStepBytes / pass.element_bytes;
   const int planes = weight_planes(problem.metric.kind);
-  const int staged_rows = (kStaticSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
+  const int staged_rows = (kPlainSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
   const int most_groups = lesser(most_threads / vectors, staged_rows / kGradientRows);
   const int64_t all_groups = ceil_div(problem.rows, kGradientRows);
   const int groups = int(ceil_div(all_groups, ceil_div(all_groups, most_groups)));
@@ -53,8 +51,8 @@ Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device
   const double step_rows = double(lesser<int64_t>(step, greater<int64_t>(problem.cols, 1)));
   const double staging_rounds = std::ceil(rows * step / (8.0 * pass.threads));
   const auto cost = [&](const Work& per, double read_ns, double pair_bytes, double tries) {
-    const BlockTime arithmetic{entries * 16,
-                               entries * (per.pull + 0.2) + rows * per.weigh * step / step_rows + 4 * cols};
+    const BlockTime arithmetic{entries * 24, entries * (per.pull + 0.3) + rows * per.weigh * step / step_rows +
+                                                 6 * cols + 200 * pass.threads / step_rows};
     const BlockTime memory{
         2 * rows * cols * pass.element_bytes * rates.memory_ns,
         rows * matrices_read(problem) * pair_bytes * rates.memory_ns + cols * pass.element_bytes * read_ns};
@@ -86,15 +84,15 @@ Pass small(const Pull& pull, int lanes, const Device& device) {
   const double sharing = double(lesser<int64_t>(ceil_div(problem.features, kSmallFeatures), kWarp));
   const double queueing = 128 * (matrices_read(problem) / (adjacent * sharing) + greater(lanes, 4) * sharing / 64 / 8);
   const auto cost = [&](const Work& per, double bytes) {
-    const double instructions = greater(20 + 1.5 * per.weigh + kSmallFeatures * (per.pull + 3), queueing);
+    const double instructions = greater(30 + 1.5 * per.weigh + kSmallFeatures * (per.pull + 3), queueing);
     const BlockTime arithmetic{kFlatThreads * (150 + 10 * std::log2(lanes)), items * instructions};
     const BlockTime memory{items * 2 * kSmallFeatures * pass.element_bytes, items * bytes};
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, rates.memory_ns)),
-                {2 * kMemoryLatencyNs, kMemoryLatencyNs / (2 * lanes)}};
+                {2 * kMemoryLatencyNs, kMemoryLatencyNs / (3 * lanes)}};
   };
   pass.typical = cost(work.typical, matrices_read(problem) * pass.element_bytes / sharing);
   pass.worst = with_margin(cost(work.worst, 6 * kSectorBytes));
-  pass.worst.waiting.per_depth *= 3;
+  pass.worst.waiting.per_depth *= 4;
   return pass;
 }
 
@@ -115,7 +113,7 @@ Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& l
 // The fused pass leaves a partial gradient of x for each tile of columns, and one of y for each tile of rows.
 struct Fused {
   Pass pass;
-  Pass sums[2];
+  Pass sums[2];  // of no depth where there is nothing to add up
   double expected_ns = INFINITY;
 };
 
@@ -133,9 +131,10 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.element_bytes = element_bytes;
   while (narrow_width(pass.variant) < problem.features) ++pass.variant;
-  const int width = narrow_width(pass.variant), thread_cols = narrow_thread_cols(width * element_bytes);
+  const int width = narrow_width(pass.variant), row_bytes = width * element_bytes;
+  const int thread_cols = problem.cols <= kWarp && narrow_has_one_col(row_bytes) ? 1 : narrow_thread_cols(row_bytes);
   pass.threads = int(lesser<int64_t>(kNarrowThreads, round_up(ceil_div(problem.cols, thread_cols), kWarp)));
-  pass.resident = narrow_resident(width * element_bytes) * kNarrowThreads / pass.threads;
+  pass.resident = narrow_resident(row_bytes, thread_cols) * kNarrowThreads / pass.threads;
 
   const Rates rates(device, problem.real);
   const double cols = pass.threads * thread_cols, part_bytes = double(problem.features) * element_bytes;
@@ -145,11 +144,12 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     pass.tile = {1, rows, int64_t(cols)};
     const double walked = double(lesser(rows, problem.rows));
     const auto cost = [&](double instructions, double bytes, double rows_in_flight) {
-      const double busy = greater(walked * cols * instructions * rates.instruction_ns,
+      const double busy = greater((walked * cols * instructions + 700 * pass.threads) * rates.instruction_ns,
                                   (walked * cols * bytes + 2 * (walked + cols) * part_bytes) * rates.memory_ns);
       return Cost{{busy, 0}, {kMemoryLatencyNs * (3 + walked / rows_in_flight), 0}};
     };
-    pass.typical = cost(5 * width + 8, stride_bytes > kSectorBytes ? 3 * element_bytes : element_bytes, 8);
+    pass.typical = cost(5 * width + 6 + (4.0 * width + 24) / thread_cols,
+                        stride_bytes > kSectorBytes ? 3 * element_bytes : element_bytes, 8);
     pass.worst = with_margin(cost(20 * width + 150, 4 * kSectorBytes, 0.5));
     const Candidate candidate = with_best_slices(pass, device, limits, false);
 
@@ -158,6 +158,9 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     const int64_t parts[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
     for (int side = 0; side < 2; ++side) {
       if (!gradients[side].data) continue;
+      Parts& where = side ? option.pass.other_parts : option.pass.parts;
+      where.is_result = parts[side] == 1 && gradients[side].dtype == problem.real;
+      if (where.is_result) continue;
       const Extent size{problem.batch.count, owned[side], problem.features};
       const double bytes = double(size.count()) * double(parts[side]) * element_bytes;
       const Candidate sum =
@@ -168,7 +171,7 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
         break;
       }
       option.sums[side] = sum.pass;
-      option.sums[side].parts.offset = (side ? option.pass.other_parts : option.pass.parts).offset = offset;
+      option.sums[side].parts.offset = where.offset = offset;
       option.pass.workspace_bytes += round_up(int64_t(bytes), kWorkspaceAlignment);
       option.expected_ns += kLaunchNs + bytes / device.bytes_per_ns;
     }
@@ -205,7 +208,7 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     for (int side = 0; side < 2; ++side) {
       Pass sum = options[lead].sums[side];
       sum.task = side;
-      if (plan.tasks[side].gradient.data) schedule(sum, plan, limits);
+      if (sum.depth > 0) schedule(sum, plan, limits);
     }
     return plan;
   }

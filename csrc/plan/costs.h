@@ -28,12 +28,12 @@ inline NormWork work_of(const Problem& problem) {
     case NormKind::hamming: return {{4, 4, 4, 12}, {6, 12, 6, 40}};
     case NormKind::manhattan: return {{2, 4, 4, 12}, {2.5, 12, 6, 40}};
     case NormKind::euclidean:
-      return wide ? NormWork{{2, 30, 2, 40}, {14, 150, 5, 150}} : NormWork{{2, 12, 2, 24}, {10, 80, 5, 100}};
+      return wide ? NormWork{{2, 30, 2, 40}, {14, 150, 5, 150}} : NormWork{{2, 6, 2, 24}, {10, 80, 5, 100}};
     case NormKind::chebyshev:
       return wide ? NormWork{{5, 4, 4, 20}, {6, 12, 6, 60}} : NormWork{{2, 4, 4, 20}, {6, 12, 6, 60}};
     case NormKind::minkowski: break;
   }
-  return wide ? NormWork{{120, 120, 150, 100}, {320, 450, 200, 200}} : NormWork{{16, 24, 20, 35}, {43, 150, 24, 100}};
+  return wide ? NormWork{{120, 120, 150, 100}, {320, 450, 200, 200}} : NormWork{{16, 24, 16, 25}, {43, 150, 24, 100}};
 }
 
 // The rates of one multiprocessor.

@@ -1,4 +1,5 @@
 // Chooses the forward kernel and its tile.
+#include <cmath>
 #include <numeric>
 
 #include "plan/schedule.h"
@@ -43,19 +44,23 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   const double rows = double(lesser<int64_t>(shape.rows(), problem.rows)),
                cols = double(lesser<int64_t>(shape.cols(), problem.cols));
   // Reading shared memory and filling it, per pair and feature; setting a thread up, per pair.
-  const double staging = (shape.thread_rows + shape.thread_cols) / own + 4 * (shape.rows() + shape.cols()) / entries;
-  const double setup = 250 / own;
-  const auto cost = [&](const Work& per, double read_ns, double sweeps) {
-    const BlockTime arithmetic{entries * (per.finish + setup), entries * (per.step + sweeps * staging)};
+  const double staging = 0.6 * (shape.thread_rows + shape.thread_cols) / own + 12 * (rows + cols) / entries;
+  const double warp_rows = kWarp / shape.col_threads * shape.thread_rows;
+  const double working =
+      shape.is_short() ? lesser(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;
+  const double setup = 600 / own;
+  const auto cost = [&](const Work& per, double share, double read_ns, double sweeps) {
+    const BlockTime arithmetic{entries * (per.finish + setup), entries * (share * per.step + sweeps * staging)};
     const BlockTime memory{rows * cols * rates.memory_ns, sweeps * (rows + cols) * read_ns};
-    // Fewer than four warps leave schedulers idle unless other blocks fill them.
-    const double alone = shape.threads() < 4 * kWarp ? own * per.step * rates.alone_ns : 0;
+    // A small register tile waits on its own chain of sums.
+    const double alone = own < 16 ? (own * per.step + 16) * rates.alone_ns : 0;
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, pass.element_bytes)),
                 {2 * sweeps * kMemoryLatencyNs, greater(alone, sweeps * kMemoryLatencyNs / pass.depth_granule / 2)}};
   };
-  pass.typical = cost(work.typical, rates.cache_ns, 1);
+  const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
+  pass.typical = cost(work.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
   const bool rescales = problem.metric.kind == NormKind::euclidean || problem.metric.kind == NormKind::minkowski;
-  pass.worst = with_margin(cost(work.worst, rates.memory_ns, rescales ? 4 : 1));
+  pass.worst = with_margin(cost(work.worst, 1, rates.memory_ns, rescales ? 4 : 1));
   return pass;
 }
 
@@ -67,16 +72,26 @@ Pass strips(const Problem& problem, const Device& device) {
   pass.lanes = 1;
   while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
   pass.depth_granule = 8 * pass.lanes;
+  // Tiny rows make so little work that a thread takes several, to share the cost of finding its place.
+  pass.variant = problem.features <= kStripTinyFeatures;
+  const double all_strips = double(pass.size.count()) / kStripCols,
+               threads = double(device.multiprocessors) * device.threads_per_multiprocessor;
+  const int64_t most_rows =
+      pass.variant && problem.metric.kind != NormKind::minkowski && all_strips > 4 * threads ? 8 : 1;
+  pass.tile.rows = ceil_div(problem.rows, ceil_div(problem.rows, most_rows));
 
   const Rates rates(device, problem.real);
   const NormWork work = work_of(problem);
-  const double items = kFlatThreads / pass.lanes, entries = items * kStripCols;
-  const double loads = items * (kStripCols + 1) * pass.element_bytes;
-  // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again.
+  const double items = kFlatThreads / pass.lanes, entries = items * kStripCols * pass.tile.rows;
+  const double loads = items * (kStripCols + 1) * pass.tile.rows * pass.element_bytes;
+  // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again, at best from the L2 cache.
   const bool tiny = (problem.rows + problem.cols) * problem.features * pass.element_bytes <= 2048;
-  const double typical_read_ns = tiny ? rates.cache_ns / 8 : 0.8 * rates.memory_ns;
+  const double typical_read_ns = tiny               ? rates.cache_ns / 8
+                                 : problem.rows > 1 ? 0.8 * rates.cache_ns
+                                                    : 0.8 * rates.memory_ns;
   const auto cost = [&](const Work& per, double read_ns, double sweeps) {
-    const BlockTime arithmetic{kFlatThreads * (80 + kStripCols * per.finish), entries * (per.step + 3 * sweeps)};
+    const BlockTime arithmetic{kFlatThreads * (250 + pass.tile.rows * (30 + kStripCols * per.finish)),
+                               entries * (per.step + 3 * sweeps)};
     const BlockTime memory{entries * pass.element_bytes * rates.memory_ns, sweeps * loads * read_ns};
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {sweeps * kMemoryLatencyNs, sweeps * kMemoryLatencyNs / (4 * pass.lanes)}};

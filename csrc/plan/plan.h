@@ -51,7 +51,8 @@ struct Launch {
   // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves.
   int64_t first_block, end_block;
   int threads;
-  int lanes;  // flat kernels: the threads that share an item
+  int lanes;                     // flat kernels: the threads that share an item
+  int items_down, items_across;  // flat kernels: in each matrix of the box
   double worst_ms;
 };
 
@@ -70,6 +71,7 @@ struct Cost {
 // Where partial results lie in the workspace: [slice][batch][row][column] over a box, in the computing type.
 struct Parts {
   int64_t offset = 0;
+  bool is_result = false;     // a single part needs no adding up, and goes straight to the result
   int64_t carry_offset = -1;  // float64 results so far, when one box takes several launches
 };
 

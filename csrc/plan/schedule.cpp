@@ -72,6 +72,8 @@ Launch combining(const Pass& pass, Launch launch, const Device& device) {
   launch.threads = kFlatThreads;
   launch.lanes = combine_lanes(launch.size.count(), launch.slices, device);
   launch.grid_x = launch.end_block = ceil_div(launch.size.count(), kFlatThreads / launch.lanes);
+  launch.items_down = int(launch.size.rows);
+  launch.items_across = int(launch.size.cols);
   launch.grid_y = launch.grid_z = 1;
   launch.first_block = 0;
   const Cost cost = combine_cost(pass.combine_worst, launch.lanes);
@@ -132,10 +134,15 @@ void choose_sliced_chunks(Pass& pass, const Device& device, const Limits& limits
 
 double expected_ns(const Pass& pass, double blocks, int64_t slices, int64_t length, const Device& device) {
   const double each = std::ceil(blocks * double(slices) / device.multiprocessors);
-  const double busy = each * pass.typical.busy.at(length);
-  const double waiting = std::ceil(each / pass.resident) * pass.typical.waiting.at(length);
-  // A block's stalls are hidden by the blocks beside it, and so not at all when it is alone.
-  const double time = greater(busy, waiting) + lesser(busy, waiting) / lesser(each, double(pass.resident));
+  const double busy = pass.typical.busy.at(length);
+  // Alone, a block also stalls on its own instructions. The blocks beside it hide part of all that.
+  const double stalled = pass.typical.waiting.at(length) + 0.4 * busy;
+  const auto wave = [&](double count) {
+    return greater(count * busy, stalled) + lesser(count * busy, stalled) / count;
+  };
+  const double whole_waves = std::floor(each / pass.resident), rest = each - whole_waves * pass.resident;
+  // Blocks do not end together, so the device is half idle for a part of the last one's time.
+  const double time = whole_waves * wave(pass.resident) + (rest > 0 ? wave(rest) : 0) + 0.1 * busy;
   if (slices == 1) return time;
   const double bytes = double(pass.size.count()) * double(2 * slices + 1) * pass.element_bytes;
   return time + kLaunchNs + kAllocationNs + bytes / device.bytes_per_ns;
@@ -168,7 +175,7 @@ Candidate with_best_slices(Pass pass, const Device& device, const Limits& limits
   const double wave = double(device.multiprocessors) * pass.resident;
   double best = INFINITY;
   pass.slice_length = pass.depth;
-  for (const double waves : {0.0, 1.0 / pass.resident, 1.0, 2.0, 3.0, 4.0, 6.0}) {
+  for (const double waves : {0.0, 1.0 / pass.resident, 1.0, 2.0, 3.0, 4.0, 6.0, 9.0}) {
     const int64_t wanted = floor_within(waves * wave / blocks, kMostInLaunch);
     if (waves > 0 && (wanted < 2 || !may_split || pass.depth <= granule)) continue;
     const int64_t least = greater(greater<int64_t>(wanted, 1), may_split ? ceil_div(pass.depth, longest) : 1);
@@ -227,6 +234,8 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     launch.grid_x = is_flat(pass) ? blocks_in(pass, launch.size) : tiles.cols * launch.slices;
     launch.grid_y = is_flat(pass) ? launch.slices : tiles.rows;
     launch.grid_z = is_flat(pass) ? 1 : tiles.batches;
+    launch.items_down = int(tiles.rows);
+    launch.items_across = int(tiles.cols);
     if (launch.end_block == 0) launch.end_block = launch.grid_x * launch.grid_y;
     const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z;
     launch.worst_ms = worst_ns(pass.worst, pass.resident, blocks, pass.slice_length, device) / kNsPerMs;

@@ -8,6 +8,7 @@ namespace cdist::plan {
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kSectorBytes = 32;
+inline constexpr int kPlainSharedBytes = 48 * 1024;  // what a block gets without asking for more
 inline constexpr int kFlatThreads = 256;  // blocks of the kernels that number their work items in one dimension
 
 // distance_tiles: a block of row_threads x col_threads threads, each with a register tile.
@@ -19,17 +20,19 @@ struct TileShape {
 
   CDIST_INLINE constexpr int rows() const { return row_threads * thread_rows; }
   CDIST_INLINE constexpr int cols() const { return col_threads * thread_cols; }
+  CDIST_INLINE constexpr bool is_short() const { return rows() == 32; }
   CDIST_INLINE constexpr int threads() const { return row_threads * col_threads; }
 };
 
-inline constexpr int kTileShapeCount = 5;
+inline constexpr int kTileShapeCount = 6;
 
 CDIST_INLINE constexpr TileShape tile_shape(int index) {
   constexpr TileShape kShapes[kTileShapeCount] = {
       {16, 16, 8, 8, 64, 2},   // 128 x 128
       {16, 16, 4, 4, 128, 3},  // 64 x 64
-      {4, 32, 4, 4, 128, 5},   // 16 x 128
+      {8, 32, 4, 4, 128, 3},   // 32 x 128
       {32, 4, 4, 4, 128, 5},   // 128 x 16
+      {16, 8, 2, 4, 256, 5},   // 32 x 32
       {16, 4, 1, 4, 256, 10},  // 16 x 16
   };
   return kShapes[index];
@@ -42,6 +45,7 @@ CDIST_INLINE constexpr bool has_tile_shape(int index, NormKind kind, Dtype real)
 
 // distance_strips: the adjacent entries of a row that one group of lanes computes.
 inline constexpr int kStripCols = 4;
+inline constexpr int kStripTinyFeatures = 4;
 
 // gradient_tiles: a thread owns so many rows, and one vector's worth of features.
 inline constexpr int kGradientRows = 8;
@@ -62,6 +66,10 @@ CDIST_INLINE constexpr int narrow_width(int index) {
 }
 
 CDIST_INLINE constexpr int narrow_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : 2; }
-CDIST_INLINE constexpr int narrow_resident(int row_bytes) { return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2; }
+// Matrices no wider than a warp get one column a thread.
+CDIST_INLINE constexpr bool narrow_has_one_col(int row_bytes) { return row_bytes <= 16; }
+CDIST_INLINE constexpr int narrow_resident(int row_bytes, int thread_cols) {
+  return thread_cols == 1 ? 6 : row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
+}
 
 }  // namespace cdist::plan
