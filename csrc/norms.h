@@ -143,7 +143,8 @@ struct Minkowski {
     p = T(bounded);
     inverse_p = T(1 / double(p));
     p_minus_one = T(bounded - 1);
-    lowest = T(exp2(-binades));
+    // Terms below the normal range are dropped, however many there are.
+    lowest = T(exp2(-lesser(binades, Traits::kMaxExponent - 50.0)));
     highest = T(exp2(binades));
   }
 

@@ -15,5 +15,6 @@ except ModuleNotFoundError as error:
         f"hides any installed copy: run `pip install -e .` in {_package.parent}, or start Python from another folder."
     ) from error
 
-native_forward = torch.ops._torch_cdist_safe_native.forward.default
-native_backward = torch.ops._torch_cdist_safe_native.backward.default
+# The bound calls, without the Python wrapper around them.
+native_forward = torch.ops._torch_cdist_safe_native.forward.default._op
+native_backward = torch.ops._torch_cdist_safe_native.backward.default._op

@@ -11,6 +11,9 @@ from ._limits import Limits
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
+_MOST_REMEMBERED = 1024
+_workspace_sizes: dict[tuple[Any, ...], int] = {}
+
 
 class Options(NamedTuple):
     p: float
@@ -22,7 +25,7 @@ class Options(NamedTuple):
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """All results and scratch come from here."""
     try:
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)
     except RuntimeError as error:
         if "DefaultCPUAllocator" not in str(error):
             raise
@@ -51,10 +54,14 @@ def same_view(x1: Tensor, x2: Tensor) -> bool:
 
 
 def _run(native: Any, tensors: tuple[Any, ...], options: Options, limits: Limits) -> None:
-    # A native op that lacks workspace only says how much it needs.
-    workspace = None
-    while needed := native(*tensors, workspace, *options, *limits):
-        workspace = allocate(tensors[0], (needed,), torch.uint8)
+    # A native op that lacks workspace only says how much it needs. Remembering that saves the next call from asking.
+    x1 = tensors[0]
+    call = native, x1.shape, tensors[1].shape, x1.is_cuda, options, limits
+    needed = _workspace_sizes.get(call)
+    while needed := native(*tensors, needed and allocate(x1, (needed,), torch.uint8), *options, *limits):
+        if len(_workspace_sizes) >= _MOST_REMEMBERED:
+            _workspace_sizes.clear()
+        _workspace_sizes[call] = needed
 
 
 def forward(x1: Tensor, x2: Tensor, out: Tensor, options: Options, limits: Limits) -> None:

@@ -100,8 +100,10 @@ plan::Device device_facts(int device) {
 }
 
 void run(const plan::Plan& plan, void* workspace, int device, void* stream) {
-  // This module has its own copy of the CUDA runtime, and the calling thread may not have a context yet.
-  check(cudaSetDevice(device), "selecting the device");
+  // This module has its own copy of the CUDA runtime, and torch may have put off selecting the device.
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the device");
+  if (current != device) check(cudaSetDevice(device), "selecting the device");
   for (const plan::Pass& pass : plan.passes) {
     plan::for_each_launch(pass, plan.device, [&](const Launch& launch) {
       dispatch(plan, {plan.tasks[pass.task], pass, launch, static_cast<cudaStream_t>(stream)},

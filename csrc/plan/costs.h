@@ -8,8 +8,10 @@ namespace cdist::plan {
 // Covers a throttled clock and issue slots that go unused.
 inline constexpr double kSafetyFactor = 2;
 
-inline constexpr double kLaunchNs = 3000;
+// On the host, which a small call waits for.
+inline constexpr double kLaunchNs = 8000;
 inline constexpr double kAllocationNs = 10000;
+
 inline constexpr double kMemoryLatencyNs = 600;
 
 // Instructions of the computing type, per lane. A special-function instruction counts as 8.

@@ -135,10 +135,12 @@ void choose_sliced_chunks(Pass& pass, const Device& device, const Limits& limits
 double expected_ns(const Pass& pass, double blocks, int64_t slices, int64_t length, const Device& device) {
   const double each = std::ceil(blocks * double(slices) / device.multiprocessors);
   const double busy = pass.typical.busy.at(length);
-  // Alone, a block also stalls on its own instructions. The blocks beside it hide part of all that.
-  const double stalled = pass.typical.waiting.at(length) + 0.4 * busy;
+  const double stalled = pass.typical.waiting.at(length);
   const auto wave = [&](double count) {
-    return greater(count * busy, stalled) + lesser(count * busy, stalled) / count;
+    // Too few blocks cannot keep the arithmetic busy. Those that share a multiprocessor hide part of each other's
+    // stalls.
+    const double working = greater(count, 0.62 * pass.resident) * busy;
+    return greater(working, stalled) + lesser(working, stalled) / count;
   };
   const double whole_waves = std::floor(each / pass.resident), rest = each - whole_waves * pass.resident;
   // Blocks do not end together, so the device is half idle for a part of the last one's time.
