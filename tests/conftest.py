@@ -14,7 +14,7 @@ import torch_cdist_safe
 from torch_cdist_safe import _native
 from torch_cdist_safe._extension import C
 
-pytest.register_assert_rewrite("oracle", "support")
+pytest.register_assert_rewrite("formula", "oracle", "support")
 
 _HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
 

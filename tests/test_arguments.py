@@ -92,7 +92,9 @@ def test_sparse_inputs_are_refused(device):
 
 def test_devices_without_kernels_go_to_torch(monkeypatch):
     monkeypatch.setattr("torch_cdist_safe._checks.DEVICES_WITH_KERNELS", ())
-    monkeypatch.setattr(torch, "cdist", lambda x1, x2, p, mode: torch.tensor(p + (mode == NO_MM)))
+    monkeypatch.setattr(
+        "torch_cdist_safe._fallback._torch_cdist", lambda x1, x2, p, mode: torch.tensor(p + (mode == NO_MM))
+    )
     x = torch.zeros(2, 3)
     assert cdist(x, x, 4, NO_MM) == 5
     assert cdist(x, x, 2, NO_MM, squared=True) == 9

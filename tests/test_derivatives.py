@@ -1,10 +1,9 @@
-"""First derivatives are right. The others raise rather than be wrong."""
+"""First derivatives are right, in both modes."""
 
 import math
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import oracle
 from support import NORMS, points
@@ -20,32 +19,8 @@ def test_gradcheck(device, function, p):
     options = {"squared": True} if p == "squared" else {"p": p}
     x1 = torch.randn(2, 1, 2, 3, device=device, dtype=torch.float64, requires_grad=True)
     x2 = torch.randn(2, 3, 3, device=device, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda a, b: function(a, b, **options), (x1, x2), check_batched_grad=True)
-
-
-@through_both
-@pytest.mark.parametrize("p", [1, 2, 3])
-def test_second_derivatives_raise(device, function, p):
-    x1, x2 = points(device, 3, 4, 2)
-    x1.requires_grad_()
-    (gradient,) = torch.autograd.grad(function(x1, x2, p).square().sum(), x1, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        gradient.sum().backward()
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        torch.func.jacrev(torch.func.jacrev(lambda x: function(x, x2, p)))(x1)
-    with pytest.raises(NotImplementedError, match="derivatives"):
-        torch.func.hessian(lambda x: function(x, x2, p).sum())(x1)
-
-
-@through_both
-def test_forward_mode_raises(device, function):
-    x1, x2 = points(device, 3, 4, 2)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(function, (x1, x2), (x1, x2))
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jacfwd(function)(x1, x2)
-    with forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
-        function(x1, forward_ad.make_dual(x2, x2))
+    modes = {"check_batched_grad": True, "check_forward_ad": True, "check_batched_forward_grad": True}
+    assert torch.autograd.gradcheck(lambda a, b: function(a, b, **options), (x1, x2), **modes)
 
 
 @through_both

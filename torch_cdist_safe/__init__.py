@@ -3,5 +3,7 @@
 from ._cdist import cdist
 from ._explain import explain
 from ._limits import limits
+from ._patch import patch
+from ._pdist import pdist
 
-__all__ = ["cdist", "explain", "limits"]
+__all__ = ["cdist", "explain", "limits", "patch", "pdist"]

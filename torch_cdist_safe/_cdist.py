@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from . import _checks, _ops
+from . import _checks, _fallback, _ops, _registration
 
 
 def cdist(
@@ -26,16 +26,16 @@ def cdist(
     # A tracer must record the op, not this function.
     if has_torch_function_variadic(x1, x2) and not torch.compiler.is_compiling():
         return handle_torch_function(cdist, (x1, x2), x1, x2, p, compute_mode, squared=squared)
-    _checks.check_tensor("x1", x1)
-    _checks.check_tensor("x2", x2)
+    if not (isinstance(x1, Tensor) and isinstance(x2, Tensor)):
+        _checks.check_tensor("x1", x1)
+        _checks.check_tensor("x2", x2)
     allow_mm = _checks.allows_mm(compute_mode)
     p = _checks.exponent(p)
     _checks.check_metric(p, squared)
     device_type = "cuda" if x1.is_cuda else "cpu" if x1.is_cpu else x1.device.type
-    if device_type not in _checks.DEVICES_WITH_KERNELS:
-        distances = torch.cdist(x1, x2, p, compute_mode)
-        return distances.square() if squared else distances
+    if device_type not in _checks.DEVICES_WITH_KERNELS or _registration.is_exporting_onnx():
+        return _fallback.cdist(x1, x2, p, compute_mode, squared)
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         # torch.func.grad bypasses the op's own autocast rule.
-        x1, x2 = _ops.widen_both(x1, x2)
+        return _ops.autocast_cdist(x1, x2, p, allow_mm, bool(squared))
     return _ops.cdist(x1, x2, p, allow_mm, bool(squared))

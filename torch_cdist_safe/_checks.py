@@ -43,6 +43,11 @@ def check_ranks(shape1: Sequence[int], shape2: Sequence[int]) -> None:
         raise RuntimeError(f"x1 and x2 need at least 2 dimensions, but have shapes {tuple(shape1)} and {tuple(shape2)}")
 
 
+def check_rank(shape: Sequence[int]) -> None:
+    if len(shape) < 2:
+        raise RuntimeError(f"the input needs at least 2 dimensions, but has shape {tuple(shape)}")
+
+
 def broadcast_batch(x1: Tensor, x2: Tensor) -> Sequence[int]:
     batch1, batch2 = x1.shape[:-2], x2.shape[:-2]
     if not batch1 or not batch2:
@@ -73,3 +78,14 @@ def distance_shape(x1: Tensor, x2: Tensor) -> tuple[int, ...]:
     if len(shape1) == len(shape2) == 2:
         return shape1[0], shape2[0]
     return *broadcast_batch(x1, x2), shape1[-2], shape2[-2]
+
+
+def condensed_shape(x: Tensor) -> tuple[int, ...]:
+    """The shape of pdist(x), once x is known to be fit for it."""
+    check_rank(x.shape)
+    *batch, rows, _ = distance_shape(x, x)
+    return *batch, rows * (rows - 1) // 2
+
+
+def pair_shape(x1: Tensor, x2: Tensor | None) -> tuple[int, ...]:
+    return condensed_shape(x1) if x2 is None else distance_shape(x1, x2)

@@ -3,6 +3,8 @@
 import numbers
 from typing import NamedTuple
 
+import torch
+
 from ._extension import C
 
 
@@ -14,10 +16,18 @@ class Limits(NamedTuple):
 _in_force = Limits(launch_ms=100.0, workspace_bytes=256 * 2**20)
 _LEAST_BYTES = 2 * C.least_workspace_bytes  # work done in blocks leaves half of the workspace to the kernels
 _MOST_BYTES = 2**62
+_SURE_LANES = 16  # a quarter of the narrowest multiprocessor, since torch's kernels need not reach the peak
 
 
 def in_force() -> Limits:
     return _in_force
+
+
+def float64_operations(gpu: torch.device) -> float:
+    """How many of them one of torch's own kernels may be given, to end within launch_ms."""
+    facts = C.device_facts(gpu.index)
+    lanes = torch.cuda.get_device_properties(gpu).multi_processor_count * _SURE_LANES
+    return _in_force.launch_ms * 1e6 * facts.clock_ghz * lanes / facts.float64_slowdown
 
 
 class _Setting:

@@ -32,6 +32,11 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = Non
         raise torch.OutOfMemoryError(f"out of memory for a tensor of shape {tuple(shape)}: {error}") from None
 
 
+def widened(x: Tensor) -> Tensor:
+    """x in the computing type, differentiably."""
+    return x.float() if x.dtype in HALF_TYPES else x
+
+
 def kernel_layout(x: Tensor) -> Tensor:
     """x in the computing type, with adjacent features. A copy does not repeat what x only repeats by stride 0."""
     is_half = x.dtype in HALF_TYPES

@@ -1,27 +1,12 @@
-"""The registered ops and their derivative rules. Saved torch.export programs store these schemas: never change one."""
+"""The registered ops. Saved torch.export programs store these schemas: never change one."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _checks, _kernels, _registration, _vmap
-from ._native import HALF_TYPES
-
-
-def widen_both(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-    """What autocast does to the inputs. Two views of one tensor each need a cast of their own in the graph."""
-    wide1 = x1.float() if x1.dtype in HALF_TYPES else x1
-    if x2 is x1:
-        return wide1, wide1
-    return wide1, x2.float() if x2.dtype in HALF_TYPES else x2
-
-
-def _unsupported(what: str) -> Any:
-    def refuse(*args: Any) -> NoReturn:
-        raise NotImplementedError(f"torch_cdist_safe.cdist does not support {what}")
-
-    return staticmethod(refuse)
+from . import _checks, _kernels, _registration, _rules, _vmap
+from ._native import HALF_TYPES, widened
 
 
 def _fake_cdist(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: bool) -> Tensor:
@@ -29,41 +14,18 @@ def _fake_cdist(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: bool)
     return x1.new_empty(_checks.distance_shape(x1, x2))
 
 
-class _CdistRules:
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x1, x2, p, _, squared = inputs
-        ctx.options = inputs[2:]
-        ctx.save_for_backward(x1, x2, output if _kernels.reuses_distances(output.dtype, p, squared) else None)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        need1, need2 = ctx.needs_input_grad[:2]
-        grad1, grad2 = cdist_backward(upstream, *ctx.saved_tensors, *ctx.options, need1, need2)
-        return grad1 if need1 else None, grad2 if need2 else None, None, None, None
-
-    jvp = _unsupported("forward-mode derivatives")
-
-    @staticmethod
-    def vmap(info: Any, dims: _vmap.Dims, *args: Any) -> tuple[Tensor, int]:
-        return _vmap.forward(cdist, dims, *args)
+def _fake_pdist(x: Tensor, p: float) -> Tensor:
+    _checks.check_metric(p, squared=False)
+    return x.new_empty(_checks.condensed_shape(x))
 
 
-def _fake_cdist_backward(upstream: Tensor, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    need1, need2 = rest[-2:]
-    return x1.new_empty(x1.shape if need1 else 0), x2.new_empty(x2.shape if need2 else 0)
+def _fake_push(x1: Tensor, x2: Tensor | None, *rest: Any) -> Tensor:
+    return x1.new_empty(_checks.pair_shape(x1, x2))
 
 
-class _BackwardRules:
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        pass
-
-    backward = jvp = _unsupported("second derivatives")
-
-    @staticmethod
-    def vmap(info: Any, dims: _vmap.Dims, *args: Any) -> tuple[tuple[Tensor, ...], _vmap.Dims]:
-        return _vmap.backward(cdist_backward, info.batch_size, dims, *args)
+def _fake_pull(weights: Tensor, x1: Tensor, x2: Any, *rest: Any) -> tuple[Tensor, Tensor]:
+    need1, need2 = rest[4:6]
+    return x1.new_empty(x1.shape if need1 else 0), x1.new_empty(x2.shape if need2 else 0)
 
 
 cdist = _registration.define(
@@ -71,7 +33,18 @@ cdist = _registration.define(
     "(Tensor x1, Tensor x2, float p=2.0, bool allow_mm=True, bool squared=False) -> Tensor",
     _kernels.cdist,
     _fake_cdist,
-    _CdistRules,
+    _rules.Cdist,
+    _vmap.cdist,
+)
+
+# Half-precision inputs, and a float32 result.
+cdist_widened = _registration.define(
+    "_cdist_widened",
+    "(Tensor x1, Tensor x2, float p, bool allow_mm, bool squared) -> Tensor",
+    _kernels.cdist_widened,
+    lambda *args: widened(_fake_cdist(*args)),
+    _rules.Cdist,
+    _vmap.cdist,
 )
 
 # A gradient that is not needed comes back empty.
@@ -80,14 +53,49 @@ cdist_backward = _registration.define(
     "(Tensor upstream, Tensor x1, Tensor x2, Tensor? distances, float p, bool allow_mm, bool squared, bool need1, "
     "bool need2) -> (Tensor, Tensor)",
     _kernels.cdist_backward,
-    _fake_cdist_backward,
-    _BackwardRules,
+    _fake_pull,
+    _rules.Pull,
+    _vmap.pull,
 )
+
+pdist = _registration.define(
+    "_pdist", "(Tensor x, float p) -> Tensor", _kernels.pdist, _fake_pdist, _rules.Pdist, _vmap.pdist
+)
+
+# _terms.py says what these two compute.
+push = _registration.define(
+    "_push",
+    "(Tensor x1, Tensor? x2, Tensor? distances, Tensor along1, Tensor? along2, float p, bool allow_mm, bool squared) "
+    "-> Tensor",
+    _kernels.push,
+    _fake_push,
+    _rules.Push,
+    _vmap.push,
+)
+
+pull = _registration.define(
+    "_pull",
+    "(Tensor weights, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, bool squared, bool need1, "
+    "bool need2, Tensor? along1, Tensor? along2) -> (Tensor, Tensor)",
+    _kernels.pull,
+    _fake_pull,
+    _rules.Pull,
+    _vmap.pull,
+)
+
+
+def autocast_cdist(x1: Tensor, x2: Tensor, p: float = 2.0, allow_mm: bool = True, squared: bool = False) -> Tensor:
+    """cdist in float32 for half types. One view is cast once, so that the kernels see that the result is symmetric."""
+    if x2 is x1:
+        x1 = x2 = widened(x1)
+    elif x1.dtype in HALF_TYPES and x1.dtype == x2.dtype and _registration.may_be_one_view(x1, x2):
+        return cdist_widened(x1, x2, p, allow_mm, squared)
+    return cdist(widened(x1), widened(x2), p, allow_mm, squared)
 
 
 def _cdist_under_autocast(x1: Tensor, x2: Tensor, *options: Any) -> Tensor:
     with torch.autocast(x1.device.type, enabled=False):
-        return cdist(*widen_both(x1, x2), *options)
+        return autocast_cdist(x1, x2, *options)
 
 
 for _key in ("AutocastCPU", "AutocastCUDA"):

@@ -8,10 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 NAMESPACE = "torch_cdist_safe"
 library = torch.library.Library(NAMESPACE, "DEF")
+OPS = getattr(torch.ops, NAMESPACE)
+
+Saved = tuple[Any, ...]  # tensors, and None
 
 _verdicts: dict[int, bool] = {}
 
@@ -25,10 +29,34 @@ def _only_the_kernel_is_left(keys: Any) -> bool:
     return _verdicts[bits]
 
 
-def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], rules: Any) -> Any:
-    """Registers the op and returns it. `rules` has setup_context, backward, jvp and vmap, as an autograd.Function."""
+def is_exporting_onnx() -> bool:
+    # Either exporter traces, and that is far cheaper to ask.
+    return (torch.compiler.is_compiling() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def may_be_one_view(x1: Tensor, x2: Tensor) -> bool:
+    """False only if the two are known to differ in data, sizes or strides. Traced or wrapped tensors do not tell."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    return type(x1) is not Tensor or type(x2) is not Tensor or x1.device != x2.device or x1.is_set_to(x2)
+
+
+def define(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    rules: Any,
+    vmap: Callable[..., Any],
+) -> Any:
+    """Registers the op and returns it.
+
+    `rules` has three functions: `save(ctx, inputs, output)` returns the tensors to save, `backward` is that of an
+    autograd.Function, and `jvp(ctx, saved, tangents)` gets those tensors without their own tangents.
+    `vmap(op, size, dims, *inputs)` returns the output and its mapped dimensions.
+    """
     library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(getattr(torch.ops, NAMESPACE), name).default
+    op = getattr(OPS, name).default
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
     def completed(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -39,14 +67,28 @@ def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
+    def save_for_both_modes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        saved = rules.save(ctx, inputs, output)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    def nestable_jvp(ctx: Any, *tangents: Any) -> Any:
+        # torch turns forward mode off in here, which would silently drop the tangents of an enclosing jvp.
+        saved = tuple(None if x is None else forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors)
+        with forward_ad._set_fwd_grad_enabled(True):
+            return rules.jvp(ctx, saved, tangents)
+
+    def mapped(info: Any, dims: Any, *args: Any) -> Any:
+        return vmap(op, info.batch_size, dims, *args)
+
     class Transformable(torch.autograd.Function):
         """The form that torch.func needs."""
 
         forward = staticmethod(compute)
-        setup_context = staticmethod(rules.setup_context)
+        setup_context = staticmethod(save_for_both_modes)
         backward = staticmethod(rules.backward)
-        jvp = staticmethod(rules.jvp)
-        vmap = staticmethod(rules.vmap)
+        jvp = staticmethod(nestable_jvp)
+        vmap = staticmethod(mapped)
 
     def below_autograd(keys: Any, args: tuple[Any, ...]) -> Any:
         # Dispatching again only to arrive at the kernel would cost as much as a small call's own work.
@@ -55,17 +97,21 @@ def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable
     def eager_forward(ctx: Any, *args_and_keys: Any) -> Any:
         args = args_and_keys[:-1]
         result = below_autograd(args_and_keys[-1], args)
-        rules.setup_context(ctx, args, result)
+        if forward_ad._current_level >= 0:
+            save_for_both_modes(ctx, args, result)
+        else:
+            ctx.save_for_backward(*rules.save(ctx, args, result))
         return result
 
     # The same rules in the older form, which is much cheaper to apply. The class's name shows in grad_fn.
     members = {
         "forward": staticmethod(eager_forward),
         "backward": staticmethod(lambda ctx, *upstream: (*rules.backward(ctx, *upstream), None)),
-        "jvp": staticmethod(lambda ctx, *tangents: rules.jvp(ctx, *tangents[:-1])),
+        "jvp": staticmethod(lambda ctx, *tangents: nestable_jvp(ctx, *tangents[:-1])),
     }
     eager: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
-    apply_eagerly = super(torch.autograd.Function, eager).apply  # type: ignore[attr-defined]
+    base: Any = super(torch.autograd.Function, eager)
+    apply_eagerly = base.apply
 
     def with_autograd(keys: Any, *given: Any) -> Any:
         args = completed(given)

@@ -1,4 +1,7 @@
-"""Rules for torch.vmap, and so for jacrev: the mapped dimension becomes the first batch dimension."""
+"""Rules for torch.vmap, and so for jacrev and jacfwd: the mapped dimension becomes the first batch dimension.
+
+Each takes the op, the size of the mapped dimension, its place in each argument, and the arguments.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,33 +11,53 @@ from torch import Tensor
 from . import _checks
 
 Dims = Sequence[int | None]
+Op = Callable[..., Any]
 
 
-def _mapped_first(tensor: Tensor, dim: int | None) -> Tensor:
+def mapped_first(tensor: Tensor, dim: int | None) -> Tensor:
     return tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """Adds batch dimensions of size 1 after the mapped one."""
     return tensor[(slice(None), *(None,) * (rank - tensor.dim()))]
 
 
-def forward(op: Callable[..., Tensor], dims: Dims, x1: Tensor, x2: Tensor, *options: Any) -> tuple[Tensor, int]:
-    x1, x2 = _mapped_first(x1, dims[0]), _mapped_first(x2, dims[1])
-    _checks.check_ranks(x1.shape[1:], x2.shape[1:])
-    rank = max(x1.dim(), x2.dim())
-    return op(_with_rank(x1, rank), _with_rank(x2, rank), *options), 0
+def repeated(size: int, dims: Dims, args: Sequence[Any]) -> list[Any]:
+    """Every tensor, expanded rather than broadcast, so that each sample gets a gradient of its own."""
 
-
-def backward(op: Callable[..., Any], size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
-    def repeated(tensor: Tensor, dim: int | None) -> Tensor:
-        # Expanded rather than broadcast, so that each sample gets a gradient of its own.
-        tensor = _mapped_first(tensor, dim)
+    def repeat(tensor: Tensor, dim: int | None) -> Tensor:
+        tensor = mapped_first(tensor, dim)
         return tensor.expand(size, *tensor.shape[1:])
 
-    upstream, x1, x2 = map(repeated, args[:3], dims)
-    distances = None if args[3] is None else repeated(args[3], dims[3])
-    grad1, grad2 = op(upstream, _with_rank(x1, upstream.dim()), _with_rank(x2, upstream.dim()), distances, *args[4:])
-    need1, need2 = args[-2:]
+    return [repeat(arg, dim) if isinstance(arg, Tensor) else arg for arg, dim in zip(args, dims, strict=True)]
+
+
+def aligned(sides: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Gives the tensors of x1 and x2 one rank, so that their mapped dimensions meet."""
+    rank = max((side.dim() for side in sides if side is not None), default=0)
+    return [None if side is None else with_rank(side, rank) for side in sides]
+
+
+def cdist(op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor, *options: Any) -> tuple[Tensor, int]:
+    x1, x2 = mapped_first(x1, dims[0]), mapped_first(x2, dims[1])
+    _checks.check_ranks(x1.shape[1:], x2.shape[1:])
+    return op(*aligned((x1, x2)), *options), 0
+
+
+def pdist(op: Op, size: int, dims: Dims, x: Tensor, p: float) -> tuple[Tensor, int]:
+    x = mapped_first(x, dims[0])
+    _checks.check_rank(x.shape[1:])
+    return op(x, p), 0
+
+
+def push(op: Op, size: int, dims: Dims, *args: Any) -> tuple[Tensor, int]:
+    x1, x2, distances, along1, along2, *options = repeated(size, dims, args)
+    return op(*aligned((x1, x2)), distances, *aligned((along1, along2)), *options), 0
+
+
+def pull(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
+    weights, x1, x2, distances, p, allow_mm, squared, need1, need2, *along = repeated(size, dims, args)
+    grad1, grad2 = op(weights, *aligned((x1, x2)), distances, p, allow_mm, squared, need1, need2, *aligned(along))
     gradients = grad1.view(x1.shape) if need1 else grad1, grad2.view(x2.shape) if need2 else grad2
     return gradients, (0 if need1 else None, 0 if need2 else None)

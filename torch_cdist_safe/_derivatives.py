@@ -1,0 +1,81 @@
+"""The calculus of pushes and pulls (see _terms.py), in differentiable ops, so that it holds at every order.
+
+The derivative of a term of order n by the points is `rate / distance` times the term of order n + 1, where the rate is
+p - n. By the distance, it is `-rate / distance` times the term itself. Terms are linear in weights and directions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _kernels
+from ._native import HALF_TYPES, widened
+from ._registration import OPS
+
+Sides = tuple[Tensor, ...]  # one tensor for x1 and one for x2, or only one for pdist
+Changes = Sequence[Tensor | None]  # tangents or cotangents, None for zero
+
+
+def padded(sides: Changes) -> tuple[Any, Any]:
+    """As the ops take them."""
+    return sides[0], sides[1] if len(sides) > 1 else None
+
+
+def filled(changes: Changes, like: Sides) -> Sides:
+    return tuple(widened(torch.zeros_like(x) if c is None else c) for c, x in zip(changes, like, strict=False))
+
+
+def _stacked(directions: Sequence[Sides]) -> tuple[Any, Any]:
+    return padded([torch.stack(side, -3) for side in zip(*directions, strict=True)]) if directions else (None, None)
+
+
+def unstacked(along: Changes) -> list[Sides]:
+    return list(zip(*(side.unbind(-3) for side in along if side is not None), strict=True))
+
+
+def replaced(directions: Sequence[Sides], index: int, *new: Sides) -> list[Sides]:
+    return [*directions[:index], *new, *directions[index + 1 :]]
+
+
+class Site(NamedTuple):
+    """Where derivatives are taken. Its tensors are float32 or float64."""
+
+    points: Sides
+    distances: Tensor | None
+    options: tuple[float, bool, bool]  # p, allow_mm, squared
+    recomputed: bool  # the distances are no input of the op, so the chain rule through them is left to its rule
+
+    @staticmethod
+    def at(x1: Tensor, x2: Tensor | None, distances: Tensor | None, options: tuple[float, bool, bool]) -> "Site":
+        p, _, squared = options
+        points = tuple(widened(x) for x in (x1, x2) if x is not None)
+        if not _kernels.reads_distances(p, squared):
+            return Site(points, None, options, recomputed=False)
+        if distances is not None and distances.dtype not in HALF_TYPES:
+            return Site(points, distances, options, recomputed=False)
+        distances = OPS._pdist.default(*points, p) if x2 is None else OPS.cdist.default(*points, *options)
+        return Site(points, distances, options, recomputed=True)
+
+    def push(self, directions: Sequence[Sides]) -> Tensor:
+        return OPS._push.default(*padded(self.points), self.distances, *_stacked(directions), *self.options)
+
+    def pull(self, weights: Tensor, directions: Sequence[Sides], needs: Sequence[bool]) -> Sides:
+        """A side that is not needed comes back empty."""
+        arguments = weights, *padded(self.points), self.distances, *self.options, *needs, *_stacked(directions)
+        return OPS._pull.default(*arguments)[: len(self.points)]
+
+    def rate(self, order: int) -> float:
+        """0 where the terms of this order are piecewise constant."""
+        p = self.options[0]
+        return 0 if p in (0, math.inf) else p - order
+
+    def scaled(self, pairs: Tensor, order: int) -> Tensor:
+        """pairs * rate / distances. At zero distance it is 0 whatever `pairs` holds, and so are its derivatives."""
+        if self.distances is not None:
+            equal = self.distances == 0
+            pairs = (pairs / self.distances.masked_fill(equal, 1)).masked_fill_(equal, 0)
+        rate = self.rate(order)
+        return pairs if rate == 1 else pairs * rate
