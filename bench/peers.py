@@ -74,6 +74,18 @@ def _scipy(workload: Workload) -> Cdist:
     return lambda x1, x2: torch.from_numpy(cdist(x1.numpy(), x2.numpy(), metric, **options))
 
 
+def _three_products(_: Workload) -> Cdist:
+    from .three_products import cdist
+
+    return cdist
+
+
+def _three_products_obstacle(workload: Workload, device: str, backward: bool) -> str | None:
+    if (device, workload.dtype, workload.p, workload.sizes[0]) != ("cuda", torch.float32, 2, 1):
+        return "only float32, p=2"
+    return "no backward" if backward else None
+
+
 OURS = Peer("ours", _ours)
 PEERS = {
     "torch": Peer("torch.cdist", _torch, _torch_obstacle),
@@ -89,5 +101,6 @@ PEERS = {
         lambda workload, *_: None if workload.p == 2 else "only p=2",
         compiles=True,
     ),
+    "3xtf32": Peer("3xTF32", _three_products, _three_products_obstacle),
     "scipy": Peer("SciPy", _scipy, lambda _, __, backward: "no backward" if backward else None),
 }

@@ -133,7 +133,7 @@ TABLES = {
     "product": Table(
         "Guarded matrix product",
         "cuda",
-        ("torch", "compile-mm"),
+        ("torch", "compile-mm", "3xtf32"),
         (
             Workload("descriptors", _DESCRIPTORS, 2, Milliseconds(1.0, 3.1)),
             Workload("embeddings", _EMBEDDINGS, 2, Milliseconds(4.0, 13.5)),

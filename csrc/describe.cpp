@@ -144,9 +144,10 @@ Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const Ten
 
 Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
                           const TensorFacts* distances, const Options& options) {
-  const bool reads = metric_of(options).gradient_reads_distances();
+  const Metric metric = metric_of(options);
+  const bool reads = metric.gradient_reads_distances();
   require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
-  return describe(x1, x2, reads ? distances : nullptr, &upstream, options);
+  return describe(x1, x2, reads || metric.squared ? distances : nullptr, &upstream, options);
 }
 
 Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input) {

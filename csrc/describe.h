@@ -23,7 +23,7 @@ struct Options {
 
 Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options);
 
-// distances may be null if the metric's gradient does not read them.
+// distances may be null if the metric's gradient does not read them. Squared ones only let the matrix product serve.
 Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
                           const TensorFacts* distances, const Options& options);
 

@@ -8,7 +8,7 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "describe.h"
-#include "plan/plan.h"
+#include "plan/product.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -36,7 +36,7 @@ py::dict as_dict(const plan::Plan& whole, size_t most_launches) {
       return launches.size() < most_launches;
     });
     passes.append(py::dict("kernel"_a = plan::name_of(pass.kernel), "size"_a = as_tuple(pass.size),
-                           "tile"_a = as_tuple(pass.tile), "row_phases"_a = pass.row_phases, "depth"_a = pass.depth,
+                           "redoes"_a = pass.flags_offset >= 0 && !pass.product.features, "tile"_a = as_tuple(pass.tile), "row_phases"_a = pass.row_phases, "depth"_a = pass.depth,
                            "slices"_a = pass.slices, "slice_length"_a = pass.slice_length,
                            "shared_bytes"_a = pass.shared_bytes, "workspace_bytes"_a = pass.workspace_bytes,
                            "launch_count"_a = plan::count_launches(pass), "launches"_a = launches));
@@ -101,12 +101,19 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Options>(module, "Options")
       .def(py::init<double, bool, bool, bool>(), "p"_a, "allow_mm"_a, "squared"_a, "condensed"_a);
   py::class_<plan::Device>(module, "Device")
-      .def(py::init<int, int, int, int, int, double, double>(), "capability"_a, "multiprocessors"_a,
-           "threads_per_multiprocessor"_a, "shared_bytes_per_multiprocessor"_a, "float64_slowdown"_a, "clock_ghz"_a,
-           "bytes_per_ns"_a)
+      .def(py::init<int, int, int, int, int, int, double, double>(), "capability"_a, "compiled_capability"_a,
+           "multiprocessors"_a, "threads_per_multiprocessor"_a, "shared_bytes_per_multiprocessor"_a,
+           "float64_slowdown"_a, "clock_ghz"_a, "bytes_per_ns"_a)
       .def_readonly("float64_slowdown", &plan::Device::float64_slowdown)
       .def_readonly("clock_ghz", &plan::Device::clock_ghz)
       .def_readonly("bytes_per_ns", &plan::Device::bytes_per_ns);
+  module.def(
+      "switch_product",
+      [](bool preferred, bool unguarded) {
+        plan::product_switches().preferred = preferred;
+        plan::product_switches().unguarded = unguarded;
+      },
+      "preferred"_a, "unguarded"_a);
   module.def("device_facts", &device_facts, "index"_a);
   module.def("plan_call", &plan_call, "x1"_a, "x2"_a, "out"_a, "options"_a, "launch_ms"_a, "workspace_bytes"_a,
              "device"_a, "threads"_a, "most_launches"_a);

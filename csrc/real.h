@@ -172,10 +172,17 @@ struct SplitLog {
 // Moves a short run's sum into the total. What the total cannot hold stays behind and starts the next run, so the
 // error of a sum is that of one run, however many runs there are.
 template <class T>
-CDIST_INLINE void fold(T& total, T& run) {
+CDIST_INLINE void fold_finite(T& total, T& run) {
   const T sum = total + run;
-  run = is_finite(sum) ? run - (sum - total) : T(0);
+  run -= sum - total;
   total = sum;
+}
+
+// The same where the total may be infinite, and must then stay so.
+template <class T>
+CDIST_INLINE void fold(T& total, T& run) {
+  fold_finite(total, run);
+  if (!is_finite(total)) run = 0;
 }
 
 }  // namespace cdist

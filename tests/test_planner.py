@@ -58,7 +58,9 @@ class Call(NamedTuple):
         x1 = torch.empty(self.batch1, self.rows, self.features, dtype=self.dtype, device="meta")
         x2 = torch.empty(self.batch2, self.cols, self.features, dtype=self.dtype, device="meta")
         with limits(launch_ms=self.launch_ms, workspace_bytes=self.workspace_bytes):
-            return plans(x1, x2, Options(self.p, self.allow_mm, False), C.Device(*self.card), most_launches)
+            return plans(
+                x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), most_launches
+            )
 
     def passes(self, most_launches=LISTED):
         return [step for plan in self.plans(most_launches) for step in plan["passes"]]
@@ -83,11 +85,16 @@ def calls(draw, most_bits):
         draw(st.sampled_from([H100, A100, RTX_4090, RTX_3050, GTX_1650])),
         draw(st.sampled_from([1, 5, 100, math.inf])),
         draw(st.sampled_from([2**20, 3 * 2**20 + 1, 2**28, 2**40])),
+        draw(st.booleans()),
     )
 
 
 def is_combining(step, launch):
-    return launch["kernel"] != step["kernel"]
+    return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("combine")
+
+
+def is_preparing(step, launch):
+    return launch["kernel"] != step["kernel"] and not is_combining(step, launch)
 
 
 @seeded
@@ -97,7 +104,7 @@ def test_no_launch_passes_a_limit(call):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
-            assert step["shared_bytes"] <= 48 * 1024
+            assert step["shared_bytes"] <= call.card.shared_bytes_per_multiprocessor - 2048
             for launch in step["launches"]:
                 x, y, z = launch["grid"]
                 assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535
@@ -115,7 +122,7 @@ def test_no_launch_passes_a_limit(call):
 def test_estimates_never_beat_the_cards_peak(call):
     for step in call.passes(most_launches=4):
         launch = step["launches"][0]
-        if step["kernel"].startswith("combine"):
+        if step["kernel"].startswith("combine") or step["kernel"].endswith("product"):
             continue
         depth = min(step["depth"], step["slice_length"] * launch["slices"])
         terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_narrow" else depth)
@@ -176,6 +183,7 @@ def test_each_entry_and_slice_is_covered_once(call):
     for step in call.passes():
         launches = step["launches"]
         assert len(launches) == min(step["launch_count"], LISTED)
+        launches = [launch for launch in launches if not is_preparing(step, launch)]
         assert (step["slices"] - 1) * step["slice_length"] < max(step["depth"], 1)
         assert step["slices"] * step["slice_length"] >= step["depth"]
         for launch in launches:
@@ -192,8 +200,9 @@ def test_each_entry_and_slice_is_covered_once(call):
 def test_passes_span_the_results(call):
     forward, backward = call.plans(most_launches=1)
     batch = max(call.batch1, call.batch2)
-    (step,) = forward["passes"]
-    assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
+    assert len(forward["passes"]) == 1 + (forward["passes"][0]["kernel"] == "distance_product")
+    for step in forward["passes"]:
+        assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
     written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_narrow"]
     fused = backward["passes"][0]
     if fused["kernel"] == "gradient_narrow":
@@ -236,6 +245,35 @@ def test_each_regime_gets_its_kernel(sizes, p, forward, backward):
     first, second, *_ = Call(*sizes, p=p).passes()
     assert (first["kernel"], first["tile"]) == forward
     assert second["kernel"] == backward
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_wide_euclidean_rows_get_the_product_where_it_is_allowed(dtype):
+    def kernels(call):
+        return {step["kernel"] for step in call.passes()}
+
+    call = Call(1, 1, 8192, 8192, 256, dtype=dtype, allow_mm=True)
+    assert kernels(call) == {"distance_product", "distance_tiles", "gradient_product"}
+    for other in (call._replace(allow_mm=False), call._replace(card=GTX_1650), call._replace(p=3)):
+        assert kernels(other) == {"distance_tiles", "gradient_tiles"}
+
+
+@seeded
+@given(st.integers(1, 6), st.integers(500, 9000), st.integers(500, 9000), st.integers(64, 900), st.integers(20, 28))
+def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, workspace_bits):
+    call = Call(batch, batch, rows, cols, features, workspace_bytes=2**workspace_bits, launch_ms=5, allow_mm=True)
+    for step in call.passes():
+        holds = {}
+        for launch in step["launches"]:
+            (b, i, j), (batches, m, n) = launch["origin"], launch["size"]
+            of_y = b, batches, j, n, launch["first_slice"], launch["slices"]
+            needs = {"find_centres": (b, batches), "prepare_x": (b, batches, i, m), "prepare_y": of_y}
+            if step["kernel"] == "gradient_product":
+                needs["transpose_y"] = of_y
+            if is_preparing(step, launch):
+                holds[launch["kernel"]] = needs[launch["kernel"]]
+            elif launch["kernel"].endswith("product"):
+                assert holds == needs
 
 
 def test_a_batch_of_queries_against_one_set_is_one_matrix():

@@ -13,6 +13,7 @@ from ._native import Options
 # What meta tensors are planned for on a machine without a GPU.
 H100 = C.Device(
     capability=90,
+    compiled_capability=90,
     multiprocessors=132,
     threads_per_multiprocessor=2048,
     shared_bytes_per_multiprocessor=228 * 1024,
@@ -40,7 +41,7 @@ def _as_meta(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, most_launches: int = 1) -> tuple[Plan, Plan]:
+def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, most_launches: int = 5) -> tuple[Plan, Plan]:
     """The plans of forward and backward on a `C.Device`, or on the CPU for None. No tensor is read or allocated."""
     out = torch.empty(_checks.distance_shape(x1, x2), dtype=x1.dtype, device="meta")
     is_same = x1 is x2 or (not x1.is_meta and _native.same_view(x1, x2))
@@ -65,11 +66,12 @@ def _mib(size: int) -> str:
 
 
 def _pass_line(step: Plan) -> str:
-    first = step["launches"][0]
+    first = next(launch for launch in step["launches"] if launch["kernel"] == step["kernel"])
     slices = f", {step['slices']} slices of {step['slice_length']} terms" if step["slices"] > 1 else ""
     count = step["launch_count"]
+    where = ", only where the product flags a tile" if step["redoes"] else ""
     return (
-        f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{slices}: "
+        f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{slices}{where}: "
         f"{count} launch{'es' * (count > 1)}; the first has grid {first['grid']}, {first['threads']} threads "
         f"and at most {first['worst_ms']:.3g} ms"
     )

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from . import _checks, _limits, _native, _products, _recompute, _term_sums
+from ._limits import Limits
 from ._native import HALF_TYPES, Options, allocate, convert_both, kernel_layout
 from ._terms import Terms
+
+_LEAST_GUARDED_WORK = 2**32
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: bool, dtype: torch.dtype | None = None) -> Tensor:
@@ -47,6 +50,20 @@ def recomputes_distances(dtype: torch.dtype, p: float, squared: bool) -> bool:
     return reads_distances(p, squared) and not reuses_distances(dtype, p, squared)
 
 
+def _product_is_worth_distances(upstream: Tensor, x1: Tensor, x2: Tensor, options: Options, limits: Limits) -> bool:
+    """The gradient of squared distances needs none itself, but the guard of the matrix product does."""
+    features = x1.shape[-1]
+    return (
+        upstream.is_cuda
+        and options.allow_mm
+        and not options.condensed
+        and features >= 64
+        and min(upstream.shape[-2:]) >= 128
+        and upstream.numel() * features > _LEAST_GUARDED_WORK
+        and _recompute.keeps_full_precision(x1, x2, upstream, limits)
+    )
+
+
 def cdist_backward(
     upstream: Tensor,
     x1: Tensor,
@@ -67,7 +84,8 @@ def cdist_backward(
     wanted = grad1 if need1 else None, grad2 if need2 else None
     x1, x2 = convert_both(kernel_layout, x1, x2)
     options, limits = Options(p, allow_mm, squared, condensed), _limits.in_force()
-    if distances is not None or not reads_distances(p, squared):
+    guarded = squared and _product_is_worth_distances(upstream, x1, x2, options, limits)
+    if distances is not None or not (guarded or reads_distances(p, squared)):
         _native.backward(x1, x2, upstream, distances, wanted, options, limits)
     else:
         _recompute.backward(x1, x2, upstream, wanted, options, limits)

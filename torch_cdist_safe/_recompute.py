@@ -57,6 +57,13 @@ def _pull_in_blocks(
         del total, term
 
 
+def keeps_full_precision(x1: Tensor, x2: Tensor, upstream: Tensor, limits: Limits) -> bool:
+    """Whether a row's gradient is added up from so few blocks that their rounding does not matter in float32."""
+    longest_walk = upstream.numel() // min(math.prod(x1.shape[:-1]), math.prod(x2.shape[:-1]))
+    distances_in_block = limits.workspace_bytes // 4 // x1.element_size()
+    return longest_walk * _ROWS_WORTH_A_LAUNCH <= 16 * distances_in_block
+
+
 def backward(
     x1: Tensor,
     x2: Tensor,

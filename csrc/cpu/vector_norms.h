@@ -146,9 +146,8 @@ struct VectorMinkowski : VectorForm<Minkowski<T>> {
     return ordinary(sum) ? times_exp_two(splat(T(1)), exponent) : sum;
   }
 
-  // A term never underflows below the smallest normal number. So a sum of 0 is always exact, and a sum that is trusted
-  // must dwarf millions of such terms.
-  CDIST_INLINE T lowest() const { return greater(this->scalar.lowest, RealTraits<T>::kMinNormal * T(0x1p50)); }
+  CDIST_INLINE T lowest() const { return this->scalar.lowest; }
+  // A term never underflows below the smallest normal number, so a sum of 0 is always exact.
   CDIST_INLINE T tiny_input() const { return 0; }
 
   struct Rescaled : VectorForm<Minkowski<T>> {

@@ -7,6 +7,7 @@
 
 #include "cuda/grid.cuh"
 #include "cuda/launchers.cuh"
+#include "cuda/store_rows.cuh"
 #include "cuda/tile_sweep.cuh"
 #include "norms.h"
 
@@ -220,12 +221,7 @@ __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& 
         const int64_t diagonal = sink.matrix.condensed_rows ? view.row(top + r) - view.first_col : -1;
         const int begin = int(lesser<int64_t>(greater<int64_t>(view.y.begin, diagonal + 1), Tile::kCols));
         const int64_t line = view.offset(sink, top + r, begin) - begin;
-        // Starting on a sector keeps the stores of one row from sharing any.
-        const int lane = threadIdx.x % kLanes - int(line & 7);
-#pragma unroll
-        for (int c = 0; c <= Tile::kCols; c += kLanes) {
-          if (lane + c >= begin && lane + c < view.y.end) out[line + lane + c] = band[r * Tile::kCols + lane + c];
-        }
+        store_row<Tile::kCols, kLanes>(out, line, band + r * Tile::kCols, begin, view.y.end);
       }
     });
   }
@@ -234,13 +230,19 @@ __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& 
 template <class Norm, int kVariant>
 __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).resident)
     distance_tiles(const __grid_constant__ Problem problem, const Launch launch, const Sink sink, const Norm norm,
-                   int phases) {
+                   int phases, const TileFlags flags) {
   using T = typename Norm::Real;
   using Whole = Tile<T, kVariant>;
   constexpr int kUnroll = std::is_same_v<Norm, Minkowski<T>> ? 1 : 8;
   __shared__ typename Whole::Stage stages[2];
 
   if (block_is_idle(launch)) return;
+  if (Norm::kKind == NormKind::euclidean && flags.data) {
+    const plan::Extent& at = launch.origin;
+    if (!flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
+                  at.cols + int64_t{blockIdx.x} * Whole::kCols))
+      return;
+  }
   const TileView<T> view = locate<Whole>(problem, launch, sink, phases);
   if (problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row) return;
 
@@ -277,7 +279,8 @@ void launch_distance_tiles(const Job& job, const Sink& sink) {
     with_index<plan::kTileShapeCount>(job.pass.variant, [&](auto variant) {
       constexpr int kVariant = decltype(variant)::value;
       if constexpr (plan::has_tile_shape(kVariant, Norm::kKind, RealTraits<typename Norm::Real>::kDtype)) {
-        start(distance_tiles<Norm, kVariant>, job, 0, job.task.problem, job.launch, sink, norm, job.pass.row_phases);
+        start(distance_tiles<Norm, kVariant>, job, 0, job.task.problem, job.launch, sink, norm, job.pass.row_phases,
+              flags_of(job));
       }
     });
   });

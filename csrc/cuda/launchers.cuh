@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plan/plan.h"
+#include "plan/product_shapes.h"
 #include "plan/shapes.h"
 
 namespace cdist::cuda {
@@ -33,8 +34,25 @@ struct Job {
   const Pull& task;
   const plan::Pass& pass;
   const Launch& launch;
+  char* workspace;
   cudaStream_t stream;
 };
+
+// Which tiles of the matrix product must be redone directly. Null data stands for all tiles.
+struct TileFlags {
+  uint8_t* data;
+  int64_t down, across;
+
+  CDIST_INLINE uint8_t& at(int64_t batch, int64_t row, int64_t col) const {
+    return data[(batch * down + row / plan::kProductTile) * across + col / plan::kProductTile];
+  }
+};
+
+inline TileFlags flags_of(const Job& job) {
+  const plan::Pass& pass = job.pass;
+  return {pass.flags_offset < 0 ? nullptr : reinterpret_cast<uint8_t*>(job.workspace + pass.flags_offset),
+          ceil_div(pass.size.rows, plan::kProductTile), ceil_div(pass.size.cols, plan::kProductTile)};
+}
 
 // How a combining launch continues the one before it.
 struct Carry {
@@ -47,12 +65,21 @@ void launch_distance_strips(const Job& job, const Sink& sink);
 void launch_gradient_tiles(const Job& job, const Sink& sink);
 void launch_gradient_small(const Job& job, const Sink& sink);
 void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts);
+void launch_preparation(const Job& job);
+void launch_distance_product(const Job& job, const Sink& sink);
+void launch_gradient_product(const Job& job, const Sink& sink);
 void launch_combine(const Job& job, const Sink& parts, int64_t part_count, Carry carry, const Sink& result);
+
+// The architecture that the current device's kernels were compiled for, or 0 if it has none.
+int compiled_capability();
 
 template <class... Parameters, class... Arguments>
 void start(void (*kernel)(Parameters...), const Job& job, int shared_bytes, const Arguments&... arguments) {
   const Launch& launch = job.launch;
   const dim3 grid(unsigned(launch.grid_x), unsigned(launch.grid_y), unsigned(launch.grid_z));
+  if (shared_bytes > plan::kPlainSharedBytes) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  }
   kernel<<<grid, launch.threads, shared_bytes, job.stream>>>(arguments...);
 }
 

@@ -21,6 +21,14 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(message);
 }
 
+// This module has its own copy of the CUDA runtime, and torch may have put off selecting the device.
+int select(int device) {
+  int earlier = 0;
+  check(cudaGetDevice(&earlier), "finding the device");
+  if (earlier != device) check(cudaSetDevice(device), "selecting the device");
+  return earlier;
+}
+
 plan::Device query(int device) {
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -28,8 +36,11 @@ plan::Device query(int device) {
     return value;
   };
   constexpr double kSlowClockGhz = 0.5, kSlowBytesPerNs = 50;  // for drivers that report no clocks
+  const int earlier = select(device), compiled = compiled_capability();
+  select(earlier);
   const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth) / 8.0;
   return {10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
+          compiled,
           attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
@@ -55,7 +66,8 @@ Sink result_of(const Pull& task, const plan::Pass& pass) {
   return sink;
 }
 
-void dispatch(const plan::Plan& plan, const Job& job, char* workspace) {
+void dispatch(const plan::Plan& plan, const Job& job) {
+  char* workspace = job.workspace;
   const plan::Pass& pass = job.pass;
   const Launch& launch = job.launch;
   const Problem& problem = job.task.problem;
@@ -78,6 +90,12 @@ void dispatch(const plan::Plan& plan, const Job& job, char* workspace) {
     case Kernel::gradient_narrow:
       return launch_gradient_narrow(job, whole_parts(plan.tasks[0], pass.parts),
                                     whole_parts(plan.tasks[1], pass.other_parts));
+    case Kernel::find_centres:
+    case Kernel::prepare_x:
+    case Kernel::prepare_y:
+    case Kernel::transpose_y: return launch_preparation(job);
+    case Kernel::distance_product: return launch_distance_product(job, sink);
+    case Kernel::gradient_product: return launch_gradient_product(job, sink);
     case Kernel::combine_distances:
     case Kernel::combine_sums: {
       if (pass.kernel == launch.kernel)
@@ -100,14 +118,11 @@ plan::Device device_facts(int device) {
 }
 
 void run(const plan::Plan& plan, void* workspace, int device, void* stream) {
-  // This module has its own copy of the CUDA runtime, and torch may have put off selecting the device.
-  int current = 0;
-  check(cudaGetDevice(&current), "finding the device");
-  if (current != device) check(cudaSetDevice(device), "selecting the device");
+  select(device);
   for (const plan::Pass& pass : plan.passes) {
     plan::for_each_launch(pass, plan.device, [&](const Launch& launch) {
-      dispatch(plan, {plan.tasks[pass.task], pass, launch, static_cast<cudaStream_t>(stream)},
-               static_cast<char*>(workspace));
+      dispatch(plan,
+               {plan.tasks[pass.task], pass, launch, static_cast<char*>(workspace), static_cast<cudaStream_t>(stream)});
       check(cudaGetLastError(), plan::name_of(launch.kernel));
       return true;
     });

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "plan/product.h"
 #include "plan/schedule.h"
 #include "plan/shapes.h"
 
@@ -107,6 +108,7 @@ Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& l
     tried = vectors;
     keep_faster(best, with_best_slices(tiles(pull, int(vectors), kGradientThreads, device), device, limits));
   }
+  keep_faster(best, gradient_product(pull, device, limits));
   return best;
 }
 
@@ -196,6 +198,9 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     if (!gradients[side].data) continue;
     separate[side] = best_one_sided(plan.tasks[side], device, limits);
     separate[side].pass.task = side;
+    if (problem.metric.squared && separate[side].pass.kernel != Kernel::gradient_product) {
+      plan.tasks[side].problem.distances.data = nullptr;  // only the guard needs them
+    }
     separate_ns += separate[side].expected_ns;
   }
 

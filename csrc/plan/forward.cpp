@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "plan/product.h"
 #include "plan/schedule.h"
 #include "plan/shapes.h"
 
@@ -108,13 +109,27 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   Plan plan{device, {}, {}};
   if (given.batch.count == 0 || given.rows == 0 || given.cols == 0) return plan;
   // One column lies in memory as one row does, and the kernels run along rows.
-  plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, 0, 0, {}});
+  plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
   const Problem& problem = plan.tasks[0].problem;
 
   Candidate best = with_best_slices(strips(problem, device), device, limits);
   for (int variant = 0; variant < kTileShapeCount; ++variant) {
     if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
     keep_faster(best, with_best_slices(tiles(problem, variant, device), device, limits));
+  }
+  if (const Candidate product = distance_product(plan.tasks[0], device, limits);
+      product.expected_ns < best.expected_ns) {
+    // The tiles that the product flags are redone whole, so their direct kernel must not need slices.
+    const int variant = has_tile_shape(0, problem.metric.kind, problem.real) ? 0 : 1;
+    Candidate redo = with_best_slices(tiles(problem, variant, device), device, limits, false);
+    if (std::isinf(redo.expected_ns) && variant == 0)
+      redo = with_best_slices(tiles(problem, 1, device), device, limits, false);
+    if (!std::isinf(redo.expected_ns)) {
+      redo.pass.flags_offset = product.pass.flags_offset;
+      schedule(product.pass, plan, limits);
+      schedule(redo.pass, plan, limits);
+      return plan;
+    }
   }
   if (best.pass.kernel == Kernel::distance_tiles && best.pass.slices == 1) {
     best.pass.row_phases = row_phases(problem, tile_shape(best.pass.variant));

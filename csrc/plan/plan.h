@@ -9,7 +9,8 @@
 namespace cdist::plan {
 
 struct Device {
-  int capability;  // 90 for sm_90
+  int capability;           // 90 for sm_90
+  int compiled_capability;  // of the kernels that it runs, which may be older
   int multiprocessors;
   int threads_per_multiprocessor;
   int shared_bytes_per_multiprocessor;
@@ -28,6 +29,12 @@ enum class Kernel {
   gradient_small,
   gradient_narrow,
   combine_sums,
+  find_centres,
+  prepare_x,
+  prepare_y,
+  transpose_y,
+  distance_product,
+  gradient_product,
 };
 
 const char* name_of(Kernel kernel);
@@ -75,12 +82,28 @@ struct Parts {
   int64_t carry_offset = -1;  // float64 results so far, when one box takes several launches
 };
 
-// One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward.
+// Workspace offsets of one side of a matrix product, which has room for `slots` rows in each batch of a chunk.
+struct OperandPlace {
+  int64_t facts = 0, images = -1, slots = 0;
+};
+
+struct ProductPlan {
+  int64_t features = 0;  // zero in a pass of any other kernel
+  double guard = 0;
+  int stages = 0;
+  int64_t centres = 0;
+  OperandPlace x, y;
+};
+
+// One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward
+// (steps of pairs, for the matrix product).
 struct Pass {
   Kernel kernel;
   Extent size, tile;
   int64_t depth = 0;
   int64_t depth_granule = 1;  // slices are multiples of this where time allows
+
+  int64_t longest_slice = int64_t{1} << 30;
 
   int threads = 0;
   int shared_bytes = 0;
@@ -100,6 +123,10 @@ struct Pass {
   int64_t most_blocks = 0;
   Parts parts;
   int64_t workspace_bytes = 0;
+
+  ProductPlan product;
+  // Forward: a byte for each tile of the product, which says that the direct pass after it must redo that tile.
+  int64_t flags_offset = -1;
 
   int task = 0;       // an index into Plan::tasks
   Parts other_parts;  // gradient_narrow: those of the second gradient

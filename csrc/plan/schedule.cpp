@@ -1,7 +1,10 @@
 #include "plan/schedule.h"
 
+#include <algorithm>
 #include <cmath>
+#include <optional>
 
+#include "plan/product.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
@@ -28,16 +31,11 @@ Extent tiles_in(const Pass& pass, Extent box) {
 
 int64_t blocks_in(const Pass& pass, Extent box) { return ceil_div(tiles_in(pass, box).count(), tiles_per_block(pass)); }
 
-double worst_ns(const Cost& cost, int resident, int64_t blocks, int64_t length, const Device& device) {
-  const int64_t each = ceil_div(blocks, device.multiprocessors);
-  return double(each) * cost.busy.at(length) + double(ceil_div(each, resident)) * cost.waiting.at(length);
-}
-
 // The longest slice with which `each` blocks on every multiprocessor end in time.
 int64_t longest_slice(const Pass& pass, int each, const Limits& limits) {
   const Cost& cost = pass.worst;
   const double spare = limits.launch_ms * kNsPerMs - each * cost.busy.fixed - cost.waiting.fixed;
-  return floor_within(spare / (each * cost.busy.per_depth + cost.waiting.per_depth), kMostInLaunch);
+  return floor_within(spare / (each * cost.busy.per_depth + cost.waiting.per_depth), pass.longest_slice);
 }
 
 int64_t most_blocks(const Pass& pass, const Device& device, const Limits& limits) {
@@ -77,7 +75,7 @@ Launch combining(const Pass& pass, Launch launch, const Device& device) {
   launch.grid_y = launch.grid_z = 1;
   launch.first_block = 0;
   const Cost cost = combine_cost(pass.combine_worst, launch.lanes);
-  launch.worst_ms = worst_ns(cost, kCombineResident, launch.grid_x, launch.slices, device) / kNsPerMs;
+  launch.worst_ms = worst_ms(cost, kCombineResident, launch.grid_x, launch.slices, device);
   return launch;
 }
 
@@ -125,11 +123,7 @@ void choose_sliced_chunks(Pass& pass, const Device& device, const Limits& limits
     (tiles > 1 ? tiles : slices) /= 2;
   }
   pass.chunk_slices = slices;
-  pass.workspace_bytes = round_up(pass.chunk.count() * slices * pass.element_bytes, kWorkspaceAlignment);
-  if (slices < pass.slices) {
-    pass.parts.carry_offset = pass.workspace_bytes;
-    pass.workspace_bytes += pass.chunk.count() * kCarryBytes;
-  }
+  place_parts(pass);
 }
 
 double expected_ns(const Pass& pass, double blocks, int64_t slices, int64_t length, const Device& device) {
@@ -161,8 +155,33 @@ const char* name_of(Kernel kernel) {
     case Kernel::gradient_small: return "gradient_small";
     case Kernel::gradient_narrow: return "gradient_narrow";
     case Kernel::combine_sums: return "combine_sums";
+    case Kernel::find_centres: return "find_centres";
+    case Kernel::prepare_x: return "prepare_x";
+    case Kernel::prepare_y: return "prepare_y";
+    case Kernel::transpose_y: return "transpose_y";
+    case Kernel::distance_product: return "distance_product";
+    case Kernel::gradient_product: return "gradient_product";
   }
   return "";
+}
+
+double worst_ms(const Cost& cost, int resident, int64_t blocks, int64_t length, const Device& device) {
+  const int64_t each = ceil_div(blocks, device.multiprocessors);
+  return (double(each) * cost.busy.at(length) + double(ceil_div(each, resident)) * cost.waiting.at(length)) / kNsPerMs;
+}
+
+void place_parts(Pass& pass) {
+  const int64_t entries = pass.slices > 1 ? pass.chunk.count() : 0;
+  pass.workspace_bytes = round_up(entries * pass.chunk_slices * pass.element_bytes, kWorkspaceAlignment);
+  if (pass.chunk_slices < pass.slices) {
+    pass.parts.carry_offset = pass.workspace_bytes;
+    pass.workspace_bytes += entries * kCarryBytes;
+  }
+}
+
+Extent chunks_of(const Pass& pass) {
+  return {ceil_div(pass.size.batches, pass.chunk.batches), ceil_div(pass.size.rows, pass.chunk.rows),
+          ceil_div(pass.size.cols, pass.chunk.cols)};
 }
 
 Candidate with_best_slices(Pass pass, const Device& device, const Limits& limits, bool may_split) {
@@ -200,11 +219,9 @@ void keep_faster(Candidate& best, const Candidate& other) {
 }
 
 void schedule(Pass pass, Plan& plan, const Limits& limits) {
-  pass.most_blocks = most_blocks(pass, plan.device, limits);
-  if (pass.slices == 1) {
-    choose_whole_chunks(pass);
-  } else {
-    choose_sliced_chunks(pass, plan.device, limits);
+  if (pass.chunk.batches == 0) {
+    pass.most_blocks = most_blocks(pass, plan.device, limits);
+    pass.slices == 1 ? choose_whole_chunks(pass) : choose_sliced_chunks(pass, plan.device, limits);
   }
   plan.workspace_bytes = greater(plan.workspace_bytes, pass.workspace_bytes);
   plan.passes.push_back(pass);
@@ -231,6 +248,14 @@ Pass sum_of_parts(Extent size, int64_t parts, const Device& device, Dtype real) 
 }
 
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit) {
+  std::optional<Launch> previous;
+  const auto prepare = [&](const Launch& launch) {
+    Launch needed[kMostPreparations];
+    const int count = preparations(pass, launch, previous ? &*previous : nullptr, device, needed);
+    previous = launch;
+    return std::all_of(needed, needed + count, visit);
+  };
+
   const auto issue = [&](Launch launch) {
     const Extent tiles = tiles_in(pass, launch.size);
     launch.grid_x = is_flat(pass) ? blocks_in(pass, launch.size) : tiles.cols * launch.slices;
@@ -240,7 +265,8 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     launch.items_across = int(tiles.cols);
     if (launch.end_block == 0) launch.end_block = launch.grid_x * launch.grid_y;
     const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z;
-    launch.worst_ms = worst_ns(pass.worst, pass.resident, blocks, pass.slice_length, device) / kNsPerMs;
+    launch.worst_ms = worst_ms(pass.worst, pass.resident, blocks, pass.slice_length, device);
+    if (pass.product.features && !prepare(launch)) return false;
     return visit(launch) && (pass.slices == 1 || visit(combining(pass, launch, device)));
   };
 
@@ -286,9 +312,10 @@ int64_t count_launches(const Pass& pass) {
   const auto launches_for = [&](int64_t rows) -> int64_t {
     return is_ragged(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.most_blocks) : rows > 0;
   };
-  return ceil_div(pass.size.batches, pass.chunk.batches) * ceil_div(pass.size.cols, pass.chunk.cols) *
-         (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
-         (pass.slices == 1 ? 1 : 2 * ceil_div(pass.slices, pass.chunk_slices));
+  const Extent chunks = chunks_of(pass);
+  return (pass.product.features ? count_preparations(pass) : 0) +
+         chunks.batches * chunks.cols * (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
+             (pass.slices == 1 ? 1 : 2 * ceil_div(pass.slices, pass.chunk_slices));
 }
 
 }  // namespace cdist::plan

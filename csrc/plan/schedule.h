@@ -17,12 +17,19 @@ struct Candidate {
 // Picks the number of slices that is fastest within the time limit.
 Candidate with_best_slices(Pass pass, const Device& device, const Limits& limits, bool may_split = true);
 
-// Keeps whichever is faster. A default-constructed best loses to anything.
+// Keeps whichever is faster. no_candidate() loses to anything.
 void keep_faster(Candidate& best, const Candidate& other);
 Candidate no_candidate();
 
-// Chooses the chunks, and appends the pass to the plan.
+// Chooses the chunks, unless the pass has them, and appends the pass to the plan.
 void schedule(Pass pass, Plan& plan, const Limits& limits);
+
+// Makes room at the start of the workspace for the parts of one chunk, if the pass has slices.
+void place_parts(Pass& pass);
+
+Extent chunks_of(const Pass& pass);
+
+double worst_ms(const Cost& cost, int resident, int64_t blocks, int64_t length, const Device& device);
 
 // What it takes to combine partial results, at `instructions` a part.
 BlockTime combine_time(const Device& device, double instructions);

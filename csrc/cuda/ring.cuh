@@ -1,0 +1,144 @@
+// Streams operand images from the workspace through a ring of stages in shared memory, for sm_80 and up.
+//
+// Every warp calls acquire and then release for each step in turn. From sm_90 on, the copy engine fills a stage as
+// soon as its last reader leaves, and warps drift apart, so that one's arithmetic overlaps another's products.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "plan/product_shapes.h"
+
+#if __CUDA_ARCH__ >= 800
+
+namespace cdist::cuda {
+
+struct RingSignals {
+  uint64_t filled[plan::kMostStages], emptied[plan::kMostStages];
+  unsigned departures[plan::kMostStages];
+};
+
+__device__ __forceinline__ char* aligned_for_images(char* shared) {
+  return shared + (-shared_address(shared) & (plan::kImageAlignment - 1));
+}
+
+// A step is kPieceBytes from each source, and the pieces of one source follow each other.
+template <int kSources, int kPieceBytes, int kStageBytes>
+class Ring {
+ public:
+  // The whole block must construct it.
+  __device__ __forceinline__ Ring(char* memory, RingSignals& signals, int stages, int steps,
+                                  const char* const (&sources)[kSources])
+      : memory_(memory), signals_(signals), stages_(stages), steps_(steps) {
+#pragma unroll
+    for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < stages; ++stage) {
+        initialise(signals.filled[stage], 1);
+        initialise(signals.emptied[stage], plan::kProductWarps);
+        signals.departures[stage] = 0;
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      for (int step = 0; step < lesser(stages, steps); ++step) fill(step, step);
+    }
+    __syncthreads();
+#else
+    for (int step = 0; step < stages - 1; ++step) fill(step, step);
+#endif
+  }
+
+  __device__ __forceinline__ const char* acquire(int step) {
+#if __CUDA_ARCH__ >= 900
+    wait(signals_.filled[stage_]);
+#else
+    if (stages_ > 3) {
+      asm volatile("cp.async.wait_group 2;" ::: "memory");
+    } else if (stages_ == 3) {
+      asm volatile("cp.async.wait_group 1;" ::: "memory");
+    } else {
+      wait_for_copies();
+    }
+    __syncthreads();
+    fill(step + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
+#endif
+    return memory_ + stage_ * kStageBytes;
+  }
+
+  __device__ __forceinline__ void release([[maybe_unused]] int step) {
+#if __CUDA_ARCH__ >= 900
+    __syncwarp();
+    if (threadIdx.x % plan::kWarp == 0 && step + stages_ < steps_) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signals_.emptied[stage_]))
+                   : "memory");
+      if (atomicAdd(&signals_.departures[stage_], 1) % plan::kProductWarps == plan::kProductWarps - 1) {
+        wait(signals_.emptied[stage_]);
+        fill(step + stages_, stage_);
+      }
+    }
+    __syncwarp();
+#endif
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 900
+  static __device__ __forceinline__ void initialise(uint64_t& barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void wait(uint64_t& barrier) const {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(shared_address(&barrier)),
+        "r"(lap_)
+        : "memory");
+  }
+
+  // By one thread.
+  __device__ __forceinline__ void fill(int step, int stage) const {
+    const uint32_t barrier = shared_address(&signals_.filled[stage]);
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kSources * kPieceBytes)
+                 : "memory");
+#pragma unroll
+    for (int s = 0; s < kSources; ++s) {
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                       destination(stage, s)),
+                   "l"(sources_[s] + int64_t{step} * kPieceBytes), "n"(kPieceBytes), "r"(barrier)
+                   : "memory");
+    }
+  }
+#else
+  // By the whole block. Steps past the end commit an empty group, which keeps the count that acquire relies on.
+  __device__ __forceinline__ void fill(int step, int stage) const {
+#pragma unroll
+    for (int s = 0; s < kSources && step < steps_; ++s) {
+      const char* source = sources_[s] + int64_t{step} * kPieceBytes;
+#pragma unroll
+      for (int first = 0; first < kPieceBytes; first += plan::kProductThreads * 16) {
+        const int at = first + threadIdx.x * 16;
+        if (at < kPieceBytes) {
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination(stage, s) + at), "l"(source + at)
+                       : "memory");
+        }
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+#endif
+
+  __device__ __forceinline__ uint32_t destination(int stage, int source) const {
+    return shared_address(memory_) + stage * kStageBytes + source * kPieceBytes;
+  }
+
+  char* memory_;
+  RingSignals& signals_;
+  const char* sources_[kSources];
+  int stages_, steps_, stage_ = 0, lap_ = 0;
+};
+
+}  // namespace cdist::cuda
+
+#endif
