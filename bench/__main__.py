@@ -14,7 +14,9 @@ from .accuracy import Reference
 from .kernel_times import kernel_times
 from .launch_limit import SIGNALS, report_launch_limit
 from .measure import measure
+from .overhead import report_overhead
 from .peers import OURS, PEERS
+from .penalty import PENALTY_SHAPES, report_penalty
 from .precompile import precompile
 from .report import Report
 from .workloads import SIZES, TABLES, Table, Within, Workload
@@ -53,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     mode("--kernels", action="store_true", help="instead list the GPU kernels of each row, with their times")
     mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
     mode("--launch-limit", action="store_true", help="instead measure what the default launch_ms costs a long job")
+    mode("--overhead", action="store_true", help="instead measure a tiny call, beside torch.cdist")
+    mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
     return parser
 
 
@@ -106,6 +110,10 @@ def main(argv: list[str] | None = None) -> None:
 
     if options.launch_limit:
         report_launch_limit(SIGNALS, "cuda")
+    elif options.overhead:
+        report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
+    elif options.penalty:
+        report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
     elif compares:
         _compare(jobs, options.peers, options.budget, options.json)
     else:

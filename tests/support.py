@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracle
-from torch_cdist_safe import cdist, limits
+from torch_cdist_safe import cdist, limits, pdist
 
 MIB, GIB = 2**20, 2**30
 NORMS = (0.0, 0.5, 1.0, 2.0, 3.0, math.inf)
@@ -45,6 +45,27 @@ def check(x1, x2, p=2.0, upstream=None, *, squared=False, **options):
         oracle.assert_values(result, x1, x2, p, squared=squared)
         oracle.assert_gradients(gradients, x1, x2, upstream, p, squared=squared)
     return result, upstream, gradients
+
+
+def pdist_passes(x, p, upstream=None):
+    leaf = x.detach().requires_grad_()
+    result = pdist(leaf, p)
+    upstream = torch.randn_like(result) if upstream is None else upstream
+    return result.detach(), upstream, torch.autograd.grad(result, leaf, upstream)[0]
+
+
+def check_pdist(x, p=2.0, upstream=None):
+    with described(f"x {tuple(x.shape)} by {x.stride()}"):
+        result, upstream, gradient = pdist_passes(x, p, upstream)
+        assert (result.dtype, gradient.dtype, result.is_contiguous()) == (x.dtype, x.dtype, True)
+        rows = x.shape[-2]
+        i, j = torch.triu_indices(rows, rows, 1, device=x.device)
+        expected = oracle.distances(x, x, p)[..., i, j]
+        oracle.assert_distances(result, expected, p)
+        assert not result[expected == 0].any()
+        square = x.new_zeros(*x.shape[:-1], rows)
+        square[..., i, j] = square[..., j, i] = upstream
+        oracle.assert_gradients((gradient, None), x, x, square, p)
 
 
 def sample_of(count, device):

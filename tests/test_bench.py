@@ -47,6 +47,19 @@ def test_launch_limit_report(device, capsys):
     assert capsys.readouterr().out.count("% |") == 2
 
 
+def test_overhead_report(capsys):
+    command.main(["--overhead", "--budget=0.001"])
+    output = capsys.readouterr().out
+    assert "| cpu | forward |" in output
+    assert "| cpu | forward plus backward |" in output
+
+
+def test_penalty_report(monkeypatch, capsys):
+    monkeypatch.setattr(command, "PENALTY_SHAPES", dict.fromkeys(("cpu", "cuda"), (30, 31, 5)))
+    command.main(["--penalty", "--budget=0.001"])
+    assert capsys.readouterr().out.count(" ms |") == 4
+
+
 def test_rows_have_names_of_their_own():
     names = [row.name for table in TABLES.values() for row in table.rows]
     assert len(names) == len(set(names))

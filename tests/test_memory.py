@@ -1,5 +1,6 @@
 """Beyond inputs, output and gradients, a call takes only its workspace and one copy of each input that needs one."""
 
+import functools
 import gc
 import itertools
 import math
@@ -8,8 +9,9 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from support import GIB, MIB, assert_sample, both_passes, check, points, require_gpu_memory
-from torch_cdist_safe import cdist, limits
+import formula
+from support import GIB, MIB, assert_sample, both_passes, check, pdist_passes, points, require_gpu_memory
+from torch_cdist_safe import cdist, limits, pdist
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +104,54 @@ def test_knowledge_graph_scores_take_under_300_mib(gpu):
     x1, x2 = points(gpu, 512, 14541, 200)
     peak, _ = peak_bytes(lambda: both_passes(x1, x2, 1), gpu)
     assert peak < 300 * MIB
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_pdist_holds_no_square_matrix(device, dtype):
+    x = torch.randn(1500, 3, device=device, dtype=dtype)
+    upstream = x.new_ones(()).expand(math.comb(1500, 2))
+    with limits(workspace_bytes=MIB):
+        peak, (result, _, _) = peak_bytes(lambda: pdist_passes(x, 2, upstream), device)
+    assert peak <= result.nbytes + 3 * x.nbytes + MIB
+
+
+@pytest.mark.parametrize("p", [1.5, 2.0])
+@pytest.mark.parametrize("shapes", [((300, 40), (301, 40)), ((9, 1, 20, 64), (7, 30, 64)), ((400, 8),)], ids=str)
+def test_pushes_and_pulls_keep_to_the_workspace(device, shapes, p):
+    inputs = [torch.randn(shape, device=device) for shape in shapes]
+    distances = cdist(*inputs, p) if len(inputs) == 2 else pdist(*inputs, p)
+    x, along = ([*sides, None][:2] for sides in (inputs, [x.unsqueeze(-3) for x in inputs]))
+    ops, upstream = torch.ops.torch_cdist_safe, distances.new_ones(()).expand(distances.shape)
+    push = functools.partial(ops._push, *x, distances, *along, p, True, False)
+    pull = functools.partial(ops._pull, upstream, *x, distances, p, True, False, True, len(inputs) == 2, *along)
+    with limits(workspace_bytes=MIB):
+        push()  # cuBLAS takes scratch of its own on first use
+        assert peak_bytes(push, device)[0] <= distances.nbytes + MIB
+        assert peak_bytes(pull, device)[0] <= sum(x.nbytes for x in inputs) + MIB
+
+
+def check_penalty_memory(x1, x2, p):
+    upstream, directions = x1.new_ones(()).expand(len(x1), len(x2)), (torch.randn_like(x1), torch.randn_like(x2))
+    function = functools.partial(cdist, p=p)
+    peak, found = peak_bytes(lambda: formula.second_order(function, (x1, x2), upstream, directions), x1.device.type)
+    assert peak <= 5 * found[0].nbytes + 4 * (x1.nbytes + x2.nbytes) + limits().workspace_bytes
+    rows = [0, len(x1) // 2, len(x1) - 1]
+    sample = formula.in_float64(((x1[rows], x2), upstream[rows], (directions[0][rows], directions[1])))
+    expected = formula.second_order(functools.partial(formula.cdist, p=p), *sample)
+    formula.assert_matches([x[rows] for x in found[:2]], expected[:2], torch.float32)
+
+
+@pytest.mark.parametrize("p", [2, 3])
+def test_gradient_penalty_takes_a_few_outputs(p):
+    with limits(workspace_bytes=MIB):
+        check_penalty_memory(*points("cpu", 500, 501, 16), p)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_large_gradient_penalty_takes_a_few_outputs(gpu, p):
+    require_gpu_memory(4 * GIB)
+    check_penalty_memory(*points(gpu, 8192, 8192, 512), p)
 
 
 def test_output_too_large_is_refused_and_the_process_goes_on(device):

@@ -9,7 +9,17 @@ import torch
 import formula
 import oracle
 from regimes import FAMILIES, REGIMES
-from support import FULL_TYPES, GIB, HALF_TYPES, NORMS, described, require_gpu_memory, sample_of, tiny_limits
+from support import (
+    FULL_TYPES,
+    GIB,
+    HALF_TYPES,
+    NORMS,
+    check_pdist,
+    pdist_passes,
+    require_gpu_memory,
+    sample_of,
+    tiny_limits,
+)
 from torch_cdist_safe import pdist
 
 _MOST_TERMS = {"cpu": 150_000, "cuda": 10**8}
@@ -27,27 +37,6 @@ def regime_input(name, device, dtype=torch.float32):
         else:
             rows = rows * 2 // 3
     return torch.randn((b, rows, d) if b > 1 else (rows, d), device=device, dtype=dtype)
-
-
-def pdist_passes(x, p, upstream=None):
-    leaf = x.detach().requires_grad_()
-    result = pdist(leaf, p)
-    upstream = torch.randn_like(result) if upstream is None else upstream
-    return result.detach(), upstream, torch.autograd.grad(result, leaf, upstream)[0]
-
-
-def check_pdist(x, p=2.0, upstream=None):
-    with described(f"x {tuple(x.shape)} by {x.stride()}"):
-        result, upstream, gradient = pdist_passes(x, p, upstream)
-        assert (result.dtype, gradient.dtype, result.is_contiguous()) == (x.dtype, x.dtype, True)
-        rows = x.shape[-2]
-        i, j = torch.triu_indices(rows, rows, 1, device=x.device)
-        expected = oracle.distances(x, x, p)[..., i, j]
-        oracle.assert_distances(result, expected, p)
-        assert not result[expected == 0].any()
-        square = x.new_zeros(*x.shape[:-1], rows)
-        square[..., i, j] = square[..., j, i] = upstream
-        oracle.assert_gradients((gradient, None), x, x, square, p)
 
 
 @pytest.mark.parametrize("regime", REGIMES)

@@ -1,12 +1,15 @@
 """Work goes on the current stream of the inputs' device, and never waits for the host."""
 
+import functools
+
 import pytest
 import torch
 
+import formula
 import oracle
 from regimes import FAMILIES, regime_points
 from support import both_passes, check, points, tiny_limits
-from torch_cdist_safe import cdist
+from torch_cdist_safe import cdist, pdist
 
 
 def assert_right(x1, x2, p, result, upstream, gradients):
@@ -44,6 +47,22 @@ def test_graph_replays_on_new_data(gpu, regime, dtype, p):
             x.normal_().mul_(scale)
         graph.replay()
         assert_right(x1, x2, p, *found)
+
+
+@pytest.mark.parametrize("p", [2, 3])
+@pytest.mark.parametrize(("ours", "reference", "sides"), [(cdist, formula.cdist, 2), (pdist, formula.pdist, 1)])
+def test_graph_captures_second_derivatives(gpu, ours, reference, sides, p):
+    ours, reference = functools.partial(ours, p=p), functools.partial(reference, p=p)
+    inputs, directions = (points(gpu, 131, 150, 9)[:sides] for _ in range(2))
+    arguments = inputs, torch.randn_like(ours(*inputs)), directions
+    graph = torch.cuda.CUDAGraph()
+    with tiny_limits():
+        formula.second_order(ours, *arguments)
+        with torch.cuda.graph(graph):
+            found = formula.second_order(ours, *arguments)
+    inputs[0].normal_()
+    graph.replay()
+    formula.assert_matches(found, formula.second_order(reference, *formula.in_float64(arguments)), torch.float32)
 
 
 def test_inputs_on_another_gpu(gpu):

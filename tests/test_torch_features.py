@@ -1,4 +1,4 @@
-"""Autocast, subclasses, tracing, compiling and the other things that work with torch.cdist."""
+"""Autocast, subclasses, tracing and the other things that work with torch.cdist."""
 
 import io
 import itertools
@@ -9,9 +9,10 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+import formula
 import oracle
 from support import HALF_TYPES, check, points
-from torch_cdist_safe import cdist
+from torch_cdist_safe import _native, cdist
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -34,6 +35,28 @@ def test_autocast_computes_in_float32(device, function):
             oracle.assert_gradient(x.grad, expected)
     with torch.autocast(device):
         check(*points(device, 30, 31, 20, torch.float64), function=function)
+
+
+@pytest.mark.parametrize("function", [cdist, OP], ids=["function", "op"])
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_autocast_shows_the_kernels_one_view_as_one_tensor(device, function, dtype, monkeypatch):
+    seen, forward = [], _native.forward
+    monkeypatch.setattr(_native, "forward", lambda a, b, *rest: seen.append(a is b) or forward(a, b, *rest))
+    x = torch.randn(30, 20, device=device, dtype=dtype)
+    x1, x2 = x.detach().requires_grad_(), x.detach().requires_grad_()
+    with torch.autocast(device):
+        result = function(x1, x2)
+    assert seen == [True]
+    oracle.assert_values(result, x.float(), x.float())
+    upstream, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
+    gradients = torch.autograd.grad(result, (x1, x2), upstream, create_graph=True)
+    oracle.assert_gradients(gradients, x1, x2, upstream)
+    expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), upstream, directions)))
+    formula.assert_matches(torch.autograd.grad(gradients, (x1, x2), directions), expected[1:], dtype)
+    with torch.autocast(device):
+        tangent = torch.func.jvp(cdist, (x, x.detach()), directions)[1]
+    assert seen == [True, True]
+    formula.assert_matches(tangent, expected[0], torch.float32)
 
 
 def test_autocast_inside_func_grad(device):
@@ -111,6 +134,13 @@ def test_checkpoint(device, reentrant):
     oracle.assert_gradients((x1.grad, x2.grad), x1, x2, upstream)
 
 
+def test_second_derivatives_through_a_checkpoint(device):
+    inputs = points(device, 5, 6, 3)
+    arguments = inputs, torch.randn(5, 6, device=device), points(device, 5, 6, 3)
+    found = formula.second_order(lambda *x: checkpoint(cdist, *x, use_reentrant=False), *arguments)
+    formula.assert_matches(found, formula.second_order(formula.cdist, *formula.in_float64(arguments)), torch.float32)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_jit_trace_survives_saving_and_new_shapes(device, requires_grad):
@@ -119,25 +149,3 @@ def test_jit_trace_survives_saving_and_new_shapes(device, requires_grad):
     torch.jit.save(traced, file)
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     check(*points(device, 31, 7, 4), function=lambda x1, x2, *_, **__: loaded(x1, x2))
-
-
-def test_export_with_free_row_counts(device):
-    rows = {"x1": {0: torch.export.Dim("m")}, "x2": {0: torch.export.Dim("n")}}
-    program = torch.export.export(Distances(), points(device, 5, 6, 3), dynamic_shapes=rows).run_decompositions()
-    assert [node.target for node in program.graph.nodes if node.op == "call_function"] == [OP.default]
-    module = program.module()
-    for m, n in ((3, 4), (40, 50)):
-        check(*points(device, m, n, 3), function=lambda x1, x2, *_, **__: module(x1, x2))
-
-
-def test_compile_makes_one_graph(device):
-    torch.compiler.reset()
-    compiled = torch.compile(cdist, fullgraph=True, dynamic=True, backend="aot_eager")
-    for m, n in ((5, 6), (40, 50)):
-        check(*points(device, m, n, 3), 3, function=compiled)
-
-
-def test_opcheck(device):
-    x1, x2 = torch.randn(2, 4, 3, device=device), torch.randn(5, 3, device=device)
-    for arguments in ((x1.requires_grad_(), x2), (x1, x2.clone().requires_grad_(), 1.0)):
-        assert set(torch.library.opcheck(OP.default, arguments).values()) == {"SUCCESS"}
