@@ -9,6 +9,7 @@ from torch_cdist_safe import cdist
 
 @pytest.fixture(scope="module")
 def op_infos():
+    pytest.importorskip("expecttest")
     # Importing these would otherwise forbid setting torch.backends flags for the rest of the process.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db

@@ -22,7 +22,7 @@ from support import (
 )
 from torch_cdist_safe import pdist
 
-_MOST_TERMS = {"cpu": 150_000, "cuda": 10**8}
+_MOST_TERMS = {"cpu": 150_000, "cuda": 120_000_000}
 
 
 def regime_input(name, device, dtype=torch.float32):
@@ -121,6 +121,8 @@ def test_empty(device, shape, dtype):
         (([[1.0]],), TypeError, "input must be a Tensor.*list"),
         ((torch.ones(3),), RuntimeError, r"at least 2 dimensions.*\(3,\)"),
         ((torch.ones(3, 2, dtype=torch.int32),), RuntimeError, "int32"),
+        ((torch.ones(1, 2).expand(2**40, 2),), RuntimeError, f"{2**40} rows are too many"),
+        ((torch.ones(1, 2).expand(2**24, 2),), torch.OutOfMemoryError, "out of memory"),
         ((torch.ones(3, 2), -1), RuntimeError, "-1"),
         ((torch.ones(3, 2), "two"), TypeError, "two"),
     ],

@@ -30,7 +30,8 @@ def cdist(
         _checks.check_tensor("x1", x1)
         _checks.check_tensor("x2", x2)
     allow_mm = _checks.allows_mm(compute_mode)
-    p = _checks.exponent(p)
+    if type(p) is not float:
+        p = _checks.exponent(p)
     _checks.check_metric(p, squared)
     device_type = "cuda" if x1.is_cuda else "cpu" if x1.is_cpu else x1.device.type
     if device_type not in _checks.DEVICES_WITH_KERNELS or _registration.is_exporting_onnx():

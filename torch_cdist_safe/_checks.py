@@ -65,7 +65,9 @@ def broadcast_batch(x1: Tensor, x2: Tensor) -> Sequence[int]:
 def distance_shape(x1: Tensor, x2: Tensor) -> tuple[int, ...]:
     """The shape of cdist(x1, x2), once the two are known to go together."""
     shape1, shape2 = x1.shape, x2.shape
-    check_ranks(shape1, shape2)
+    are_matrices = len(shape1) == len(shape2) == 2
+    if not are_matrices:
+        check_ranks(shape1, shape2)
     if shape1[-1] != shape2[-1]:
         raise RuntimeError(f"x1 and x2 must have the same number of columns, but have {shape1[-1]} and {shape2[-1]}")
     dtype = x1.dtype
@@ -75,7 +77,7 @@ def distance_shape(x1: Tensor, x2: Tensor) -> tuple[int, ...]:
         raise RuntimeError(f"the inputs must be float16, bfloat16, float32 or float64, but are {dtype}")
     if x1.device != x2.device:
         raise RuntimeError(f"x1 and x2 must be on the same device, but are on {x1.device} and {x2.device}")
-    if len(shape1) == len(shape2) == 2:
+    if are_matrices:
         return shape1[0], shape2[0]
     return *broadcast_batch(x1, x2), shape1[-2], shape2[-2]
 

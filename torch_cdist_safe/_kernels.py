@@ -1,5 +1,6 @@
 """What the ops do on real tensors."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,13 +12,20 @@ from ._native import HALF_TYPES, Options, allocate, convert_both, kernel_layout
 from ._terms import Terms
 
 _LEAST_GUARDED_WORK = 2**32
+_MOST_CONDENSED_ROWS = 2**31 - 1
+
+
+@functools.lru_cache(maxsize=64)  # a look-up takes a fraction of the time
+def _options(p: float, allow_mm: bool, squared: bool, condensed: bool) -> Options:
+    _checks.check_metric(p, squared)
+    return Options(p, allow_mm, squared, condensed)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: bool, dtype: torch.dtype | None = None) -> Tensor:
-    _checks.check_metric(p, squared)
+    options = _options(p, allow_mm, squared, False)
     out = allocate(x1, _checks.distance_shape(x1, x2), dtype)
     x1, x2 = convert_both(kernel_layout, x1, x2)
-    _native.forward(x1, x2, out, Options(p, allow_mm, squared), _limits.in_force())
+    _native.forward(x1, x2, out, options, _limits.in_force())
     return out
 
 
@@ -26,10 +34,13 @@ def cdist_widened(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: boo
 
 
 def pdist(x: Tensor, p: float) -> Tensor:
-    _checks.check_metric(p, squared=False)
-    out = allocate(x, _checks.condensed_shape(x))
+    options = _options(p, True, False, True)
+    shape = _checks.condensed_shape(x)
+    if x.shape[-2] > _MOST_CONDENSED_ROWS:
+        raise RuntimeError(f"the pairs of {x.shape[-2]} rows are too many to index")
+    out = allocate(x, shape)
     x = kernel_layout(x)
-    _native.forward(x, x, out, Options(p, True, False, condensed=True), _limits.in_force())
+    _native.forward(x, x, out, options, _limits.in_force())
     return out
 
 
@@ -83,7 +94,7 @@ def cdist_backward(
     grad2 = allocate(x2, x2.shape if need2 else (0,))
     wanted = grad1 if need1 else None, grad2 if need2 else None
     x1, x2 = convert_both(kernel_layout, x1, x2)
-    options, limits = Options(p, allow_mm, squared, condensed), _limits.in_force()
+    options, limits = _options(p, allow_mm, squared, condensed), _limits.in_force()
     guarded = squared and _product_is_worth_distances(upstream, x1, x2, options, limits)
     if distances is not None or not (guarded or reads_distances(p, squared)):
         _native.backward(x1, x2, upstream, distances, wanted, options, limits)

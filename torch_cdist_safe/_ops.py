@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from . import _checks, _kernels, _registration, _rules, _vmap
@@ -93,10 +92,4 @@ def autocast_cdist(x1: Tensor, x2: Tensor, p: float = 2.0, allow_mm: bool = True
     return cdist(widened(x1), widened(x2), p, allow_mm, squared)
 
 
-def _cdist_under_autocast(x1: Tensor, x2: Tensor, *options: Any) -> Tensor:
-    with torch.autocast(x1.device.type, enabled=False):
-        return autocast_cdist(x1, x2, *options)
-
-
-for _key in ("AutocastCPU", "AutocastCUDA"):
-    _registration.library.impl("cdist", _cdist_under_autocast, _key)
+_registration.under_autocast("cdist", autocast_cdist)

@@ -17,6 +17,7 @@ OPS = getattr(torch.ops, NAMESPACE)
 
 Saved = tuple[Any, ...]  # tensors, and None
 
+_AUTOCAST_KEYS = torch._C.DispatchKeySet(torch.DispatchKey.AutocastCPU).add(torch.DispatchKey.AutocastCUDA)
 _verdicts: dict[int, bool] = {}
 
 
@@ -39,6 +40,18 @@ def may_be_one_view(x1: Tensor, x2: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return True
     return type(x1) is not Tensor or type(x2) is not Tensor or x1.device != x2.device or x1.is_set_to(x2)
+
+
+def under_autocast(name: str, rule: Callable[..., Any]) -> None:
+    """Makes autocast call `rule` in place of this op. Inside the rule, autocast is off."""
+
+    def without_autocast(*args: Any) -> Any:
+        # torch.autocast(enabled=False) does the same, but takes as long as a small call.
+        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+            return rule(*args)
+
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        library.impl(name, without_autocast, key)
 
 
 def define(
