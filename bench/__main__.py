@@ -19,6 +19,7 @@ from .peers import OURS, PEERS
 from .penalty import PENALTY_SHAPES, report_penalty
 from .precompile import precompile
 from .report import Report
+from .widths import report_widths
 from .workloads import SIZES, TABLES, Table, Within, Workload
 
 _BUDGET_SECONDS = {"cuda": 0.05, "cpu": 0.5}
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     mode("--kernels", action="store_true", help="instead list the GPU kernels of each row, with their times")
     mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
     mode("--launch-limit", action="store_true", help="instead measure what the default launch_ms costs a long job")
+    mode("--widths", action="store_true", help="instead compare the automatic choice with the direct kernels, by D")
     mode("--overhead", action="store_true", help="instead measure a tiny call, beside torch.cdist")
     mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
     return parser
@@ -103,7 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     compares = not (options.kernels or options.once)
     jobs = _jobs(options.tables or default_tables, options.rows or [], options.sizes or ["exact"], compares)
     devices = {job.table.device for job in jobs}
-    if best_device == "cpu" and ("cuda" in devices or options.launch_limit):
+    if best_device == "cpu" and ("cuda" in devices or options.launch_limit or options.widths):
         parser.error("this needs a GPU and a build with CUDA")
     if options.kernels and "cpu" in devices:
         parser.error("--kernels is for the rows that run on a GPU")
@@ -114,6 +116,8 @@ def main(argv: list[str] | None = None) -> None:
         report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
     elif options.penalty:
         report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
+    elif options.widths:
+        report_widths("cuda", options.budget or _BUDGET_SECONDS["cuda"])
     elif compares:
         _compare(jobs, options.peers, options.budget, options.json)
     else:

@@ -36,7 +36,8 @@ py::dict as_dict(const plan::Plan& whole, size_t most_launches) {
       return launches.size() < most_launches;
     });
     passes.append(py::dict("kernel"_a = plan::name_of(pass.kernel), "size"_a = as_tuple(pass.size),
-                           "redoes"_a = pass.flags_offset >= 0 && !pass.product.features, "tile"_a = as_tuple(pass.tile), "row_phases"_a = pass.row_phases, "depth"_a = pass.depth,
+                           "redoes"_a = pass.flags_offset >= 0 && !pass.product.features,
+                           "tile"_a = as_tuple(pass.tile), "row_phases"_a = pass.row_phases, "depth"_a = pass.depth,
                            "slices"_a = pass.slices, "slice_length"_a = pass.slice_length,
                            "shared_bytes"_a = pass.shared_bytes, "workspace_bytes"_a = pass.workspace_bytes,
                            "launch_count"_a = plan::count_launches(pass), "launches"_a = launches));

@@ -128,6 +128,19 @@ struct Pull {
   Gradient gradient;
 };
 
+// The k nearest rows of y for each row of x, nearest first. Ties go to the lowest index, and NaN follows all numbers.
+// A slot with no neighbour holds inf and -1. The problem has no pair matrices.
+struct Search {
+  Problem problem;
+  int64_t k;  // from 1 to kMostNeighbours
+  bool exclude_self;
+  const int64_t *x_lengths, *y_lengths;  // one for each batch, not yet clamped; null if all rows are real
+  void* distances;                       // contiguous [batch][row][k], in the computing type
+  int64_t* indices;                      // likewise
+};
+
+inline constexpr int64_t kMostNeighbours = 128;
+
 struct Limits {
   double launch_ms;
   int64_t workspace_bytes;

@@ -119,10 +119,17 @@ CDIST_INLINE float root(float a) {
   return a;
 }
 
-// Gives 0 or inf where b or 1 / b is subnormal.
+// Gives 0, inf or NaN where b or 1 / b is subnormal.
 CDIST_INLINE float quick_quotient(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
+}
+
+CDIST_INLINE double quick_quotient(double a, double b) {
+  double guess;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(b));
+  const double error = fma(-b, guess, 1.0);  // about 2^-20, so its cube is below rounding
+  return a * fma(guess, fma(error, error, error), guess);
 }
 
 // An integer below 2^22 in size, without the conversion instruction, which shares its unit with log_two.
@@ -145,13 +152,13 @@ CDIST_INLINE float reciprocal_root(float a) { return 1 / sqrtf(a); }
 CDIST_INLINE double reciprocal_root(double a) { return 1 / sqrt(a); }
 CDIST_INLINE float root(float a) { return sqrtf(a); }
 CDIST_INLINE float quick_quotient(float a, float b) { return a / b; }
+CDIST_INLINE double quick_quotient(double a, double b) { return a / b; }
 CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
 
 #endif
 
 CDIST_INLINE double log_two_of_normal(double a) { return log_two(a); }
 CDIST_INLINE double root(double a) { return sqrt(a); }
-CDIST_INLINE double quick_quotient(double a, double b) { return a / b; }
 CDIST_INLINE double small_to_real(int a, double) { return a; }
 
 // log2(a) in two parts, so that the logarithm of a ratio is accurate however large or small its two sides are.

@@ -244,7 +244,7 @@ def test_real_data(gpu, name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_close_pairs_break_the_product_without_its_guard(gpu, dtype):
     ratios = torch.logspace(-14, -1, 80)
-    x1, x2 = pairs_at(ratios, 160, gpu, dtype)
+    x1, x2 = (x[: len(ratios)] for x in pairs_at(ratios, 160, gpu, dtype))
     upstream = torch.eye(len(x1), device=gpu, dtype=dtype)
     with unguarded(), pytest.raises(AssertionError, match="distances"):
         oracle.assert_values(cdist(x1, x2), x1, x2)

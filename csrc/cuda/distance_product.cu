@@ -22,36 +22,57 @@ using plan::kResultPitch;
 using plan::kWarpRows;
 using Stages = Ring<2, plan::kImageBytes, plan::kDistanceStageBytes>;
 
-template <Format kFormat, class T>
-__device__ __forceinline__ void dot_products(Stages& ring, int steps, T (&dots)[kWarpSums]) {
-  [[maybe_unused]] float run[kWarpSums] = {};
+template <Format kFormat>
+__device__ __forceinline__ void dot_products(Stages& ring, int steps, double (&dots)[kWarpSums]) {
+  const int line = threadIdx.x / kWarp * kWarpRows + sum_row(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const uint32_t x = shared_address(ring.acquire(step)), y = x + plan::kImageBytes;
-    if constexpr (kFormat == Format::wide) {
-      const int line = threadIdx.x / kWarp * kWarpRows + sum_row(0);
+    ring.refill(step);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        multiply(dots, load_wide(x, line, half), load_wide(x, line + 8, half), y, half);
-    } else {
-      uint32_t rows[2][2][4];
+    for (int half = 0; half < 2; ++half)
+      multiply(dots, load_wide(x, line, half), load_wide(x, line + 8, half), y, half);
+    ring.release();
+  }
+}
+
+template <Format kFormat>
+__device__ __forceinline__ void dot_products(Stages& ring, int steps, float (&dots)[kWarpSums]) {
+  // Truncation in the tensor cores would pile up over a long row, so the split format takes each step's sum out of
+  // them.
+  constexpr int kStepsInRun = 4;
+  [[maybe_unused]] float totals[kWarpSums] = {};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const uint32_t x = shared_address(ring.acquire(step)), y = x + plan::kImageBytes;
+    uint32_t rows[2][2][4];
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) load_rows(rows[quarter / 2][quarter % 2], x, quarter);
-      if constexpr (kFormat == Format::split) {
-        multiply_split<true>(run, rows[0], rows[1], y);
-      } else {
-        begin_products(dots);
-#pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter) multiply(dots, rows[quarter / 2][quarter % 2], y, quarter);
-        finish_products(dots);
-      }
-    }
-    ring.release(step);
-    // Truncation in the tensor cores would pile up, so each step's sum is moved out, with rounding.
+    for (int quarter = 0; quarter < 4; ++quarter) load_rows(rows[quarter / 2][quarter % 2], x, quarter);
     if constexpr (kFormat == Format::split) {
+      float sums[kWarpSums];
+      submit_split_products(sums, rows[0], rows[1], y);
+      ring.refill(step);
+      if (step > 0 && step % kStepsInRun == 0) {
 #pragma unroll
-      for (int e = 0; e < kWarpSums; ++e) fold_finite(dots[e], run[e]);
+        for (int e = 0; e < kWarpSums; ++e) fold_finite(totals[e], dots[e]);
+      }
+      finish_products(sums);
+      ring.release();
+#pragma unroll
+      for (int e = 0; e < kWarpSums; ++e) dots[e] += sums[e];
+    } else {
+      begin_products(dots);
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) multiply(dots, rows[quarter / 2][quarter % 2], y, quarter);
+      submit_products();
+      ring.refill(step);
+      finish_products(dots);
+      ring.release();
     }
+  }
+  if constexpr (kFormat == Format::split) {
+#pragma unroll
+    for (int e = 0; e < kWarpSums; ++e) dots[e] += totals[e];
   }
 }
 

@@ -81,12 +81,6 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
 #pragma unroll
       for (T& distance : distances) distance = 1;
     }
-    // The items of a step between them touch every sector of the next one.
-    if (kQuick && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
-      const int64_t next_row = i + (along_cols ? lesser(col % kRows, window.rows - row - 1) : 0);
-      prefetch(problem.upstream, window.at.upstream, next_row, j + kStep<T>);
-      if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
-    }
 
     T parts[kParts][kRows];
 #pragma unroll

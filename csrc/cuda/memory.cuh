@@ -75,12 +75,6 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
-__device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base, int64_t row, int64_t col) {
-  const int64_t offset = base + row * matrix.row_stride + col * matrix.col_stride;
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(matrix.data) + offset * size_of(matrix.dtype)));
-}
-
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // One element from global to shared memory. Single elements need no alignment, and transpose for free.

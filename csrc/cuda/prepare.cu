@@ -133,12 +133,12 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
 
 // Backward's images of y: a block takes one step of one tile of features, and a thread one feature.
 //
-// Lane t of a group of four weighs rows t, t + 4, ... of the step, which makes its loads adjacent to its neighbours'.
+// Lane t of a group of four weighs four adjacent rows of every sixteen, so that it can load them as a vector.
 // The rows are stored in the order in which the tensor cores then take those weights.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::tile_features(kFormat))
     transpose_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand) {
-  constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4;
+  constexpr int kStep = plan::step_rows(kFormat);
   using Number = decltype(Stored<kFormat>::high);
   constexpr int kChunk = 16 / sizeof(Number), kChunks = kStep / kChunk;
   const Problem& problem = pull.problem;
@@ -164,8 +164,7 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
 #pragma unroll
   for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
     const Stored<kFormat> number = stored<kFormat>(j < rows ? *source : centre, centre, inverse_units[j]);
-    const int t = j % 4, nth = j / 4,
-              position = kFormat == Format::wide ? kOwn * t + nth : nth / 2 * 8 + 2 * t + nth % 2;
+    const int position = kFormat == Format::wide ? j : j / 16 * 16 + j % 4 / 2 * 8 + j % 16 / 4 * 2 + j % 2;
     high[position] = number.high;
     if constexpr (kFormat == Format::split) low[position] = number.low;
   }

@@ -1,7 +1,8 @@
 // Streams operand images from the workspace through a ring of stages in shared memory, for sm_80 and up.
 //
-// Every warp calls acquire and then release for each step in turn. From sm_90 on, the copy engine fills a stage as
-// soon as its last reader leaves, and warps drift apart, so that one's arithmetic overlaps another's products.
+// Every warp calls acquire, refill and release for each step in turn; refill is best placed where the warp would wait
+// anyway. From sm_90 on, the copy engine fills the stages and no barrier holds the warps together, so that one's
+// arithmetic overlaps another's products.
 #pragma once
 
 #include "cuda/memory.cuh"
@@ -32,12 +33,14 @@ class Ring {
     for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
+#pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
         initialise(signals.filled[stage], 1);
         initialise(signals.emptied[stage], plan::kProductWarps);
         signals.departures[stage] = 0;
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#pragma unroll 1
       for (int step = 0; step < lesser(stages, steps); ++step) fill(step, step);
     }
     __syncthreads();
@@ -48,7 +51,7 @@ class Ring {
 
   __device__ __forceinline__ const char* acquire(int step) {
 #if __CUDA_ARCH__ >= 900
-    wait(signals_.filled[stage_]);
+    wait(signals_.filled[stage_], lap_);
 #else
     if (stages_ > 3) {
       asm volatile("cp.async.wait_group 2;" ::: "memory");
@@ -63,23 +66,35 @@ class Ring {
     return memory_ + stage_ * kStageBytes;
   }
 
-  __device__ __forceinline__ void release([[maybe_unused]] int step) {
+  __device__ __forceinline__ void release() {
 #if __CUDA_ARCH__ >= 900
     __syncwarp();
-    if (threadIdx.x % plan::kWarp == 0 && step + stages_ < steps_) {
+    if (threadIdx.x % plan::kWarp == 0) {
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signals_.emptied[stage_]))
                    : "memory");
-      if (atomicAdd(&signals_.departures[stage_], 1) % plan::kProductWarps == plan::kProductWarps - 1) {
-        wait(signals_.emptied[stage_]);
-        fill(step + stages_, stage_);
-      }
+      // Not atomicAdd, which the compiler would spread over the warp and wait for.
+      asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+                   : "=r"(departure_)
+                   : "r"(shared_address(&signals_.departures[stage_])), "n"(plan::kProductWarps - 1)
+                   : "memory");
     }
-    __syncwarp();
 #endif
     if (++stage_ == stages_) {
       stage_ = 0;
       lap_ ^= 1;
     }
+  }
+
+  // The warp that left the previous step last starts the copy into its stage.
+  __device__ __forceinline__ void refill([[maybe_unused]] int step) {
+#if __CUDA_ARCH__ >= 900
+    if (departure_ == plan::kProductWarps - 1 && step - 1 + stages_ < steps_) {
+      const int stage = (stage_ == 0 ? stages_ : stage_) - 1;
+      wait(signals_.emptied[stage], lap_ ^ (stage_ == 0));
+      fill(step - 1 + stages_, stage);
+    }
+    __syncwarp();
+#endif
   }
 
  private:
@@ -88,12 +103,12 @@ class Ring {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
   }
 
-  __device__ __forceinline__ void wait(uint64_t& barrier) const {
+  static __device__ __forceinline__ void wait(uint64_t& barrier, int lap) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra again;\n}" ::"r"(shared_address(&barrier)),
-        "r"(lap_)
+        "r"(lap)
         : "memory");
   }
 
@@ -137,6 +152,7 @@ class Ring {
   RingSignals& signals_;
   const char* sources_[kSources];
   int stages_, steps_, stage_ = 0, lap_ = 0;
+  unsigned departure_ = 0;
 };
 
 }  // namespace cdist::cuda

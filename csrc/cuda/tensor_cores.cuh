@@ -2,7 +2,8 @@
 //
 // A warp multiplies 16 rows, held in registers, by the 128 lines of an image in shared memory. With g = lane / 4 and
 // t = lane % 4, sums[4 * n + 2 * h + e] is row g + 8 * h by line 8 * n + 2 * t + e. On Hopper four warps do this
-// together and asynchronously, so products stand between begin_products and finish_products.
+// together and asynchronously, so products stand between begin_products and submit_products, and their sums are not
+// touched before finish_products.
 #pragma once
 
 #include <cstdint>
@@ -36,13 +37,13 @@ __device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t image, i
   load_matrices(rows, image + chunk_offset(threadIdx.x / 32 * 16 + lane % 16, 2 * quarter + lane / 16));
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-// Keeps the compiler from moving arithmetic on the sums into the time when the tensor cores own them.
+// Stops the compiler moving arithmetic on the sums past this point, as into the time when the tensor cores own them.
 __device__ __forceinline__ void pin(float (&sums)[kWarpSums]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class... Sums>
 __device__ __forceinline__ void begin_products(Sums&... sums) {
@@ -50,9 +51,10 @@ __device__ __forceinline__ void begin_products(Sums&... sums) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+__device__ __forceinline__ void submit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 template <class... Sums>
 __device__ __forceinline__ void finish_products(Sums&... sums) {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   (pin(sums), ...);
 }
@@ -86,6 +88,8 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 template <class... Sums>
 __device__ __forceinline__ void begin_products(Sums&...) {}
 
+__device__ __forceinline__ void submit_products() {}
+
 template <class... Sums>
 __device__ __forceinline__ void finish_products(Sums&...) {}
 
@@ -112,18 +116,17 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 
 #endif
 
-// The low halves go first: the tensor cores truncate, and lose least while the sum is small.
-template <bool kAdd>
-__device__ __forceinline__ void multiply_split(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
-                                               const uint32_t (&low)[2][4], uint32_t image) {
+// Overwrites the sums. The low halves go first: the tensor cores truncate, and lose least while the sum is small.
+__device__ __forceinline__ void submit_split_products(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
+                                                      const uint32_t (&low)[2][4], uint32_t image) {
   begin_products(sums);
-  multiply<kAdd>(sums, low[0], image, 0);
+  multiply<false>(sums, low[0], image, 0);
   multiply(sums, low[1], image, 1);
   multiply(sums, high[0], image, 2);
   multiply(sums, high[1], image, 3);
   multiply(sums, high[0], image, 0);
   multiply(sums, high[1], image, 1);
-  finish_products(sums);
+  submit_products();
 }
 
 // In float64 a lane holds numbers 4 * t to 4 * t + 3 of a line, as two chunks.

@@ -45,7 +45,7 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   const double rows = double(lesser<int64_t>(shape.rows(), problem.rows)),
                cols = double(lesser<int64_t>(shape.cols(), problem.cols));
   // Reading shared memory and filling it, per pair and feature; setting a thread up, per pair.
-  const double staging = 0.6 * (shape.thread_rows + shape.thread_cols) / own + 12 * (rows + cols) / entries;
+  const double staging = 0.9 * (shape.thread_rows + shape.thread_cols) / own + 12 * (rows + cols) / entries;
   const double warp_rows = kWarp / shape.col_threads * shape.thread_rows;
   const double working =
       shape.is_short() ? lesser(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;

@@ -13,7 +13,6 @@ constexpr int64_t kLeastFeatures = 17, kMostFeatures = 32768;
 // Formats whose sums stay in the tensor cores keep their bound only so far.
 constexpr int64_t kMostSingleFeatures = 2048, kMostWideFeatures = 4096;
 constexpr int64_t kLongestSingleWalk = 32768, kLongestWideWalk = 2048;
-constexpr int kStaticSharedBytes = 2560, kReservedSharedBytes = 1024;
 constexpr double kDoubtLatencyNs = 500;
 
 bool is_forward(const Pass& pass) { return pass.kernel == Kernel::distance_product; }
@@ -34,10 +33,10 @@ double guard_for(Format format, const Problem& problem, const Device& device) {
 }
 
 // As many stages as fit beside `other_bytes`, when `resident` blocks share a multiprocessor.
-int stages_within(const Device& device, int resident, int stage_bytes, int other_bytes, Format format) {
-  const int room = device.shared_bytes_per_multiprocessor / resident - kReservedSharedBytes - kImageAlignment -
-                   kStaticSharedBytes * real_bytes(format) / 8 - other_bytes;
-  return lesser(room / stage_bytes, +kMostStages);
+int stages_within(const Device& device, int resident, int stage_bytes, int other_bytes) {
+  constexpr int kReservedBytes = 1024, kSignalBytes = 128;
+  const int room = device.shared_bytes_per_multiprocessor / resident - kReservedBytes - kSignalBytes - kImageAlignment;
+  return lesser((room - other_bytes) / stage_bytes, +kMostStages);
 }
 
 // The products of one stage of a block. Only the data-centre cards multiply float16 into float32 at full rate.
@@ -178,8 +177,9 @@ Candidate distance_product(const Pull& task, const Device& device, const Limits&
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, kProductTile, kProductTile};
   pass.depth = problem.features;
-  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, 0, format) >= 3 ? 2 : 1;
-  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, 0, format);
+  const int facts_bytes = kProductTile * row_facts_bytes(format);
+  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, facts_bytes) >= 3 ? 2 : 1;
+  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, facts_bytes);
   pass.shared_bytes = pass.product.stages * kDistanceStageBytes + kImageAlignment;
   const double flag_bytes = double(problem.batch.count) * double(ceil_div(problem.rows, kProductTile)) *
                             double(ceil_div(problem.cols, kProductTile));
@@ -207,13 +207,15 @@ Candidate distance_product(const Pull& task, const Device& device, const Limits&
 
 Candidate gradient_product(const Pull& pull, const Device& device, const Limits& limits) {
   const Problem& problem = pull.problem;
-  constexpr int64_t kLongestStride = (int64_t{1} << 31) / 32;
-  const bool readable =
-      problem.distances.data && !problem.upstream.condensed_rows && pull.summed * problem.cols > 0 &&
-      greater(std::abs(problem.upstream.col_stride), std::abs(problem.distances.col_stride)) < kLongestStride;
+  constexpr int kLastPadding = kGradientStageBytes - kStepBytes;  // the last stage does without
+  const auto is_near = [](const PairMatrix& matrix) {
+    return greater(std::abs(matrix.row_stride), std::abs(matrix.col_stride)) < (int64_t{1} << 31) / 32;
+  };
+  const bool readable = problem.distances.data && !problem.upstream.condensed_rows && pull.summed * problem.cols > 0 &&
+                        is_near(problem.upstream) && is_near(problem.distances);
   if (!may_serve(problem, device) || !readable) return {{}, INFINITY};
   const auto stages_for = [&](Format format) {
-    return stages_within(device, 1, kGradientStageBytes, direct_sums_bytes(format), format);
+    return stages_within(device, 1, kGradientStageBytes, direct_sums_bytes(format) - kLastPadding);
   };
   const bool coarse = problem.upstream.dtype == Dtype::bfloat16 && problem.features > tile_features(Format::split) &&
                       stages_for(Format::single) >= 2;
@@ -226,7 +228,8 @@ Candidate gradient_product(const Pull& pull, const Device& device, const Limits&
   pass.tile = {1, kProductTile, tile_features(format)};
   pass.depth = pull.summed * ceil_div(problem.cols, step);
   pass.product.stages = lesser(stages_for(format), 3);  // the rest is better spent on the L1 cache
-  pass.shared_bytes = pass.product.stages * kGradientStageBytes + direct_sums_bytes(format) + kImageAlignment;
+  pass.shared_bytes =
+      pass.product.stages * kGradientStageBytes + direct_sums_bytes(format) - kLastPadding + kImageAlignment;
   pass.combine_worst = combine_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
   pass.longest_slice = greater<int64_t>(limits.workspace_bytes / 3 / (feature_tiles * (kStepBytes + 256)), 1);
@@ -243,11 +246,12 @@ Candidate gradient_product(const Pull& pull, const Device& device, const Limits&
       greater(stage_ns(format, device) + weighing, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
   pass.typical = {typical, {6 * kMemoryLatencyNs, 0}};
   // At worst every pair is in doubt.
-  const double direct = pairs * double(pass.tile.cols) * 8 * rates.instruction_ns,
-               rounds = format == Format::single ? 8 : 4;
+  const double direct = pairs * double(pass.tile.cols) * 7 * rates.instruction_ns;
+  const double loads_in_turn =
+      kWarpRows / 4 * step * double(pass.tile.cols) / (kWarp * kVectorBytes / pass.element_bytes);
   pass.worst =
       with_margin({{typical.fixed, typical.per_depth + greater(direct, pairs * 2 * kSectorBytes * rates.memory_ns)},
-                   {20 * kMemoryLatencyNs, kWarpRows * rounds * kDoubtLatencyNs / 2}});
+                   {20 * kMemoryLatencyNs, loads_in_turn * kDoubtLatencyNs / 3}});
   return finished(with_best_slices(pass, device, limits), 0, device, limits);
 }
 

@@ -45,7 +45,7 @@ CDIST_INLINE constexpr int tile_features(Format format) { return format == Forma
 inline constexpr int kStepBytes = kImageBytes + 256;
 inline constexpr int kGradientStageBytes = kImageBytes + kImageAlignment;
 
-// The sums of the doubted pairs' terms lie after the stages.
+// The sums of the doubted pairs' terms lie before the stages.
 CDIST_INLINE constexpr int direct_sums_bytes(Format format) {
   return kProductTile * tile_features(format) * real_bytes(format);
 }

@@ -1,0 +1,151 @@
+// The terms of the pairs that gradient_product doubts, computed from the inputs and summed in shared memory.
+//
+// A warp takes four of its rows at a time, against each column that any of them doubts. Lanes run along the features.
+#pragma once
+
+#include "cuda/pair_reader.cuh"
+#include "cuda/quick_rules.cuh"
+#include "cuda/sums.cuh"
+
+namespace cdist::cuda {
+
+template <class T, int kFeatures>
+class DirectSums {
+ public:
+  __device__ __forceinline__ explicit DirectSums(T* values) : values_(values) {}
+
+  // doubted[h] has a bit for each doubted column of the thread's own in row g + 8 * h.
+  __device__ __forceinline__ void add(unsigned (&doubted)[2], const Problem& problem, const Window& window,
+                                      int64_t first_feature) {
+    const int lane = threadIdx.x % plan::kWarp;
+    if (!used_) {
+#pragma unroll 4
+      for (int e = lane; e < plan::kWarpRows * kFeatures; e += plan::kWarp) values_[e] = 0;
+      used_ = true;
+    }
+#pragma unroll
+    for (unsigned& columns : doubted) {
+      columns |= __shfl_xor_sync(kAllLanes, columns, 1);
+      columns |= __shfl_xor_sync(kAllLanes, columns, 2);
+    }
+    const Euclidean<T> norm(problem.metric);
+#pragma unroll 1
+    for (int top = 0; top < window.rows; top += kRows) {
+      unsigned of_row[kRows], columns = 0;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        columns |= of_row[r] = __shfl_sync(kAllLanes, top < 8 ? doubted[0] : doubted[1], (top % 8 + r) * 4);
+      if (!columns) continue;
+
+      // Here a lane has one column. Pairs that are not in doubt get no weight.
+      T upstream[kRows], distances[kRows];
+      const auto load_column = [&](T(&to)[kRows], const PairMatrix& matrix, int64_t base) {
+        with_elements<T>(matrix, [&](const auto* source) {
+          source += base + (window.first_row + top) * matrix.row_stride + (window.first_col + lane) * matrix.col_stride;
+#pragma unroll
+          for (int r = 0; r < kRows; ++r, source += matrix.row_stride)
+            to[r] = of_row[r] >> lane & 1 ? T(__ldg(source)) : T(0);
+        });
+      };
+      load_column(upstream, problem.upstream, window.at.upstream);
+      load_column(distances, problem.distances, window.at.distances);
+      const Quick<Euclidean<T>> quick{norm};
+      bool serves = true;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (norm.squared) distances[r] = 1;
+        serves &= quick.serves(quick.weigh(upstream[r], distances[r]), upstream[r], distances[r]);
+      }
+      if (__all_sync(kAllLanes, serves)) {
+        add_rows<4>(quick, upstream, distances, columns, problem, window, top, first_feature);
+      } else {
+        add_rows<1>(norm, upstream, distances, columns, problem, window, top, first_feature);
+      }
+    }
+  }
+
+  // Subtracts the sums from those of the product, which are the gradient's negative part, and starts again.
+  template <int kGroups>
+  __device__ __forceinline__ void move_into(T (&sums)[kGroups][kWarpSums]) {
+    if (!used_) return;
+    __syncwarp();
+#pragma unroll
+    for (int e = 0; e < kGroups * kWarpSums; ++e) sums[e / kWarpSums][e % kWarpSums] -= at(e);
+    __syncwarp();
+    used_ = false;
+  }
+
+  // Lends the room to the finished sums, as [row][feature].
+  template <int kGroups>
+  __device__ __forceinline__ const T* hold(const T (&sums)[kGroups][kWarpSums]) {
+#pragma unroll
+    for (int e = 0; e < kGroups * kWarpSums; e += 2) store_vector<2>(&at(e), &sums[e / kWarpSums][e % kWarpSums]);
+    __syncwarp();
+    return values_;
+  }
+
+ private:
+  static constexpr int kRows = 4, kOwn = kVectorWidth<T>;
+
+  __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_line(e)]; }
+
+  template <int kInFlight, class Rule>
+  __device__ __forceinline__ void add_rows(const Rule& rule, const T (&upstream)[kRows], const T (&distances)[kRows],
+                                           unsigned all_columns, const Problem& problem, const Window& window, int top,
+                                           int64_t first_feature) {
+    typename Rule::PairWeight own[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) own[r] = rule.weigh(upstream[r], distances[r]);
+    const int lane = threadIdx.x % plan::kWarp,
+              features = int(lesser<int64_t>(kFeatures, problem.features - first_feature));
+#pragma unroll 1
+    for (int left = 0; left < features; left += kOwn * plan::kWarp) {
+      const auto load_row = [&](T(&to)[kOwn], const T* row) {
+#pragma unroll
+        for (int k = 0; k < kOwn; ++k)
+          to[k] = left + lane + k * plan::kWarp < features ? __ldg(row + k * plan::kWarp) : T(0);
+      };
+      const T* own_rows = row_of<T>(problem.x, window.at.x, window.first_row) + first_feature + left + lane;
+      const T* others = row_of<T>(problem.y, window.at.y, window.first_col) + first_feature + left + lane;
+      T x[kRows][kOwn], sums[kRows][kOwn] = {};
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        load_row(x[r], own_rows + lesser(top + r, window.rows - 1) * problem.x.row_stride);
+#pragma unroll 1
+      for (unsigned columns = all_columns; columns;) {
+        // Past the last column, the one before is loaded again, so that the loads need no branches.
+        T y[kInFlight][kOwn];
+        int sources[kInFlight];
+        const int count = __popc(columns);
+#pragma unroll
+        for (int n = 0; n < kInFlight; ++n) {
+          sources[n] = n == 0 || columns ? 31 - __clz(columns) : sources[n - 1];
+          columns &= ~(1u << sources[n]);
+          load_row(y[n], others + sources[n] * problem.y.row_stride);
+        }
+#pragma unroll
+        for (int n = 0; n < kInFlight && n < count; ++n) {
+#pragma unroll
+          for (int r = 0; r < kRows; ++r) {
+            typename Rule::PairWeight weight;
+#pragma unroll
+            for (int part = 0; part < weight.kSize; ++part)
+              weight.part[part] = __shfl_sync(kAllLanes, own[r].part[part], sources[n]);
+#pragma unroll
+            for (int k = 0; k < kOwn; ++k) sums[r][k] = rule.pull(sums[r][k], x[r][k], y[n][k], weight);
+          }
+        }
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int k = 0; k < kOwn; ++k) values_[(top + r) * kFeatures + left + k * plan::kWarp + lane] += sums[r][k];
+      }
+    }
+  }
+
+  T* values_;
+  bool used_ = false;
+};
+
+}  // namespace cdist::cuda
