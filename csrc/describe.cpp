@@ -1,5 +1,6 @@
 #include "describe.h"
 
+#include <algorithm>
 #include <cmath>
 #include <sstream>
 #include <stdexcept>
@@ -24,22 +25,33 @@ void require(bool holds, const Parts&... parts) {
 }
 
 // Dimensions are counted from the last, as broadcasting aligns them. A missing one has size 1.
-int64_t size_at(const TensorFacts& tensor, size_t from_end) {
+template <class Facts>
+int64_t size_at(const Facts& tensor, size_t from_end) {
   return from_end < tensor.sizes.size() ? tensor.sizes[tensor.sizes.size() - 1 - from_end] : 1;
 }
 
-int64_t stride_at(const TensorFacts& tensor, size_t from_end) {
+template <class Facts>
+int64_t stride_at(const Facts& tensor, size_t from_end) {
   return size_at(tensor, from_end) == 1 ? 0 : tensor.strides[tensor.sizes.size() - 1 - from_end];
 }
 
-void require_contiguous(const TensorFacts& tensor, const char* name) {
-  if (is_empty(tensor)) return;
+bool has_zero(const Sizes& sizes) { return std::find(sizes.begin(), sizes.end(), 0) != sizes.end(); }
+
+template <class Facts>
+void require_contiguous(const Facts& tensor, const char* name) {
+  if (has_zero(tensor.sizes)) return;
   int64_t expected = 1;
   for (size_t d = 0; d < tensor.sizes.size(); ++d) {
     require(size_at(tensor, d) == 1 || stride_at(tensor, d) == expected, name, " must be contiguous, but has sizes ",
             tensor.sizes, " and strides ", tensor.strides);
     expected *= size_at(tensor, d);
   }
+}
+
+template <class Facts>
+void require_array(const Facts& tensor, const Sizes& sizes, const char* name) {
+  require(tensor.sizes == sizes, name, " must have sizes ", sizes, ", but has ", tensor.sizes);
+  require_contiguous(tensor, name);
 }
 
 void require_width(const TensorFacts& tensor, Dtype real, const char* name) {
@@ -125,21 +137,16 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
     batch.dims[batch.rank++] = {size, stride, size_at(x1, d + 2) == 1, size_at(x2, d + 2) == 1};
     require(!__builtin_mul_overflow(batch.count, size, &batch.count), "sizes ", sizes, " are too large to index");
   }
-  return simplified(problem);
+  return problem;
 }
 
 }  // namespace
 
-bool is_empty(const TensorFacts& tensor) {
-  for (const int64_t size : tensor.sizes) {
-    if (size == 0) return true;
-  }
-  return false;
-}
+bool is_empty(const TensorFacts& tensor) { return has_zero(tensor.sizes); }
 
 Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options) {
   require_contiguous(out, "the output");
-  return describe(x1, x2, &out, nullptr, options);
+  return simplified(describe(x1, x2, &out, nullptr, options));
 }
 
 Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
@@ -147,15 +154,42 @@ Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const Te
   const Metric metric = metric_of(options);
   const bool reads = metric.gradient_reads_distances();
   require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
-  return describe(x1, x2, reads || metric.squared ? distances : nullptr, &upstream, options);
+  return simplified(describe(x1, x2, reads || metric.squared ? distances : nullptr, &upstream, options));
 }
 
 Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input) {
   if (!gradient) return {nullptr, input.dtype};
-  require(gradient->sizes == input.sizes, "a gradient must have sizes ", input.sizes, ", but has ", gradient->sizes);
+  require_array(*gradient, input.sizes, "a gradient");
   require_width(*gradient, input.dtype, "a gradient");
-  require_contiguous(*gradient, "a gradient");
   return {is_empty(*gradient) ? nullptr : gradient->data, gradient->dtype};
+}
+
+Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const IntegerFacts* lengths1,
+                       const IntegerFacts* lengths2, const TensorFacts& distances, const IntegerFacts& indices,
+                       const Options& options, bool exclude_self) {
+  const Problem problem = describe(x1, x2, nullptr, nullptr, options);
+  const int64_t k = size_at(distances, 0);
+  require(k >= 1 && k <= kMostNeighbours, "k must be from 1 to ", kMostNeighbours, ", but is ", k);
+  Sizes sizes = pair_sizes(x1, x2, false);
+  sizes.back() = k;
+  require_array(distances, sizes, "the distances");
+  require(distances.dtype == problem.real, "the distances must have the inputs' ", size_of(problem.real),
+          "-byte elements, but have ", size_of(distances.dtype), "-byte elements");
+  require_array(indices, sizes, "the indices");
+  const auto lengths_of = [&](const IntegerFacts* lengths, const char* name) -> const int64_t* {
+    if (!lengths) return nullptr;
+    require_array(*lengths, {sizes.begin(), sizes.end() - 2}, name);
+    return lengths->data;
+  };
+  // Folding the batch into the rows would lose a row's own number and its matrix's lengths.
+  const bool may_fold = !lengths1 && !lengths2 && !exclude_self;
+  return {may_fold ? simplified(problem) : problem,
+          k,
+          exclude_self,
+          lengths_of(lengths1, "lengths1"),
+          lengths_of(lengths2, "lengths2"),
+          distances.data,
+          indices.data};
 }
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes) {

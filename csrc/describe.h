@@ -13,6 +13,12 @@ struct TensorFacts {
   std::vector<int64_t> sizes, strides;
 };
 
+// An int64 tensor.
+struct IntegerFacts {
+  int64_t* data;
+  std::vector<int64_t> sizes, strides;
+};
+
 bool is_empty(const TensorFacts& tensor);
 
 struct Options {
@@ -28,6 +34,11 @@ Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const Te
                           const TensorFacts* distances, const Options& options);
 
 Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input);
+
+// Either of the lengths may be null. The batch index runs in the order of the results and the lengths.
+Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const IntegerFacts* lengths1,
+                       const IntegerFacts* lengths2, const TensorFacts& distances, const IntegerFacts& indices,
+                       const Options& options, bool exclude_self);
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes);
 

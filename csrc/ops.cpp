@@ -40,19 +40,35 @@ Dtype dtype_of(const Tensor& tensor, const char* name) {
 
 enum class Access { read, write };
 
-TensorFacts facts_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+void* data_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
   require_device(tensor, x1, name);
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
   void* data = access == Access::write ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   STD_TORCH_CHECK(data || tensor.numel() == 0, name, " has no storage");
-  return {data, dtype_of(tensor, name), {sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}};
+  return data;
+}
+
+TensorFacts facts_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+  return {data_of(tensor, access, x1, name), dtype_of(tensor, name), tensor.sizes().vec(), tensor.strides().vec()};
 }
 
 std::optional<TensorFacts> facts_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
   return tensor ? std::optional(facts_of(*tensor, access, x1, name)) : std::nullopt;
 }
 
-const TensorFacts* pointer_to(const std::optional<TensorFacts>& facts) { return facts ? &*facts : nullptr; }
+IntegerFacts integers_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+  const ScalarType type = tensor.scalar_type();
+  STD_TORCH_CHECK(type == ScalarType::Long, name, " must be int64, but is ", toString(type));
+  return {static_cast<int64_t*>(data_of(tensor, access, x1, name)), tensor.sizes().vec(), tensor.strides().vec()};
+}
+
+std::optional<IntegerFacts> integers_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
+  return tensor ? std::optional(integers_of(*tensor, access, x1, name)) : std::nullopt;
+}
+
+template <class Facts>
+const Facts* pointer_to(const std::optional<Facts>& facts) {
+  return facts ? &*facts : nullptr;
+}
 
 struct Workspace {
   void* data = nullptr;
@@ -91,16 +107,31 @@ void* current_stream(int32_t device) {
   return stream;
 }
 
-template <class MakePlan>
-int64_t run_on_cuda(int32_t device, Workspace workspace, const MakePlan& make_plan) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  const plan::Plan plan = make_plan(cuda::device_facts(device));
-  if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
-  cuda::run(plan, workspace.data, device, current_stream(device));
+#endif
+
+// Runs a job on the device of x1. The three functions all take the job's parts first.
+template <class MakePlan, class Summarize, class RunOnCpu, class... Job>
+int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, [[maybe_unused]] MakePlan make_plan,
+            Summarize summarize, RunOnCpu run_on_cpu, const Job&... job) {
+  const Workspace workspace = workspace_of(scratch, x1);
+  if (x1.is_cuda()) {
+#ifdef CDIST_WITH_CUDA
+    const int32_t device = x1.get_device_index();
+    const torch::stable::accelerator::DeviceGuard guard(device);
+    const plan::Plan plan = make_plan(job..., cuda::device_facts(device), limits);
+    if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
+    cuda::run(plan, workspace.data, device, current_stream(device));
+    return 0;
+#else
+    STD_TORCH_CHECK(false, cuda::kNotBuilt);
+#endif
+  }
+  const cpu::Threads threads = torch_threads();
+  const int64_t needed = summarize(job..., limits, threads.count).workspace_bytes;
+  if (needed > workspace.bytes) return needed;
+  run_on_cpu(job..., limits, workspace.data, threads);
   return 0;
 }
-
-#endif
 
 int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,
                 bool condensed, double launch_ms, int64_t workspace_bytes) {
@@ -108,20 +139,7 @@ int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p,
       describe_forward(facts_of(x1, Access::read, x1, "x1"), facts_of(x2, Access::read, x1, "x2"),
                        facts_of(out, Access::write, x1, "the output"), {p, allow_mm, squared, condensed});
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  const Workspace workspace = workspace_of(scratch, x1);
-  if (x1.is_cuda()) {
-#ifdef CDIST_WITH_CUDA
-    return run_on_cuda(x1.get_device_index(), workspace,
-                       [&](const plan::Device& device) { return plan::forward(problem, device, limits); });
-#else
-    STD_TORCH_CHECK(false, cuda::kNotBuilt);
-#endif
-  }
-  const cpu::Threads threads = torch_threads();
-  const int64_t needed = cpu::summarize_forward(problem, limits, threads.count).workspace_bytes;
-  if (needed > workspace.bytes) return needed;
-  cpu::forward(problem, limits, workspace.data, threads);
-  return 0;
+  return run(x1, scratch, limits, plan::forward, cpu::summarize_forward, cpu::forward, problem);
 }
 
 int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, MaybeTensor grad1, MaybeTensor grad2,
@@ -134,20 +152,24 @@ int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, M
   const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
   const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  const Workspace workspace = workspace_of(scratch, x1);
-  if (x1.is_cuda()) {
-#ifdef CDIST_WITH_CUDA
-    return run_on_cuda(x1.get_device_index(), workspace,
-                       [&](const plan::Device& device) { return plan::backward(problem, of_x, of_y, device, limits); });
-#else
-    STD_TORCH_CHECK(false, cuda::kNotBuilt);
-#endif
-  }
-  const cpu::Threads threads = torch_threads();
-  const int64_t needed = cpu::summarize_backward(problem, of_x, of_y, limits, threads.count).workspace_bytes;
-  if (needed > workspace.bytes) return needed;
-  cpu::backward(problem, of_x, of_y, limits, workspace.data, threads);
-  return 0;
+  return run(x1, scratch, limits, plan::backward, cpu::summarize_backward, cpu::backward, problem, of_x, of_y);
+}
+
+plan::Plan refuse_search(const Search&, const plan::Device&, const Limits&) {
+  throw std::runtime_error("the neighbour search has no CUDA kernels");
+}
+
+int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2, Tensor distances, Tensor indices,
+               MaybeTensor scratch, double p, bool allow_mm, bool squared, bool exclude_self, double launch_ms,
+               int64_t workspace_bytes) {
+  const Search job = describe_search(facts_of(x1, Access::read, x1, "x1"), facts_of(x2, Access::read, x1, "x2"),
+                                     pointer_to(integers_of(lengths1, Access::read, x1, "lengths1")),
+                                     pointer_to(integers_of(lengths2, Access::read, x1, "lengths2")),
+                                     facts_of(distances, Access::write, x1, "the distances"),
+                                     integers_of(indices, Access::write, x1, "the indices"),
+                                     {p, allow_mm, squared, false}, exclude_self);
+  const Limits limits = checked_limits(launch_ms, workspace_bytes);
+  return run(x1, scratch, limits, refuse_search, cpu::summarize_search, cpu::search, job);
 }
 
 }  // namespace
@@ -160,11 +182,16 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
       "backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor(a!)? grad1, Tensor(b!)? grad2, "
       "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool condensed, float launch_ms, "
       "int workspace_bytes) -> int");
+  library.def(
+      "search(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, Tensor(a!) distances, Tensor(b!) indices, "
+      "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool exclude_self, float launch_ms, "
+      "int workspace_bytes) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
   library.impl("forward", TORCH_BOX(&forward));
   library.impl("backward", TORCH_BOX(&backward));
+  library.impl("search", TORCH_BOX(&search));
 }
 
 }  // namespace cdist

@@ -22,11 +22,13 @@ const char* instruction_set();
 
 Summary summarize_forward(const Problem& problem, const Limits& limits, int threads);
 Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits, int threads);
+Summary summarize_search(const Search& search, const Limits& limits, int threads);
 
-// Both write every element of their results, for any sizes, empty ones too. The workspace has the summary's size and
+// All write every element of their results, for any sizes, empty ones too. The workspace has the summary's size and
 // is aligned to 64 bytes.
 void forward(const Problem& problem, const Limits& limits, void* workspace, const Threads& threads);
 void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits, void* workspace,
               const Threads& threads);
+void search(const Search& search, const Limits& limits, void* workspace, const Threads& threads);
 
 }  // namespace cdist::cpu

@@ -89,6 +89,8 @@ bool has_gradient_terms(const Problem& problem) {
   return problem.metric.kind != NormKind::hamming && has_terms(problem);
 }
 
+bool has_queries(const Search& search) { return search.problem.batch.count > 0 && search.problem.rows > 0; }
+
 template <class Visit>
 void for_each_pull(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {
   if (of_x.data) visit(pull_on_x(problem, of_x));
@@ -130,6 +132,12 @@ Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y,
   return summary;
 }
 
+Summary summarize_search(const Search& search, const Limits&, int threads) {
+  if (!has_queries(search)) return {"nothing", 0, 0};
+  const SearchSchedule schedule = schedule_search(search, threads);
+  return {schedule.lanes_hold_features ? "row sweeps" : "column tiles", schedule.tasks, schedule.workspace_bytes};
+}
+
 void forward(const Problem& problem, const Limits&, void* workspace, const Threads& threads) {
   const int64_t bytes = count_pairs(problem) * size_of(problem.distances.dtype);
   advise_huge_pages(problem.distances.data, bytes);
@@ -145,6 +153,10 @@ void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits
     if (!has_gradient_terms(problem)) return fill_zeros(pull.gradient.data, bytes);
     run(in_use().kernels->backward, schedule_backward(pull, threads.count), workspace, threads);
   });
+}
+
+void search(const Search& search, const Limits&, void* workspace, const Threads& threads) {
+  if (has_queries(search)) run(in_use().kernels->search, schedule_search(search, threads.count), workspace, threads);
 }
 
 }  // namespace cdist::cpu

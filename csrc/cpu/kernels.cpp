@@ -6,6 +6,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/search.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 namespace {
@@ -32,8 +33,17 @@ void backward_merge(const BackwardSchedule& schedule, void* workspace, Range tas
   merge_parts<float>(schedule, workspace, tasks);
 }
 
+__attribute__((flatten)) void search_sum(const SearchSchedule& schedule, void* workspace, Range tasks) {
+  with_norm(schedule.search.problem, [&](auto norm) { search_parts(vector_form(norm), schedule, workspace, tasks); });
+}
+
+void search_merge(const SearchSchedule& schedule, void* workspace, Range tasks) {
+  if (schedule.search.problem.real == Dtype::float64) return merge_lists<double>(schedule, workspace, tasks);
+  merge_lists<float>(schedule, workspace, tasks);
+}
+
 }  // namespace
 
-const Kernels kKernels{{forward_sum, forward_merge}, {backward_sum, backward_merge}};
+const Kernels kKernels{{forward_sum, forward_merge}, {backward_sum, backward_merge}, {search_sum, search_merge}};
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

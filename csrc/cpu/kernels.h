@@ -14,6 +14,7 @@ struct Passes {
 struct Kernels {
   Passes<ForwardSchedule> forward;
   Passes<BackwardSchedule> backward;
+  Passes<SearchSchedule> search;
 };
 
 namespace baseline {

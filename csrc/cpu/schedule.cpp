@@ -1,5 +1,7 @@
 #include "cpu/schedule.h"
 
+#include <algorithm>
+
 namespace cdist::cpu {
 namespace {
 
@@ -7,6 +9,7 @@ constexpr int64_t kWorkspaceBytes = kLeastLimits.workspace_bytes;
 constexpr int64_t kRowQuantum = 24;  // a multiple of every register tile's height
 constexpr int64_t kMostPieces = 64;  // slices or parts
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kFewRows = 4;
 
 // Work is counted in features of one pair under a cheap norm. This much takes about as long as waking a thread.
 constexpr double kTaskWork = 1 << 18;
@@ -35,6 +38,15 @@ void refine(Cut& cut, int64_t wanted, int64_t quantum) {
   if (cut.count < wanted) cut = even_cut(cut.length, greater(round_up(cut.length / wanted, quantum), quantum), quantum);
 }
 
+bool suits_row_sweeps(const Problem& problem) {
+  constexpr int64_t kFewCols = 12, kLongRow = 32;
+  return problem.features >= kLongRow && (problem.rows <= kFewRows || greater(problem.rows, problem.cols) <= kFewCols);
+}
+
+int64_t panel_cols(const Problem& problem) {
+  return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kPanelDepth);
+}
+
 // A few long rows have too few pairs to share out, so their features are shared out too.
 Cut slices_of(const Problem& problem) {
   constexpr int64_t kShortestSlice = 4096;
@@ -54,15 +66,13 @@ Cut parts_of(const Pull& pull, int64_t steps, int64_t gradient_bytes, int64_t fe
 }  // namespace
 
 ForwardSchedule schedule_forward(const Problem& given, int threads) {
-  constexpr int64_t kFewRows = 4, kFewCols = 12, kLongRow = 32, kMostCols = 256;
+  constexpr int64_t kMostCols = 256;
   const Problem problem = given.cols <= kFewRows && given.rows > given.cols ? transposed(given) : given;
-  const bool lanes_hold_features =
-      problem.features >= kLongRow && (problem.rows <= kFewRows || greater(problem.rows, problem.cols) <= kFewCols);
+  const bool lanes_hold_features = suits_row_sweeps(problem);
 
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
-  const int64_t panel_cols = kPanelBytes / size / lesser<int64_t>(problem.features, kPanelDepth);
   const Cut slices = slices_of(problem);
-  Cut cols = even_cut(problem.cols, lesser(panel_cols, kMostCols), 2 * lanes);
+  Cut cols = even_cut(problem.cols, lesser(panel_cols(problem), kMostCols), 2 * lanes);
   Cut rows = even_cut(problem.rows, kSumsBytes / size / round_up(cols.piece, lanes), kRowQuantum);
 
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
@@ -96,6 +106,31 @@ BackwardSchedule schedule_backward(const Pull& pull, int threads) {
   const int64_t merge_tasks = parts.count > 1 ? elements.count : 0;
   const int64_t workspace_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
   return {pull, rows, features, runs, parts, elements, wanted > 1, tasks, merge_tasks, workspace_bytes};
+}
+
+SearchSchedule schedule_search(const Search& search, int threads) {
+  constexpr int64_t kMostCols = 128;
+  const Problem& problem = search.problem;
+  // Column tiles write no sum without a feature.
+  const bool lanes_hold_features = suits_row_sweeps(problem) || problem.features == 0;
+  const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
+  const int64_t step_cols = lesser(panel_cols(problem), kMostCols) / quantum * quantum;
+  Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
+
+  // Columns are shared out first, since every block of rows reads and transposes all of its part.
+  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
+  const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));
+  const int64_t count = greater<int64_t>(lesser(ceil_div(blocks, rows.count), kWorkspaceBytes / part_bytes), 1);
+  const int64_t part_cols = round_up(ceil_div(problem.cols, count), lanes_hold_features ? 1 : quantum);
+  Cut parts{problem.cols, greater<int64_t>(part_cols, 1)};
+  parts.count = greater<int64_t>(parts.count, 1);  // an empty part still writes the empty slots
+  refine(rows, ceil_div(blocks, parts.count), lanes_hold_features ? 1 : kRowQuantum / 4);
+
+  const int64_t tasks = problem.batch.count * parts.count * rows.count;
+  const int64_t merge_tasks = parts.count > 1 ? lists : 0;
+  const int64_t workspace_bytes = parts.count > 1 ? parts.count * part_bytes : 0;
+  return {search, lanes_hold_features, rows, parts, step_cols, wanted > 1, tasks, merge_tasks, workspace_bytes};
 }
 
 }  // namespace cdist::cpu

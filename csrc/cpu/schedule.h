@@ -58,8 +58,22 @@ struct BackwardSchedule {
   int64_t tasks, merge_tasks, workspace_bytes;
 };
 
-// Both need a problem with no empty dimension, and ask for no more workspace than the least limit allows.
+// A task is one block of rows of one matrix, over one part of the columns, which it walks step_cols at a time. With
+// several parts, their lists go to the workspace as indices[part, batch, row, slot] and then the distances likewise,
+// and a second pass has a task for each row of each matrix. These parts change no bits, so they follow the threads.
+struct SearchSchedule {
+  Search search;
+  bool lanes_hold_features;
+  Cut rows, parts;
+  int64_t step_cols;
+  bool threaded;
+  int64_t tasks, merge_tasks, workspace_bytes;
+};
+
+// All ask for no more workspace than the least limit allows. They need a problem with no empty dimension, but a search
+// may have no columns or features.
 ForwardSchedule schedule_forward(const Problem& problem, int threads);
 BackwardSchedule schedule_backward(const Pull& pull, int threads);
+SearchSchedule schedule_search(const Search& search, int threads);
 
 }  // namespace cdist::cpu

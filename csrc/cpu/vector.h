@@ -111,6 +111,22 @@ CDIST_INLINE bool any(M mask) {
 #endif
 }
 
+// Bit n says whether lane n is set.
+template <class M>
+CDIST_INLINE uint32_t lane_flags(M mask) {
+  [[maybe_unused]] constexpr bool kNarrow = sizeof(Lane<M>) == 4;
+#if defined(__AVX512F__)
+  return kNarrow ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return kNarrow ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#else
+  uint32_t flags = 0;
+  CDIST_UNROLL
+  for (int lane = 0; lane < kLanes<Lane<M>>; ++lane) flags |= mask[lane] & (1 << lane);
+  return flags;
+#endif
+}
+
 template <class T>
 CDIST_INLINE Vector<T> load_partial(const T* from, int count) {
   Vector<T> vector{};

@@ -22,6 +22,9 @@ struct VectorForm {
   static constexpr bool kHasQuickForm = false, kIsQuick = false, kBoundByLoads = false;
 
   Norm scalar;
+
+  // A pair with a sum above this is farther than `distance`, even if redone. A bound of inf or NaN rules out nothing.
+  CDIST_INLINE Real sum_bound(Real distance) const { return kRescales ? RealTraits<Real>::kInfinity : distance; }
 };
 
 template <class T>
@@ -84,6 +87,13 @@ struct VectorEuclidean : VectorForm<Euclidean<T>> {
 
   CDIST_INLINE V step(V sum, V t) const { return multiply_add(t, t, sum); }
   CDIST_INLINE V finish(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
+
+  // The margin covers the rounding of the square and the root. Near overflow, a sum of inf may yet be the nearer.
+  CDIST_INLINE T sum_bound(T distance) const {
+    if (this->scalar.squared) return distance;
+    const T bound = distance * distance * T(1 + 0x1p-20);
+    return bound < Traits::kMax / 2 ? greater(bound, this->scalar.lowest) : Traits::kInfinity;
+  }
 
   CDIST_INLINE T lowest() const { return this->scalar.lowest; }
   CDIST_INLINE T tiny_input() const { return this->scalar.squared ? 0 : this->scalar.tiny_input; }
