@@ -14,9 +14,10 @@ import torch_cdist_safe
 from torch_cdist_safe import _native
 from torch_cdist_safe._extension import C
 
-pytest.register_assert_rewrite("formula", "oracle", "support")
+pytest.register_assert_rewrite("formula", "neighbours", "oracle", "support")
 
 _HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
+_NO_INDEX = -123456789
 
 
 def pytest_configure():
@@ -65,11 +66,13 @@ def replace_allocate(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _poison(replace_allocate):
-    """An entry that is never written, or scratch that is read too early, then shows as NaN."""
+    """An entry that is never written, or scratch that is read too early, then shows as NaN or as a bad index."""
 
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
+            if tensor.dtype in (torch.int32, torch.int64):
+                return tensor.fill_(_NO_INDEX)
             return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
 
         return allocate_poisoned

@@ -91,3 +91,33 @@ def condensed_shape(x: Tensor) -> tuple[int, ...]:
 
 def pair_shape(x1: Tensor, x2: Tensor | None) -> tuple[int, ...]:
     return condensed_shape(x1) if x2 is None else distance_shape(x1, x2)
+
+
+def neighbour_count(k: Any) -> Any:
+    """k as an int, or as the symbolic one that it is."""
+    if isinstance(k, bool) or not isinstance(k, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"k must be an integer, but is {k!r}")
+    if k < 0:
+        raise ValueError(f"k must not be negative, but is {k}")
+    return k if isinstance(k, (int, torch.SymInt)) else int(k)
+
+
+def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torch.device) -> None:
+    if lengths.dtype != torch.int64:
+        raise RuntimeError(f"{name} must be int64, but is {lengths.dtype}")
+    if lengths.device != device:
+        raise RuntimeError(f"{name} must be on the inputs' device, {device}, but is on {lengths.device}")
+    shape = lengths.shape
+    aligned = zip(reversed(shape), reversed(batch), strict=False)
+    if len(shape) > len(batch) or any(size != 1 and size != whole for size, whole in aligned):
+        raise RuntimeError(f"{name} must broadcast to the batch {tuple(batch)}, but has shape {tuple(shape)}")
+
+
+def search_shape(x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None) -> tuple[int, ...]:
+    """The shape of cdist(x1, x2), once the lengths too are known to go with them."""
+    shape = distance_shape(x1, x2)
+    if lengths1 is not None:
+        check_lengths("lengths1", lengths1, shape[:-2], x1.device)
+    if lengths2 is not None:
+        check_lengths("lengths2", lengths2, shape[:-2], x1.device)
+    return shape

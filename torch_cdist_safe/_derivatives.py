@@ -47,6 +47,7 @@ class Site(NamedTuple):
     distances: Tensor | None
     options: tuple[float, bool, bool]  # p, allow_mm, squared
     recomputed: bool  # the distances are no input of the op, so the chain rule through them is left to its rule
+    indices: Tensor | None = None  # the pairs that a search chose, where the sums are over those alone
 
     @staticmethod
     def at(x1: Tensor, x2: Tensor | None, distances: Tensor | None, options: tuple[float, bool, bool]) -> "Site":
@@ -59,11 +60,21 @@ class Site(NamedTuple):
         distances = OPS._pdist.default(*points, p) if x2 is None else OPS.cdist.default(*points, *options)
         return Site(points, distances, options, recomputed=True)
 
+    @staticmethod
+    def chosen(x1: Tensor, x2: Tensor, distances: Tensor | None, indices: Tensor, p: float, squared: bool) -> "Site":
+        return Site((widened(x1), widened(x2)), distances, (p, False, squared), recomputed=False, indices=indices)
+
     def push(self, directions: Sequence[Sides]) -> Tensor:
+        if self.indices is not None:
+            tensors = *self.points, self.distances, *_stacked(directions), self.indices
+            return OPS._chosen_push.default(*tensors, self.options[0], self.options[2])
         return OPS._push.default(*padded(self.points), self.distances, *_stacked(directions), *self.options)
 
     def pull(self, weights: Tensor, directions: Sequence[Sides], needs: Sequence[bool]) -> Sides:
         """A side that is not needed comes back empty."""
+        if self.indices is not None:
+            tensors = *self.points, *_stacked(directions), weights, self.distances, self.indices, None, None, None
+            return OPS._chosen_pull.default(*tensors, self.options[0], self.options[2], *needs)
         arguments = weights, *padded(self.points), self.distances, *self.options, *needs, *_stacked(directions)
         return OPS._pull.default(*arguments)[: len(self.points)]
 
@@ -76,6 +87,8 @@ class Site(NamedTuple):
         """pairs * rate / distances. At zero distance it is 0 whatever `pairs` holds, and so are its derivatives."""
         if self.distances is not None:
             equal = self.distances == 0
+            if self.indices is not None:
+                equal = equal | (self.indices < 0)  # an empty slot passes nothing either
             pairs = (pairs / self.distances.masked_fill(equal, 1)).masked_fill_(equal, 0)
         rate = self.rate(order)
         return pairs if rate == 1 else pairs * rate

@@ -18,3 +18,4 @@ except ModuleNotFoundError as error:
 # The bound calls, without the Python wrapper around them.
 native_forward = torch.ops._torch_cdist_safe_native.forward.default._op
 native_backward = torch.ops._torch_cdist_safe_native.backward.default._op
+native_search = torch.ops._torch_cdist_safe_native.search.default._op

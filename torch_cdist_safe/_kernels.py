@@ -103,7 +103,7 @@ def cdist_backward(
     return grad1, grad2
 
 
-def _checked_terms(*arguments: Any) -> Terms:
+def checked_terms(*arguments: Any) -> Terms:
     terms = Terms(*arguments)
     _checks.check_metric(terms.p, terms.squared)
     if terms.x1.dtype in HALF_TYPES:
@@ -114,7 +114,7 @@ def _checked_terms(*arguments: Any) -> Terms:
 
 
 def push(*arguments: Any) -> Tensor:
-    terms = _checked_terms(*arguments)
+    terms = checked_terms(*arguments)
     out = allocate(terms.x1, _checks.pair_shape(terms.x1, terms.x2))
     if terms.p == 0 or out.numel() == 0 or terms.x1.shape[-1] == 0:
         return out.zero_()
@@ -127,7 +127,7 @@ def pull(weights: Tensor, x1: Tensor, x2: Tensor | None, distances: Tensor | Non
     p, allow_mm, squared, need1, need2, along1, along2 = rest
     if along1 is None:
         return cdist_backward(weights, x1, x2, distances, p, allow_mm, squared, need1, need2)
-    terms = _checked_terms(x1, x2, distances, along1, along2, p, allow_mm, squared)
+    terms = checked_terms(x1, x2, distances, along1, along2, p, allow_mm, squared)
     if p == 2:
         # The power is constant, so this is the backward of the direction's own squared distances, or half of it.
         ((a, b),) = terms.directions

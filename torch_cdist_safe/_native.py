@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._extension import native_backward, native_forward
+from ._extension import native_backward, native_forward, native_search
 from ._limits import Limits
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -22,6 +22,16 @@ class Options(NamedTuple):
     condensed: bool = False
 
 
+class SearchOptions(NamedTuple):
+    p: float
+    allow_mm: bool
+    squared: bool
+    exclude_self: bool
+
+
+Lengths = tuple[Tensor | None, Tensor | None]  # of x1 and x2, each contiguous in the shape of the whole batch
+
+
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """All results and scratch come from here."""
     try:
@@ -30,6 +40,10 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = Non
         if "DefaultCPUAllocator" not in str(error):
             raise
         raise torch.OutOfMemoryError(f"out of memory for a tensor of shape {tuple(shape)}: {error}") from None
+
+
+def computing_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_TYPES else dtype
 
 
 def widened(x: Tensor) -> Tensor:
@@ -58,10 +72,10 @@ def same_view(x1: Tensor, x2: Tensor) -> bool:
     return x1.dtype == x2.dtype and x1.device == x2.device and x1.is_set_to(x2)
 
 
-def _run(native: Any, tensors: tuple[Any, ...], options: Options, limits: Limits) -> None:
+def _run(native: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], limits: Limits, k: int = 0) -> None:
     # A native op that lacks workspace only says how much it needs. Remembering that saves the next call from asking.
     x1 = tensors[0]
-    call = native, x1.shape, tensors[1].shape, x1.is_cuda, options, limits
+    call = native, x1.shape, tensors[1].shape, x1.is_cuda, options, limits, k
     needed = _workspace_sizes.get(call)
     while needed := native(*tensors, needed and allocate(x1, (needed,), torch.uint8), *options, *limits):
         if len(_workspace_sizes) >= _MOST_REMEMBERED:
@@ -83,3 +97,9 @@ def backward(
     limits: Limits,
 ) -> None:
     _run(native_backward, (x1, x2, upstream, distances, *gradients), options, limits)
+
+
+def search(
+    x1: Tensor, x2: Tensor, lengths: Lengths, distances: Tensor, indices: Tensor, options: SearchOptions, limits: Limits
+) -> None:
+    _run(native_search, (x1, x2, *lengths, distances, indices), options, limits, indices.shape[-1])

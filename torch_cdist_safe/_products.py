@@ -87,7 +87,7 @@ def try_push(terms: Terms, out: Tensor) -> bool:
     """Fills `out` and returns True, unless the direct formula must do it or would be as quick."""
     *batch_shape, m, n = shape = terms.square_shape
     width = terms.x1.shape[-1]
-    applies = terms.p == 2 and terms.allow_mm and terms.along1.shape[-3] == 1 and out.dtype == torch.float32
+    applies = terms.p == 2 and terms.allow_mm and len(terms.directions) == 1 and out.dtype == torch.float32
     if not applies or width < _LEAST_FEATURES or math.prod(shape) * width <= _term_sums.capacity(terms):
         return False
     matrices, most_rows, most_cols = _block_sizes(terms)

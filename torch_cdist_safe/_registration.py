@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 NAMESPACE = "torch_cdist_safe"
 library = torch.library.Library(NAMESPACE, "DEF")
@@ -52,6 +53,11 @@ def under_autocast(name: str, rule: Callable[..., Any]) -> None:
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(name, without_autocast, key)
+
+
+def allow_in_saved_programs(named_tuple: type) -> None:
+    """torch.export.save refuses a program that returns a named tuple which it does not know by name."""
+    _pytree._register_namedtuple(named_tuple, serialized_type_name=f"{NAMESPACE}.{named_tuple.__name__}")
 
 
 def define(

@@ -16,7 +16,7 @@ from ._registration import OPS, Saved
 Gradients = tuple[Tensor | None, ...]
 
 
-def _any(changes: Changes) -> bool:
+def any_given(changes: Changes) -> bool:
     return any(change is not None for change in changes)
 
 
@@ -28,13 +28,13 @@ def _added(parts: Sequence[Sides]) -> Sides:
     return tuple(map(_total, zip(*parts, strict=True)))
 
 
-def _needed(sides: Changes, needs: Sequence[bool]) -> Gradients:
+def needed(sides: Changes, needs: Sequence[bool]) -> Gradients:
     return tuple(side if need else None for side, need in zip(padded(sides), needs, strict=True))
 
 
 def _with_each_changed(directions: list[Sides], along: Changes, tangents: Changes) -> list[list[Sides]]:
     """The product rule: each direction in turn gives way to its tangent."""
-    if not _any(tangents):
+    if not any_given(tangents):
         return []
     changes = unstacked(filled(tangents, tuple(side for side in along if side is not None)))
     return [replaced(directions, index, change) for index, change in enumerate(changes)]
@@ -49,6 +49,78 @@ def _direction_gradients(
     pulls = [site.pull(weights, replaced(directions, index), needs) for index in range(count)]
     sides = zip(*map(padded, pulls), strict=True)
     return tuple(torch.stack(side, -3) if need else None for side, need in zip(sides, needs, strict=True))
+
+
+def push_gradients(site: Site, along: Changes, output: Tensor, upstream: Tensor, needs: Sequence[bool]) -> Gradients:
+    """Of x1, x2, the distances, along1 and along2, which is also the order of `needs`."""
+    directions = unstacked(along)
+    order = len(directions)
+    of_points, of_distances = filled((None, None), site.points), None
+    if site.rate(order) and any(needs[:3]):
+        scaled = site.scaled(upstream, order)
+        if any(needs[:2]):
+            of_points = site.pull(scaled, directions, needs[:2])
+        if needs[2] and site.distances is not None:
+            of_distances = (scaled * output).neg_()
+    of_directions = _direction_gradients(site, upstream, directions, order, needs[3:5])
+    return *needed(of_points, needs[:2]), of_distances, *of_directions
+
+
+def push_tangent(site: Site, along: Changes, output: Tensor, tangents: Changes) -> Tensor:
+    """From the tangents of x1, x2, the distances, along1 and along2."""
+    directions = unstacked(along)
+    parts = [site.push(changed) for changed in _with_each_changed(directions, along, tangents[3:5])]
+    if site.rate(len(directions)):
+        if any_given(tangents[:2]):
+            parts.append(site.scaled(site.push([*directions, filled(tangents, site.points)]), len(directions)))
+        if tangents[2] is not None and site.distances is not None:
+            parts.append(-site.scaled(output, len(directions)) * tangents[2])
+    return _total(parts) if parts else torch.zeros_like(output)
+
+
+def pull_gradients(
+    site: Site, weights: Tensor, along: Changes, cotangents: Changes, needs: Sequence[bool]
+) -> Gradients:
+    """Of the weights, x1, x2, the distances, along1 and along2, which is also the order of `needs`."""
+    directions = [*unstacked(along), filled(cotangents, site.points)]
+    order = len(directions)
+    varies = bool(site.rate(order))
+    through_distances = varies and site.distances is not None and (any(needs[1:3]) if site.recomputed else needs[3])
+
+    of_points, of_distances = filled((None, None), site.points), None
+    scaled = site.scaled(weights, order) if varies and any(needs[1:4]) else None
+    if scaled is not None and any(needs[1:3]):
+        of_points = site.pull(scaled, directions, needs[1:3])
+    pushed = site.push(directions) if needs[0] or through_distances else None
+    if through_distances and scaled is not None and pushed is not None:
+        of_distances = (scaled * pushed).neg_()
+        if site.recomputed:
+            of_points, of_distances = _added([of_points, site.pull(of_distances, [], needs[1:3])]), None
+    of_directions = _direction_gradients(site, weights, directions, order - 1, needs[4:])
+    return pushed if needs[0] else None, *needed(of_points, needs[1:3]), of_distances, *of_directions
+
+
+def pull_tangents(site: Site, weights: Tensor, along: Changes, tangents: Changes, sides: Sequence[bool]) -> Sides:
+    """From the tangents of the weights, x1, x2, the distances, along1 and along2."""
+    directions = unstacked(along)
+    order = len(directions) + 1
+    pulls = [(weights, changed) for changed in _with_each_changed(directions, along, tangents[4:])]
+    reweighed = [] if tangents[0] is None else [widened(tangents[0])]
+    if site.rate(order) and any_given(tangents[1:4]):
+        scaled, motion = site.scaled(weights, order), filled(tangents[1:3], site.points)
+        if any_given(tangents[1:3]):
+            pulls.append((scaled, [*directions, motion]))
+        growth = site.push([motion]) if site.recomputed else tangents[3]
+        if growth is not None and site.distances is not None:
+            reweighed.append(-scaled * growth)
+    if reweighed:
+        pulls.append((_total(reweighed), directions))
+    return _added([site.pull(*pull, sides) for pull in pulls]) if pulls else filled((None, None), site.points)
+
+
+def as_pulled(sides: Changes, x1: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
+    """As a pull returns them: in the dtype of its points, and empty where they are not needed."""
+    return tuple(x1.new_zeros(0) if side is None else side.to(x1.dtype) for side in needed(sides, needs))
 
 
 class Cdist:
@@ -97,29 +169,13 @@ class Push:
         if upstream is None:
             return (None,) * 8
         x1, x2, distances, *along, output = ctx.saved_tensors
-        site, directions, needs = Site.at(x1, x2, distances, ctx.options), unstacked(along), ctx.needs_input_grad
-        order = len(directions)
-        of_points, of_distances = filled((None, None), site.points), None
-        if site.rate(order) and any(needs[:3]):
-            scaled = site.scaled(upstream, order)
-            if any(needs[:2]):
-                of_points = site.pull(scaled, directions, needs[:2])
-            if needs[2] and site.distances is not None:
-                of_distances = (scaled * output).neg_()
-        of_directions = _direction_gradients(site, upstream, directions, order, needs[3:5])
-        return *_needed(of_points, needs[:2]), of_distances, *of_directions, None, None, None
+        site = Site.at(x1, x2, distances, ctx.options)
+        return *push_gradients(site, along, output, upstream, ctx.needs_input_grad), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Tensor:
         x1, x2, distances, *along, output = saved
-        site, directions = Site.at(x1, x2, distances, ctx.options), unstacked(along)
-        parts = [site.push(changed) for changed in _with_each_changed(directions, along, tangents[3:5])]
-        if site.rate(len(directions)):
-            if _any(tangents[:2]):
-                parts.append(site.scaled(site.push([*directions, filled(tangents, site.points)]), len(directions)))
-            if tangents[2] is not None and site.distances is not None:
-                parts.append(-site.scaled(output, len(directions)) * tangents[2])
-        return _total(parts) if parts else torch.zeros_like(output)
+        return push_tangent(Site.at(x1, x2, distances, ctx.options), along, output, tangents)
 
 
 class Pull:
@@ -133,44 +189,17 @@ class Pull:
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
-        cotangents = _needed(cotangents, ctx.sides)
-        if not _any(cotangents):
+        cotangents = needed(cotangents, ctx.sides)
+        if not any_given(cotangents):
             return (None,) * ctx.count
         weights, x1, x2, distances, *along = ctx.saved_tensors
-        site, weights = Site.at(x1, x2, distances, ctx.options), widened(weights)
-        directions = [*unstacked(along), filled(cotangents, site.points)]
-        order, needs = len(directions), ctx.needs_input_grad[: ctx.count]
-        varies = bool(site.rate(order))
-        through_distances = varies and site.distances is not None and (any(needs[1:3]) if site.recomputed else needs[3])
-
-        of_points, of_distances = filled((None, None), site.points), None
-        scaled = site.scaled(weights, order) if varies and any(needs[1:4]) else None
-        if scaled is not None and any(needs[1:3]):
-            of_points = site.pull(scaled, directions, needs[1:3])
-        pushed = site.push(directions) if needs[0] or through_distances else None
-        if through_distances and scaled is not None and pushed is not None:
-            of_distances = (scaled * pushed).neg_()
-            if site.recomputed:
-                of_points, of_distances = _added([of_points, site.pull(of_distances, [], needs[1:3])]), None
-        of_directions = _direction_gradients(site, weights, directions, order - 1, needs[9:])
-        gradients = pushed if needs[0] else None, *_needed(of_points, needs[1:3]), of_distances
-        return (*gradients, *(None,) * 5, *of_directions)[: ctx.count]
+        site, needs = Site.at(x1, x2, distances, ctx.options), ctx.needs_input_grad[: ctx.count]
+        gradients = pull_gradients(site, widened(weights), along, cotangents, (*needs[:4], *needs[9:]))
+        return (*gradients[:4], *(None,) * 5, *gradients[4:])[: ctx.count]
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> tuple[Tensor, ...]:
         weights, x1, x2, distances, *along = saved
-        site, weights, directions = Site.at(x1, x2, distances, ctx.options), widened(weights), unstacked(along)
-        order = len(directions) + 1
-        pulls = [(weights, changed) for changed in _with_each_changed(directions, along, tangents[9:])]
-        reweighed = [] if tangents[0] is None else [widened(tangents[0])]
-        if site.rate(order) and _any(tangents[1:4]):
-            scaled, motion = site.scaled(weights, order), filled(tangents[1:3], site.points)
-            if _any(tangents[1:3]):
-                pulls.append((scaled, [*directions, motion]))
-            growth = site.push([motion]) if site.recomputed else tangents[3]
-            if growth is not None and site.distances is not None:
-                reweighed.append(-scaled * growth)
-        if reweighed:
-            pulls.append((_total(reweighed), directions))
-        sides = _added([site.pull(*pull, ctx.sides) for pull in pulls]) if pulls else filled((None, None), site.points)
-        return tuple(x1.new_zeros(0) if side is None else side.to(x1.dtype) for side in _needed(sides, ctx.sides))
+        site = Site.at(x1, x2, distances, ctx.options)
+        sides = pull_tangents(site, widened(weights), along, (*tangents[:4], *tangents[9:]), ctx.sides)
+        return as_pulled(sides, x1, ctx.sides)

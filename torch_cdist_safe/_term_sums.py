@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from . import _condensed, _limits
@@ -12,24 +13,25 @@ from ._terms import Terms
 _CACHED_TERMS = 2**18  # larger blocks only leave a CPU's cache
 _OPERATIONS_PER_TERM = 256  # of the slowest step, a power
 _ADJACENT_FEATURES = 1024
+_SORT_BYTES = 64  # the most scratch that sorting takes for one chosen pair
+
+
+def most_elements(device: torch.device, element_bytes: int) -> int:
+    """How many elements, with this much scratch each, torch's own kernels may be given at once."""
+    most = _CACHED_TERMS if device.type == "cpu" else _limits.float64_operations(device) / _OPERATIONS_PER_TERM
+    return int(min(most, _limits.in_force().workspace_bytes // element_bytes))
 
 
 def capacity(terms: Terms) -> int:
     """The most terms in a block. Each may need a few temporaries and a float64 total."""
-    term_bytes = 4 * terms.x1.element_size() + 16 + (_condensed.INDEX_BYTES if terms.condensed else 0)
-    most = _CACHED_TERMS if terms.x1.is_cpu else _limits.float64_operations(terms.x1.device) / _OPERATIONS_PER_TERM
-    return int(min(most, _limits.in_force().workspace_bytes // term_bytes))
-
-
-def _differences(pair: tuple[Tensor, Tensor], block: Block) -> Tensor:
-    *batch, rows, cols, features = block
-    first, second = block_of(pair[0], (*batch, rows, features)), block_of(pair[1], (*batch, cols, features))
-    return first.unsqueeze(-2) - second.unsqueeze(-3)
+    index_bytes = _condensed.INDEX_BYTES if terms.condensed else 0 if terms.indices is None else _SORT_BYTES
+    term_bytes = 4 * terms.x1.element_size() + 16 + index_bytes
+    return most_elements(terms.x1.device, term_bytes)
 
 
 def _powers(terms: Terms, order: int, block: Block) -> tuple[Tensor, Tensor | None]:
     """The power of u in each term, and where the term is 0 whatever its other factors are."""
-    t = _differences(terms.points, block)
+    t = terms.differences(terms.points, block)
     power, is_odd = terms.p - order, order % 2 == 1
     if power == 0 and not is_odd:
         return t.fill_(2 if terms.squared else 1), None
@@ -50,16 +52,18 @@ def _powers(terms: Terms, order: int, block: Block) -> tuple[Tensor, Tensor | No
     return sizes.copysign_(t) if is_odd else sizes, vanishes
 
 
-def _evaluator(terms: Terms, weights: Tensor | None) -> Callable[[Block], Tensor]:
+def evaluator(terms: Terms, weights: Tensor | None) -> Callable[[Block], Tensor]:
     directions = terms.directions
     order = len(directions) + (weights is not None)
 
     def evaluate(block: Block) -> Tensor:
         values, vanishes = _powers(terms, order, block)
         for direction in directions:
-            values *= _differences(direction, block)
+            values *= terms.differences(direction, block)
         if weights is not None:
             values *= terms.read(weights, block[:-1]).unsqueeze(-1)
+        if terms.indices is not None:
+            values.masked_fill_(terms.indices[block[:-1]].unsqueeze(-1) < 0, 0)
         return values if vanishes is None else values.masked_fill_(vanishes, 0)
 
     return evaluate
@@ -92,7 +96,7 @@ def push(terms: Terms, out: Tensor) -> None:
     def is_stored(block: Block) -> bool:
         return not terms.condensed or _condensed.holds_any(block[:-1])
 
-    for block, total in _sums(_evaluator(terms, None), (*shape, features), (*shape, 1), capacity(terms), is_stored):
+    for block, total in _sums(evaluator(terms, None), (*shape, features), (*shape, 1), capacity(terms), is_stored):
         if terms.condensed:
             _condensed.write(out, shape[-1], block[:-1], total.squeeze(-1).to(out.dtype))
         else:
@@ -104,5 +108,5 @@ def pull(terms: Terms, weights: Tensor, gradients: tuple[Tensor | None, Tensor |
     for gradient, summed, sign in zip(gradients, (-2, -3), (1, -1), strict=True):
         if gradient is not None:
             spread = block_of(gradient.unsqueeze(summed), (slice(None),) * len(sizes))
-            for block, total in _sums(_evaluator(terms, weights), sizes, spread.shape, capacity(terms)):
+            for block, total in _sums(evaluator(terms, weights), sizes, spread.shape, capacity(terms)):
                 spread[block] = total.mul_(sign)

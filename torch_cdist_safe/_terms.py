@@ -8,6 +8,8 @@ A push has n directions and sums over k. A pull has n - 1, weighs each pair, and
 for x2. The first-order push is forward mode, and the first-order pull is backward. A term is 0 where t is 0, unless its
 power of u is the constant 1. Squared distances have u = t and a factor of 2. At p=inf the power keeps only the largest
 differences.
+
+After a neighbour search, the sums are over the chosen pairs alone.
 """
 
 from typing import NamedTuple
@@ -15,18 +17,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import _checks, _condensed
-from ._blocks import Block
+from ._blocks import Block, block_of
 
 
 class Terms(NamedTuple):
     x1: Tensor
     x2: Tensor | None  # None pairs x1 with itself, and pair matrices then have pdist's layout
     distances: Tensor | None  # None where the terms do not depend on them
-    along1: Tensor  # (..., directions, M, D)
+    along1: Tensor | None  # (..., directions, M, D)
     along2: Tensor | None
     p: float
     allow_mm: bool
     squared: bool
+    indices: Tensor | None = None  # (..., M, k): each row's chosen j, or -1. Pair matrices then have this shape
 
     @property
     def condensed(self) -> bool:
@@ -38,13 +41,28 @@ class Terms(NamedTuple):
 
     @property
     def directions(self) -> list[tuple[Tensor, Tensor]]:
+        if self.along1 is None:
+            return []
         along2 = self.along1 if self.along2 is None else self.along2
         return list(zip(self.along1.unbind(-3), along2.unbind(-3), strict=True))
 
     @property
     def square_shape(self) -> tuple[int, ...]:
-        return _checks.distance_shape(*self.points)
+        return _checks.distance_shape(*self.points) if self.indices is None else self.indices.shape
 
     def read(self, pairs: Tensor, block: Block) -> Tensor:
         """A block of (..., M, N) from a pair matrix. It may be a view."""
         return _condensed.read(pairs, self.x1.shape[-2], block) if self.condensed else pairs[block]
+
+    def differences(self, sides: tuple[Tensor, Tensor], block: Block) -> Tensor:
+        """A new block of (..., M, N, D), from the points or from a direction. Empty slots hold anything."""
+        *batch, rows, cols, features = block
+        first = block_of(sides[0], (*batch, rows, features)).unsqueeze(-2)
+        if self.indices is None:
+            return first - block_of(sides[1], (*batch, cols, features)).unsqueeze(-3)
+        chosen = self.indices[block[:-1]].clamp(min=0).unsqueeze(-1)
+        second = block_of(sides[1], (*batch, slice(None), features)).unsqueeze(-3)
+        second = second.expand(*chosen.shape[:-2], -1, -1).gather(
+            -2, chosen.expand(*chosen.shape[:-1], first.shape[-1])
+        )
+        return second.neg_().add_(first)

@@ -39,6 +39,15 @@ def aligned(sides: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if side is None else with_rank(side, rank) for side in sides]
 
 
+def _mapped_gradients(
+    gradients: Sequence[Tensor], points: Sequence[Tensor], needs: Sequence[bool]
+) -> tuple[tuple[Tensor, ...], Dims]:
+    sides = zip(gradients, points, needs, strict=True)
+    return tuple(grad.view(x.shape) if need else grad for grad, x, need in sides), tuple(
+        0 if n else None for n in needs
+    )
+
+
 def cdist(op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor, *options: Any) -> tuple[Tensor, int]:
     x1, x2 = mapped_first(x1, dims[0]), mapped_first(x2, dims[1])
     _checks.check_ranks(x1.shape[1:], x2.shape[1:])
@@ -58,6 +67,27 @@ def push(op: Op, size: int, dims: Dims, *args: Any) -> tuple[Tensor, int]:
 
 def pull(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
     weights, x1, x2, distances, p, allow_mm, squared, need1, need2, *along = repeated(size, dims, args)
-    grad1, grad2 = op(weights, *aligned((x1, x2)), distances, p, allow_mm, squared, need1, need2, *aligned(along))
-    gradients = grad1.view(x1.shape) if need1 else grad1, grad2.view(x2.shape) if need2 else grad2
-    return gradients, (0 if need1 else None, 0 if need2 else None)
+    gradients = op(weights, *aligned((x1, x2)), distances, p, allow_mm, squared, need1, need2, *aligned(along))
+    return _mapped_gradients(gradients, (x1, x2), (need1, need2))
+
+
+def search(
+    op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor, *rest: Any
+) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    x1, x2 = mapped_first(x1, dims[0]), mapped_first(x2, dims[1])
+    _checks.check_ranks(x1.shape[1:], x2.shape[1:])
+    if dims[0] is None and dims[1] is None:
+        x1 = x1.expand(size, *x1.shape[1:])  # lengths cannot enlarge the batch
+    batch_rank = max(x1.dim(), x2.dim()) - 2
+    lengths = [
+        None if side is None else with_rank(mapped_first(side, dim), batch_rank)
+        for side, dim in zip(rest[:2], dims[2:4], strict=True)
+    ]
+    found = op(*aligned((x1, x2)), *lengths, *rest[2:])
+    return found, (0,) * len(found)
+
+
+def chosen_pull(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
+    x1, x2, along1, along2, *rest, need1, need2 = repeated(size, dims, args)
+    gradients = op(*aligned((x1, x2)), *aligned((along1, along2)), *rest, need1, need2)
+    return _mapped_gradients(gradients, (x1, x2), (need1, need2))
