@@ -51,6 +51,14 @@ def _same_start():
 
 
 @pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # The cache's key does not cover the Python rules of an op, so it would hide a change to them.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.fixture
 def replace_allocate(monkeypatch):
     """Returns a function that wraps `allocate` in every module that has imported it by name."""
 

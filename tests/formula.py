@@ -42,6 +42,11 @@ def pdist(x, p=2.0):
     return _norm(x[..., i, :] - x[..., j, :], p, squared=False)
 
 
+def knn(x1, x2, k=1, p=2.0, *, squared=False):
+    """The distances alone, for k up to N."""
+    return cdist(x1, x2, p, squared=squared).sort(stable=True).values[..., :k]
+
+
 def in_float64(tree):
     return tree_map_only(torch.Tensor, lambda x: x.detach().double(), tree)
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 import oracle
-from support import described
+from support import described, sample_of
 from torch_cdist_safe import knn, nearest_both
 
 
@@ -30,9 +30,15 @@ def _earlier_twins(x):
     """For each row, the last row before it with the same coordinates, or -1."""
     twins = torch.full(x.shape[:-1], -1, device=x.device)
     if x.numel():
-        rows = x.detach().flatten(0, -2).double().nan_to_num(1.2345e300, math.inf, -math.inf)
-        kinds, order = rows.unique(dim=0, return_inverse=True)[1].view(x.shape[:-1]).sort(stable=True)
-        twins.scatter_(-1, order[..., 1:], order[..., :-1].masked_fill(kinds[..., 1:] != kinds[..., :-1], -1))
+        # Equal rows have equal integer hashes, so sorting by these brings them together.
+        bits = (
+            x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.int16).view(*x.shape[:-1], -1)
+        )
+        factors = torch.randint(2**30, bits.shape[-1:], generator=torch.Generator().manual_seed(0), device="cpu")
+        order = (bits * factors.to(x.device)).sum(-1).argsort(stable=True)
+        rows = bits.gather(-2, order.unsqueeze(-1).expand_as(bits))
+        differs = (rows[..., 1:, :] != rows[..., :-1, :]).any(-1)
+        twins.scatter_(-1, order[..., 1:], order[..., :-1].masked_fill(differs, -1))
     return twins
 
 
@@ -91,6 +97,13 @@ def assert_neighbours(found, x1, x2, k, p=2.0, *, squared=False, dtype=None, **c
     assert not (distances[..., :-1] > distances[..., 1:]).any(), "the distances are not sorted"
     _assert_nearest_first(chosen, expected, allowed, indices, x1.dtype, p)
     _assert_ties_in_order(distances, indices, allowed, x2)
+
+
+def assert_sampled_neighbours(found, x1, x2, k, p=2.0):
+    """For inputs too large for the oracle: no poison is left, and some rows are right."""
+    assert not found[0].amax().isnan() and found[1].amin() >= 0
+    rows = sample_of(x1.shape[-2], x1.device)
+    assert_neighbours([tensor[..., rows, :] for tensor in found], x1[..., rows, :], x2, k, p)
 
 
 def assert_chosen_gradients(gradients, x1, x2, lists1, lists2=None, p=2.0, *, squared=False):

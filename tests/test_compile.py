@@ -14,15 +14,10 @@ from torch_cdist_safe import cdist, patch, pdist
 
 OPS = torch.ops.torch_cdist_safe
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The cache's key does not cover the Python rules of an op, so it would hide a change to them.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("fresh_compiler"),
+]
 
 
 class Model(torch.nn.Module):
@@ -116,6 +111,8 @@ def opcheck_samples(device):
     )
     along1, along2 = leaf(2, 1, 4, 3), leaf(1, 5, 3)
     halves = leaf(4, 3, dtype=torch.bfloat16), leaf(5, 3, dtype=torch.bfloat16)
+    lengths = torch.tensor([4, 3], device=device)
+    lists1, lists2 = ((leaf(2, m, 1), leaf(2, m, 1), torch.randint(4, (2, m, 1), device=device)) for m in (4, 5))
     return {
         "cdist": [(x1, x2.detach()), (x1.detach(), x2, 1.0)],
         "_cdist_widened": [(*halves, 3.0, True, False)],
@@ -123,6 +120,10 @@ def opcheck_samples(device):
         "_pdist": [(x1, 3.0)],
         "_push": [(x1, x2, pairs(), along1, along2, 3.0, True, False)],
         "_pull": [(condensed(), x1, None, condensed(), 3.0, True, False, True, False, along1, None)],
+        "_knn": [(x1, x2, None, lengths, 2, 2.0, False, True), (*halves, None, None, 2, 1.0, False, False)],
+        "_nearest_both": [(x1, x2, lengths, None, 2.0, True)],
+        "_chosen_push": [(x1, x2, lists1[1], along1, along2, lists1[2], 3.0, False)],
+        "_chosen_pull": [(x1, x2, None, None, *lists1, *lists2, 3.0, False, True, True)],
     }
 
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import oracle
+from neighbours import assert_neighbours
 from support import FULL_TYPES, HALF_TYPES, NORMS, both_passes, check
-from torch_cdist_safe import _limits, _native, cdist
+from torch_cdist_safe import _limits, _native, cdist, knn
 from torch_cdist_safe._extension import C
 
 VARIABLE = "TORCH_CDIST_SAFE_CPU"
@@ -104,6 +105,29 @@ class TestKernels:
         for threads in (2, 7):
             torch.set_num_threads(threads)
             assert_identical(both_passes(x1, x2, p, upstream), alone)
+
+    @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+    @pytest.mark.parametrize("name", SHAPES)
+    def test_every_search_schedule_is_right(self, name, dtype):
+        x1, x2 = random_case(name, dtype)
+        x2[..., -1, :], x2[..., 1, 0] = x2[..., 0, :], math.nan
+        for p, k in zip(NORMS, (3, 1, 128, 10, 2, 33), strict=True):
+            assert_neighbours(knn(x1, x2, k, p), x1, x2, k, p)
+
+    @pytest.mark.parametrize("k", [7, 130])
+    @pytest.mark.parametrize("name", SHAPES)
+    def test_neighbours_do_not_depend_on_the_number_of_threads(self, name, k, request):
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        x1, x2 = (x.mul(3).round().requires_grad_() for x in random_case(name, torch.float32))
+
+        def run(threads):
+            torch.set_num_threads(threads)
+            found = knn(x1, x2, k)
+            return *found, *torch.autograd.grad(found.distances, (x1, x2), found.indices / 7)
+
+        alone = run(1)
+        for threads in (2, 7):
+            assert_identical(run(threads), alone)
 
     @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
     def test_half_types_convert_as_torch_does(self, dtype):

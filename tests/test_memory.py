@@ -10,8 +10,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import formula
+from neighbours import assert_sampled_neighbours
 from support import GIB, MIB, assert_sample, both_passes, check, pdist_passes, points, require_gpu_memory
-from torch_cdist_safe import cdist, limits, pdist
+from torch_cdist_safe import cdist, knn, limits, nearest_both, pdist
 
 
 @pytest.fixture(autouse=True)
@@ -152,6 +153,63 @@ def test_gradient_penalty_takes_a_few_outputs(p):
 def test_large_gradient_penalty_takes_a_few_outputs(gpu, p):
     require_gpu_memory(4 * GIB)
     check_penalty_memory(*points(gpu, 8192, 8192, 512), p)
+
+
+def check_search_memory(x1, x2, k, copies=0):
+    x1, x2 = x1.requires_grad_(), x2.requires_grad_()
+    device, allowed = x1.device.type, limits().workspace_bytes + copies
+    peak, found = peak_bytes(lambda: knn(x1, x2, k), device)
+    assert peak <= found.distances.nbytes + found.indices.nbytes + allowed, "forward"
+    upstream = x1.new_ones(()).expand(found.indices.shape)
+    peak, gradients = peak_bytes(lambda: torch.autograd.grad(found.distances, (x1, x2), upstream), device)
+    assert peak <= x1.nbytes + x2.nbytes + allowed, "backward"
+    return found, gradients
+
+
+@pytest.mark.parametrize(
+    ("shape1", "shape2", "k", "dtype"),
+    [
+        ((1500, 3), (1000, 3), 16, torch.float32),
+        ((50_000, 1), (3, 1), 1, torch.float64),
+        ((2, 12), (100_003, 12), 100, torch.float32),
+        ((100, 2), (1500, 2), 200, torch.float32),
+        ((1, 2), (30_000, 2), 12_000, torch.float64),
+        ((40, 1, 2, 64), (5, 100, 64), 3, torch.float32),
+        ((100, 64), (9000, 64), 4, torch.float16),
+    ],
+    ids=str,
+)
+def test_search_in_the_smallest_workspace(device, shape1, shape2, k, dtype):
+    x1, x2 = (torch.randn(shape, device=device, dtype=dtype) for shape in (shape1, shape2))
+    with limits(workspace_bytes=MIB):
+        check_search_memory(x1, x2, k, copies=2 * (x1.nbytes + x2.nbytes) if dtype == torch.float16 else 0)
+
+
+def test_chamfer_loss_holds_no_matrix(device):
+    x1, x2 = (x.requires_grad_() for x in points(device, 3000, 3001, 3, batch=(2,)))
+
+    def step():
+        found = nearest_both(x1, x2)
+        (found.distances1.mean() + found.distances2.mean()).backward()
+
+    with limits(workspace_bytes=MIB):
+        assert peak_bytes(step, device)[0] < 2 * MIB
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("shape", "k"), [((10**6, 10**6, 3), 16), ((1, 10**7, 3), 10), ((2, 10**7, 32), 3000)], ids=str
+)
+def test_searches_whose_matrix_is_large(gpu, shape, k):
+    require_gpu_memory(24 * GIB)
+    x1, x2 = points(gpu, *shape)
+    found, gradients = check_search_memory(x1, x2, k)
+    assert_sampled_neighbours(found, x1, x2, k)
+    directions = torch.nn.functional.normalize(x1.detach().double()[:, None] - x2.detach()[found.indices], dim=-1)
+    choosers = found.indices.flatten()
+    of_x2 = torch.zeros_like(x2, dtype=torch.float64).index_add_(0, choosers, directions.flatten(0, 1), alpha=-1)
+    assert ((gradients[0] - directions.sum(1)).abs() <= 1e-5 * k).all()
+    assert ((gradients[1] - of_x2).abs() <= 1e-5 * choosers.bincount(minlength=len(x2))[:, None]).all()
 
 
 def test_output_too_large_is_refused_and_the_process_goes_on(device):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import oracle
+from neighbours import assert_neighbours
 from support import MIB, points
-from torch_cdist_safe._extension import C, native_backward, native_forward
+from torch_cdist_safe._extension import C, native_backward, native_forward, native_search
 
 OPTIONS = {"p": 2.0, "allow_mm": True, "squared": False, "condensed": False, "launch_ms": 100.0, "workspace_bytes": MIB}
 
@@ -31,7 +32,6 @@ def shared_faults(good):
         ({"workspace": workspace.view(torch.float32)}, "uint8"),
         ({"p": -1.0}, "negative"),
         ({"p": 1.0, "squared": True}, "needs p=2"),
-        ({"condensed": True}, "one tensor"),
         ({"launch_ms": 0.0}, "launch_ms"),
         ({"workspace_bytes": 0}, "workspace_bytes"),
     ]
@@ -53,6 +53,7 @@ def test_forward_refuses_bad_tensors(device):
         ({"out": out[:1].expand(4, 5)}, "contiguous"),
         ({"out": out.double()}, "8-byte"),
         ({"out": out.int()}, "floating-point"),
+        ({"condensed": True}, "one tensor"),
     ]
     assert_refused(native_forward, good, faults)
     assert out.isnan().all()
@@ -74,10 +75,54 @@ def test_backward_refuses_bad_tensors(device):
         ({"grad1": grad2}, "sizes"),
         ({"grad2": grad2.double()}, "8-byte"),
         ({"grad1": grad1[:1].expand(4, 3)}, "contiguous"),
+        ({"condensed": True}, "one tensor"),
     ]
     assert_refused(native_backward, good, faults)
     assert native_backward(**good) == 0
     oracle.assert_gradients((grad1, grad2), x1, x2, upstream)
+
+
+def test_search_refuses_bad_tensors(device):
+    distances, indices = torch.full((4, 2), torch.nan, device=device), torch.full((4, 2), -7, device=device)
+    length, elsewhere = torch.tensor(3, device=device), "meta" if device == "cpu" else "cpu"
+    good = {**shared_arguments(device), "distances": distances, "indices": indices, "exclude_self": False}
+    good |= {"lengths1": None, "lengths2": length}
+    del good["condensed"]
+    faults = [
+        ({"distances": distances[:, :0], "indices": indices[:, :0]}, "from 1 to 128, but is 0"),
+        ({"distances": distances.new_empty(4, 129), "indices": indices.new_empty(4, 129)}, "but is 129"),
+        ({"distances": distances[:3]}, "sizes"),
+        ({"distances": distances.new_empty(2, 4).mT}, "contiguous"),
+        ({"distances": distances.half()}, "2-byte"),
+        ({"distances": distances.double()}, "8-byte"),
+        ({"indices": indices.new_empty(4, 1)}, "sizes"),
+        ({"indices": indices[:1].expand(4, 2)}, "contiguous"),
+        ({"indices": indices.int()}, "int64"),
+        ({"indices": indices.to(elsewhere)}, "device"),
+        ({"lengths1": length[None]}, "sizes"),
+        ({"lengths2": length.int()}, "int64"),
+        ({"lengths2": length.to(elsewhere)}, "device"),
+    ]
+    assert_refused(native_search, good, faults)
+    assert distances.isnan().all() and (indices == -7).all()
+    assert native_search(**good) == 0
+    assert_neighbours((distances, indices), good["x1"], good["x2"], 2, lengths2=length)
+
+
+def test_search_stays_inside_its_lists_and_workspace(device):
+    margin, options = 4096, (2.0, True, False, False, 100.0, MIB)
+    for m, n, d, k in ((131, 67, 3, 1), (67, 1029, 3, 128), (3, 40003, 7, 33), (70, 333, 70, 5)):
+        x1, x2 = points(device, m, n, d)
+        around = [
+            torch.full((2 * margin + m * k,), -7, device=device, dtype=dtype) for dtype in (x1.dtype, torch.int64)
+        ]
+        lists = [tensor[margin:-margin].view(m, k) for tensor in around]
+        needed = native_search(x1, x2, None, None, *lists, None, *options)
+        workspace = torch.full((needed + margin,), 0xFF, dtype=torch.uint8, device=device)
+        assert native_search(x1, x2, None, None, *lists, workspace[:needed], *options) == 0
+        assert all((tensor[:margin] == -7).all() and (tensor[-margin:] == -7).all() for tensor in around)
+        assert (workspace[needed:] == 0xFF).all()
+        assert_neighbours(lists, x1, x2, k)
 
 
 def test_kernels_stay_inside_their_output_and_workspace(device):

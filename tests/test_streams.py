@@ -7,9 +7,10 @@ import torch
 
 import formula
 import oracle
+from neighbours import assert_chosen_gradients, assert_neighbours
 from regimes import FAMILIES, regime_points
 from support import both_passes, check, points, tiny_limits
-from torch_cdist_safe import cdist, pdist
+from torch_cdist_safe import cdist, knn, pdist
 
 
 def assert_right(x1, x2, p, result, upstream, gradients):
@@ -63,6 +64,27 @@ def test_graph_captures_second_derivatives(gpu, ours, reference, sides, p):
     inputs[0].normal_()
     graph.replay()
     formula.assert_matches(found, formula.second_order(reference, *formula.in_float64(arguments)), torch.float32)
+
+
+@pytest.mark.parametrize("k", [5, 140])
+def test_graph_replays_a_search_on_new_lengths(gpu, k):
+    x1, x2 = points(gpu, 70, 301, 3, batch=(2,))
+    lengths, upstream = torch.tensor([301, 301], device=gpu), torch.randn(2, 70, k, device=gpu)
+
+    def run():
+        leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
+        found = knn(*leaves, k, lengths2=lengths)
+        return found, torch.autograd.grad(found.distances, leaves, upstream)
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found, gradients = run()
+    x2.normal_()
+    lengths.copy_(torch.tensor([3, 200]))
+    graph.replay()
+    assert_neighbours(found, x1, x2, k, lengths2=lengths)
+    assert_chosen_gradients(gradients, x1, x2, (upstream, found.indices))
 
 
 def test_inputs_on_another_gpu(gpu):

@@ -1,10 +1,12 @@
-"""The public knn and nearest_both."""
+"""The public knn and nearest_both.
+
+`__torch_function__` sees their ops and not these functions, because its default cannot rebuild a named tuple.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from . import _checks, _fallback, _neighbour_ops, _registration
 from ._native import HALF_TYPES, widened
@@ -80,11 +82,6 @@ def knn(
     Returns:
         A named tuple of `distances` and int64 `indices`, each of shape (..., M, k), nearest first.
     """
-    # A tracer must record the op, not this function.
-    if has_torch_function_variadic(x1, x2, lengths1, lengths2) and not torch.compiler.is_compiling():
-        options: dict[str, Any] = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
-        tensors = x1, x2, lengths1, lengths2
-        return handle_torch_function(knn, tensors, x1, x2, k, p, exclude_self=exclude_self, **options)
     first, second, p, has_kernels, rounds = _prepared(x1, x2, lengths1, lengths2, p, squared)
     search = _neighbour_ops.knn if has_kernels else _fallback.knn
     k = _checks.neighbour_count(k)
@@ -107,9 +104,6 @@ def nearest_both(
         A named tuple. `distances1` and `indices1`, of shape (..., M), give the nearest row of x2 for each row of x1.
         `distances2` and `indices2`, of shape (..., N), give the nearest row of x1 for each row of x2.
     """
-    if has_torch_function_variadic(x1, x2, lengths1, lengths2) and not torch.compiler.is_compiling():
-        options: dict[str, Any] = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
-        return handle_torch_function(nearest_both, (x1, x2, lengths1, lengths2), x1, x2, p, **options)
     first, second, p, has_kernels, rounds = _prepared(x1, x2, lengths1, lengths2, p, squared)
     search = _neighbour_ops.nearest_both if has_kernels else _fallback.nearest_both
     distances1, indices1, distances2, indices2 = search(first, second, lengths1, lengths2, p, bool(squared))
