@@ -32,11 +32,14 @@ NAMED_ARCHITECTURES = {
 
 
 def find_torch() -> Path | None:
-    """Finds a torch of 2.10 or later. pip's build isolation hides the user's from imports, but leaves it readable."""
+    """Finds a torch of 2.10 or later. Build isolation hides the user's from imports, but leaves it readable."""
     spec = importlib.util.find_spec("torch")
     folders = [sysconfig.get_path("platlib"), *site.getsitepackages(), site.getusersitepackages()]
     candidates = [Path(spec.origin).parent] if spec and spec.origin else []
     candidates += [Path(folder) / "torch" for folder in folders]
+    # uv and build run this in an environment of their own, where only PATH still leads to the user's.
+    for programs in os.get_exec_path():
+        candidates += Path(programs).parent.glob("lib/python3*/site-packages/torch")
     return next((path for path in candidates if (path / "include/torch/csrc/stable/device.h").exists()), None)
 
 
