@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torch_cdist_safe
+from ranks import Ranks
 from torch_cdist_safe import _native
 from torch_cdist_safe._extension import C
 
@@ -41,6 +42,20 @@ def gpu(request):
     if not _HAS_CUDA:
         pytest.skip("needs a GPU and a build with CUDA")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def process_groups():
+    """Two ranks with gloo, and one with NCCL. Each group starts when it is first used."""
+    groups = {"cpu": Ranks("cpu", 2), "cuda": Ranks("cuda", 1)}
+    yield groups
+    for group in groups.values():
+        group.stop()
+
+
+@pytest.fixture
+def ranks(process_groups, device):
+    return process_groups[device]
 
 
 @pytest.fixture(autouse=True)

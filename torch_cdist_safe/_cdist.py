@@ -1,10 +1,16 @@
 """The public cdist."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from . import _checks, _fallback, _ops, _registration
+
+# For tensor types that wrap ordinary ones, such as DTensor. A rule takes cdist with its options bound, x1 and x2.
+WRAPPER_RULES: dict[type, Callable[..., Tensor]] = {}
 
 
 def cdist(
@@ -33,6 +39,9 @@ def cdist(
     if type(p) is not float:
         p = _checks.exponent(p)
     _checks.check_metric(p, squared)
+    for wrapper, rule in WRAPPER_RULES.items():
+        if isinstance(x1, wrapper) or isinstance(x2, wrapper):
+            return rule(functools.partial(cdist, p=p, compute_mode=compute_mode, squared=squared), x1, x2)
     device_type = "cuda" if x1.is_cuda else "cpu" if x1.is_cpu else x1.device.type
     if device_type not in _checks.DEVICES_WITH_KERNELS or _registration.is_exporting_onnx():
         return _fallback.cdist(x1, x2, p, compute_mode, squared)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 DEFAULT_MODE = "use_mm_for_euclid_dist_if_necessary"
-_MODE_ALLOWS_MM = {DEFAULT_MODE: True, "use_mm_for_euclid_dist": True, "donot_use_mm_for_euclid_dist": False}
+NO_MM = "donot_use_mm_for_euclid_dist"
+_MODE_ALLOWS_MM = {DEFAULT_MODE: True, "use_mm_for_euclid_dist": True, NO_MM: False}
 DEVICES_WITH_KERNELS = ("cuda", "cpu", "meta")
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 

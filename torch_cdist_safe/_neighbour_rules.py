@@ -22,7 +22,7 @@ def _save_search(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor], p:
     return *inputs[:2], *(found if place % 2 else None for place, found in enumerate(output))
 
 
-def _pulled(x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool]) -> Gradients:
+def pulled(x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool]) -> Gradients:
     """`lists` holds the weights, distances and indices of one direction or of both."""
     need1, need2 = needs
     grad1, grad2 = OPS._chosen_pull.default(x1, x2, None, None, *lists, *(None,) * (6 - len(lists)), *metric, *needs)
@@ -48,7 +48,7 @@ class Knn:
         if upstream is None:
             return (None,) * 8
         x1, x2, *found = ctx.saved_tensors
-        return *_pulled(x1, x2, (upstream, *found), ctx.metric, ctx.needs_input_grad[:2]), *(None,) * 6
+        return *pulled(x1, x2, (upstream, *found), ctx.metric, ctx.needs_input_grad[:2]), *(None,) * 6
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
@@ -68,9 +68,9 @@ class NearestBoth:
         lists1 = [] if upstream[0] is None else _as_lists(upstream[0], *found[:2])
         lists2 = [] if upstream[2] is None else _as_lists(upstream[2], *found[2:])
         if lists1:
-            return *_pulled(x1, x2, lists1 + lists2, ctx.metric, needs), *(None,) * 4
+            return *pulled(x1, x2, lists1 + lists2, ctx.metric, needs), *(None,) * 4
         if lists2:
-            return *_pulled(x2, x1, lists2, ctx.metric, needs[::-1])[::-1], *(None,) * 4
+            return *pulled(x2, x1, lists2, ctx.metric, needs[::-1])[::-1], *(None,) * 4
         return (None,) * 6
 
     @staticmethod
