@@ -1,4 +1,4 @@
-"""Measures torch_cdist_safe.cdist beside its peers, forward and forward plus backward."""
+"""Measures torch_cdist_safe beside its peers, forward and forward plus backward."""
 
 import argparse
 from collections.abc import Callable, Collection
@@ -10,7 +10,8 @@ import torch
 from torch_cdist_safe._extension import C
 
 from . import passes
-from .accuracy import Reference
+from .accuracy import Reference, SearchReference
+from .chunks import WALKS, report_chunks
 from .kernel_times import kernel_times
 from .launch_limit import SIGNALS, report_launch_limit
 from .measure import measure
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     mode("--widths", action="store_true", help="instead compare the automatic choice with the direct kernels, by D")
     mode("--overhead", action="store_true", help="instead measure a tiny call, beside torch.cdist")
     mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
+    mode("--chunks", action="store_true", help="instead compare cdist_chunks from host inputs with cdist, per pair")
     return parser
 
 
@@ -80,7 +82,8 @@ def _jobs(tables: list[str], rows: list[str], sizes: list[str], with_baselines: 
 
 def _compare(jobs: list[Job], peers: list[str] | None, budget: float | None, json_path: Path | None) -> None:
     def peers_of(job: Job) -> list[str]:
-        return [name for name in peers or job.table.peers if name != "none"]
+        names = [name for name in peers or job.table.peers if name != "none"]
+        return [name for name in names if PEERS[name].searches == bool(job.workload.search)]
 
     precompile(
         [(name, job.workload, job.table.device) for job in jobs for name in peers_of(job) if PEERS[name].compiles]
@@ -89,7 +92,7 @@ def _compare(jobs: list[Job], peers: list[str] | None, budget: float | None, jso
     for job in jobs:
         table, workload, size = job
         inputs = workload.inputs(table.device)
-        reference = Reference(inputs, workload.p)
+        reference = SearchReference(inputs, workload) if workload.search else Reference(inputs, workload.p)
         results = {
             peer.label: measure(peer, workload, inputs, reference, budget or _BUDGET_SECONDS[table.device])
             for peer in (OURS, *(PEERS[name] for name in peers_of(job)))
@@ -116,6 +119,8 @@ def main(argv: list[str] | None = None) -> None:
         report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
     elif options.penalty:
         report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
+    elif options.chunks:
+        report_chunks(WALKS[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
     elif options.widths:
         report_widths("cuda", options.budget or _BUDGET_SECONDS["cuda"])
     elif compares:

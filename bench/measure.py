@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import passes
-from .accuracy import Reference
+from .accuracy import Reference, SearchReference
 from .peers import OURS, Peer
 from .timer import median_time
 from .workloads import Inputs, Workload
@@ -17,7 +17,7 @@ from .workloads import Inputs, Workload
 class Measurement:
     ms: float | None = None
     peak_mib: float | None = None  # beyond inputs and upstream gradient, with output and gradients; on a GPU only
-    error: float | None = None
+    error: float | None = None  # for the forward pass of a search, the share of wrong neighbours
     failure: str | None = None
 
 
@@ -36,7 +36,9 @@ def _measure(call: Callable[[], Any], error_of: Callable[[Any], float], device: 
     return Measurement(ms, (torch.cuda.max_memory_allocated() - before) / 2**20, error)
 
 
-def measure(peer: Peer, workload: Workload, inputs: Inputs, reference: Reference, budget: float) -> Result:
+def measure(
+    peer: Peer, workload: Workload, inputs: Inputs, reference: Reference | SearchReference, budget: float
+) -> Result:
     device = inputs.x1.device.type
 
     def attempt(backward: bool) -> Measurement:

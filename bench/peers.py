@@ -10,19 +10,23 @@ from torch import Tensor
 
 import torch_cdist_safe
 
-from .passes import Cdist
+from . import searches
+from .passes import Cdist, Finder
 from .workloads import NO_MM, Workload
 
 
 class Peer(NamedTuple):
     label: str
-    make: Callable[[Workload], Cdist]
+    make: Callable[[Workload], Cdist | Finder]
     # Why a call must not be tried, given the workload, the device and whether it includes backward.
     obstacle: Callable[[Workload, str, bool], str | None] = lambda *_: None
     compiles: bool = False
+    searches: bool = False  # it is for the rows that search, and for those alone
 
 
-def _ours(workload: Workload) -> Cdist:
+def _ours(workload: Workload) -> Cdist | Finder:
+    if workload.search:
+        return searches.ours(workload)
     p, mode = float(workload.p), workload.mode
     return lambda x1, x2: torch_cdist_safe.cdist(x1, x2, p, mode)
 
@@ -103,4 +107,8 @@ PEERS = {
     ),
     "3xtf32": Peer("3xTF32", _three_products, _three_products_obstacle),
     "scipy": Peer("SciPy", _scipy, lambda _, __, backward: "no backward" if backward else None),
+    "chunked": Peer("torch.cdist in chunks", searches.chunked, searches.obstacle, searches=True),
+    "keops": Peer("KeOps", searches.keops, searches.keops_obstacle, searches=True),
+    "flash-kmeans": Peer("flash-kmeans", searches.flash_kmeans, searches.flash_kmeans_obstacle, searches=True),
+    "sklearn": Peer("scikit-learn, brute force", searches.sklearn, searches.sklearn_obstacle, searches=True),
 }

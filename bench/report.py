@@ -40,6 +40,12 @@ def _milliseconds(ms: float | None) -> str:
     return "-" if ms is None else f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
 
 
+def _errors(result: Result, workload: Workload) -> str:
+    if workload.search and result.forward.error is not None:
+        return f"{100 * result.forward.error:.2g}% wrong / {_pair([result.both.error], '.0e')}"
+    return _pair((measurement.error for measurement in result), ".0e")
+
+
 def _print_line(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -72,8 +78,8 @@ class Report:
                 return _pair(target, "g"), list(target)
             case Within(factor, row):
                 return f"{factor} x {row}", _scaled(self._exact[row][0], factor)
-            case Speedup(factor):
-                return f"ratio {factor:g}", _scaled(_times(results.get(PEERS["torch"].label)), 1 / factor)
+            case Speedup(factor, peer):
+                return f"ratio {factor:g}", _scaled(_times(results.get(PEERS[peer].label)), 1 / factor)
 
     def add(self, title: str, workload: Workload, size: str, results: dict[str, Result]) -> None:
         """`results` goes by label, and has ours first."""
@@ -90,6 +96,8 @@ class Report:
         dtype = str(workload.dtype).removeprefix("torch.")
         name = workload.name if size == "exact" else f"{workload.name}, {size}"
         shape = ", ".join(str(n or "self") for n in workload.shape) + ("" if dtype == "float32" else f", {dtype}")
+        if workload.search:
+            shape += ", both ways" if workload.search.both_ways else f", k={workload.search.k}"
         for label, result in results.items():
             is_ours = label == OURS.label
             _print_line(
@@ -99,7 +107,7 @@ class Report:
                     " / ".join(measurement.failure or _milliseconds(measurement.ms) for measurement in result),
                     "" if is_ours else _pair(_ratios(_times(result), ours), ".2f"),
                     _pair((measurement.peak_mib for measurement in result), ".0f"),
-                    _pair((measurement.error for measurement in result), ".0e"),
+                    _errors(result, workload),
                     f"{words}: {' / '.join(verdicts)}" if is_ours else "",
                 )
             )
@@ -111,6 +119,7 @@ class Report:
                 "shape": workload.shape,
                 "p": f"{workload.p:g}",
                 "dtype": dtype,
+                "search": workload.search and workload.search._asdict(),
                 "allowed_ms": allowed,
                 "results": {
                     label: {"forward": asdict(r.forward), "both": asdict(r.both)} for label, r in results.items()

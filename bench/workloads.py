@@ -13,10 +13,10 @@ NO_MM = "donot_use_mm_for_euclid_dist"
 
 
 class Milliseconds(NamedTuple):
-    """At most so long on an H100."""
+    """At most so long on an H100. None sets no target."""
 
-    forward: float
-    both: float
+    forward: float | None = None
+    both: float | None = None
 
 
 class Within(NamedTuple):
@@ -27,9 +27,17 @@ class Within(NamedTuple):
 
 
 class Speedup(NamedTuple):
-    """At least `factor` times as fast as torch.cdist in the same run."""
+    """At least `factor` times as fast as a peer in the same run."""
 
     factor: float
+    peer: str = "torch"
+
+
+class Search(NamedTuple):
+    """The row is one of knn, or of nearest_both, and not of cdist."""
+
+    k: int
+    both_ways: bool = False  # needs k = 1 and M = N
 
 
 def _offset(x: Tensor) -> Tensor:
@@ -49,7 +57,7 @@ def _padded(x: Tensor) -> Tensor:
 class Inputs(NamedTuple):
     x1: Tensor
     x2: Tensor
-    upstream: Tensor
+    upstream: Tensor  # for a search, one for each direction, stacked
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Workload:
     dtype: torch.dtype = torch.float32
     mode: str = DEFAULT_MODE
     distort: Callable[[Tensor], Tensor] | None = None  # applied to normal random points
+    search: Search | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -86,7 +95,10 @@ class Workload:
 
         x1 = points(m)
         x2 = x1 if self.shape[2] is None else points(n)
-        return Inputs(x1, x2, torch.randn(*batch, m, n, device=device, dtype=self.dtype))
+        shape = (*batch, m, n)
+        if self.search:
+            shape = (2, *batch, m) if self.search.both_ways else (1, *batch, m, self.search.k)
+        return Inputs(x1, x2, torch.randn(shape, device=device, dtype=self.dtype))
 
 
 # Sizes below 16, such as the 3 of a point cloud, define a workload and so stay as they are.
@@ -144,6 +156,21 @@ TABLES = {
             Workload("padded", _DESCRIPTORS, 2, Within(1.35, "descriptors-no-mm"), distort=_padded),
         ),
     ),
+    "neighbours": Table(
+        "Neighbours",
+        "cuda",
+        ("chunked", "keops", "flash-kmeans"),
+        (
+            Workload("nearest", (1, 102400, 102400, 3), 2, Milliseconds(3.3), search=Search(1)),
+            Workload("graph", (1, 102400, 102400, 3), 2, Milliseconds(7), search=Search(16)),
+            Workload("search", (1, 10000, 1000000, 128), 2, Milliseconds(45), search=Search(10)),
+            Workload("codebook", (1, 65536, 8192, 256), 2, Milliseconds(3.3), search=Search(1)),
+            Workload("bank", (1, 25088, 20000, 1536), 2, Milliseconds(16), search=Search(9)),
+            Workload("chamfer", (16, 2048, 2048, 3), 2, Milliseconds(both=0.6), search=Search(1, both_ways=True)),
+            Workload("lone-point", (1, 1, 10000000, 3), 2, Milliseconds(), search=Search(16)),
+            Workload("lone-vector", (1, 1, 10000000, 32), 2, Milliseconds(), search=Search(10)),
+        ),
+    ),
     "cpu": Table(
         "CPU",
         "cpu",
@@ -157,6 +184,15 @@ TABLES = {
             Workload("cpu-chebyshev", (1, 1024, 1024, 128), math.inf, Speedup(4)),
             Workload("cpu-cubic", (1, 512, 512, 128), 3, Speedup(4)),
             Workload("cpu-one-query", (1, 1, 20000, 1536), 2, Speedup(5)),
+        ),
+    ),
+    "cpu-neighbours": Table(
+        "Neighbours on the CPU",
+        "cpu",
+        ("sklearn",),
+        (
+            Workload("cpu-graph", (1, 10000, 100000, 3), 2, Speedup(1.0, "sklearn"), search=Search(10)),
+            Workload("cpu-search", (1, 10000, 100000, 128), 2, Speedup(1.0, "sklearn"), search=Search(10)),
         ),
     ),
 }

@@ -6,7 +6,7 @@ import pytest
 
 from bench import __main__ as command
 from bench.peers import PEERS, Peer
-from bench.workloads import TABLES, Milliseconds, Table, Within, Workload
+from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, Within, Workload
 
 
 @pytest.fixture
@@ -14,6 +14,8 @@ def small_table(monkeypatch, device):
     rows = (
         Workload("first", (2, 30, None, 3), 2, Milliseconds(1e-9, 1e9)),
         Workload("second", (1, 70, 20, 17), 1, Within(1e9, "first")),
+        Workload("lists", (1, 70, 90, 5), 2, Speedup(1e-9, "chunked"), search=Search(4)),
+        Workload("both-ways", (3, 40, 40, 3), 2, Milliseconds(both=1e-9), search=Search(1, both_ways=True)),
     )
     monkeypatch.setitem(TABLES, "small", Table("Small", device, ("torch",), rows))
 
@@ -31,6 +33,28 @@ def test_table_and_json(small_table, monkeypatch, tmp_path, capsys):
     for row in rows:
         assert all(found["ms"] > 0 and found["error"] < 1e-5 for found in row["results"]["ours"].values())
         assert all(found["error"] > 1e-2 for found in row["results"]["wrong"].values())
+
+
+def test_searches_report_their_wrong_neighbours(small_table, monkeypatch, tmp_path, capsys):
+    def mirrored(workload):
+        return lambda x1, x2: PEERS["chunked"].make(workload)(-x1, x2)
+
+    monkeypatch.setitem(PEERS, "wrong", Peer("wrong", mirrored, searches=True))
+    path = tmp_path / "bench.json"
+    command.main(["--rows=lists,both-ways", "--peers=torch,chunked,wrong", "--budget=0.001", f"--json={path}"])
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("k=4", "| 0% wrong", "met / -", "- / MISSED"))
+    for row in json.loads(path.read_text())["rows"]:
+        ours, chunked, wrong = row["results"].values()
+        assert ours["forward"]["error"] == chunked["forward"]["error"] == 0
+        assert ours["both"]["error"] < 1e-5
+        assert wrong["forward"]["error"] > 0.5 and wrong["both"]["error"] > 0.1
+
+
+def test_chunks_report(monkeypatch, capsys):
+    monkeypatch.setattr(command, "WALKS", {device: [(50, 20, 3)] for device in ("cpu", "cuda")})
+    command.main(["--chunks", "--budget=0.001"])
+    assert capsys.readouterr().out.count("% |") == 1
 
 
 def test_kernel_times(small_table, device, capsys):
