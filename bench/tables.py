@@ -1,0 +1,106 @@
+"""Writes files from `python -m bench --json` into a Markdown page, in place of all that follows its "## Results"."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+_HEADING = "\n## Results\n"
+_PASSES = {"forward": "forward", "both": "forward plus backward"}
+
+
+def _table(header: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
+    header = list(header)
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in (header, ["---"] * len(header), *lines))
+
+
+def _name(row: Row) -> str:
+    return row["row"] if row["size"] == "exact" else f"{row['row']}, {row['size']}"
+
+
+def _problem(row: Row) -> str:
+    parts = [str(size or "self") for size in row["shape"]]
+    parts += [f"p={row['p']}"] * (row["p"] != "2") + [row["dtype"]] * (row["dtype"] != "float32")
+    if search := row.get("search"):
+        parts.append("both ways" if search["both_ways"] else f"k={search['k']}")
+    return ", ".join(parts)
+
+
+def _milliseconds(ms: float) -> str:
+    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+
+
+def _time(row: Row, passes: str, found: dict[str, Any]) -> str:
+    return found["failure"] or ("-" if found["ms"] is None else _milliseconds(found["ms"]))
+
+
+def _error(row: Row, passes: str, found: dict[str, Any]) -> str:
+    if found["error"] is None:
+        return "-"
+    return (
+        f"{100 * found['error']:.2g}% wrong" if row.get("search") and passes == "forward" else f"{found['error']:.0e}"
+    )
+
+
+def _memory(row: Row, passes: str, found: dict[str, Any]) -> str:
+    return "-" if found["peak_mib"] is None else f"{found['peak_mib']:.0f}"
+
+
+def _cells(row: Row, labels: Iterable[str], figure: Callable[..., str]) -> Iterator[str]:
+    for label in labels:
+        result = row["results"].get(label)
+        pair = [figure(row, passes, result[passes]) for passes in _PASSES] if result else ["-", "-"]
+        did_not_run = result is None or all(result[passes]["ms"] is None for passes in _PASSES)
+        yield " / ".join(dict.fromkeys(pair) if did_not_run else pair)
+
+
+def _section(title: str, rows: list[Row]) -> Iterator[str]:
+    labels = list(dict.fromkeys(label for row in rows for label in row["results"]))
+    yield f"### {title}"
+    times = ((_name(row), _problem(row), *_cells(row, labels, _time)) for row in rows)
+    yield _table(("Time, ms", "B, M, N, D", *labels), times)
+    yield _table(("Worst error", *labels), ((_name(row), *_cells(row, labels, _error)) for row in rows))
+    if rows[0]["results"][labels[0]]["forward"]["peak_mib"] is not None:
+        yield _table(("Peak MiB", *labels), ((_name(row), *_cells(row, labels, _memory)) for row in rows))
+
+
+def _losses(rows: list[Row]) -> Iterator[tuple[str, ...]]:
+    for row, (passes, words) in itertools.product(rows, _PASSES.items()):
+        (_, ours), *peers = ((label, result[passes]) for label, result in row["results"].items())
+        faster = [(found["ms"], label, found) for label, found in peers if found["ms"] and found["ms"] < ours["ms"]]
+        if faster:
+            ms, label, found = min(faster)
+            errors = _error(row, passes, ours), _error(row, passes, found)
+            yield _name(row), words, _milliseconds(ours["ms"]), errors[0], label, _milliseconds(ms), errors[1]
+
+
+def markdown(runs: list[dict[str, Any]]) -> str:
+    parts = []
+    for run in runs:
+        machine = ", ".join(f"{name}: {value}" for name, value in run["machine"].items())
+        for title, rows in itertools.groupby(run["rows"], lambda row: row["table"]):
+            heading, *tables = _section(title, list(rows))
+            parts += [heading, f"{machine}.", *tables]
+    losses = list(_losses([row for run in runs for row in run["rows"]]))
+    header = "Row", "Pass", "Our ms", "Our error", "Fastest peer", "Its ms", "Its error"
+    return "\n\n".join(["### Rows that a peer wins", _table(header, losses) if losses else "None.", *parts])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+", help="the JSON files")
+    parser.add_argument("page", type=Path, help="the page to update, such as docs/benchmarks.md")
+    options = parser.parse_args(argv)
+    method, heading, _ = options.page.read_text().partition(_HEADING)
+    if not heading:
+        parser.error(f"{options.page} has no heading {_HEADING.strip()!r}")
+    runs = [json.loads(path.read_text()) for path in options.results]
+    options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n")
+
+
+if __name__ == "__main__":
+    main()
