@@ -7,6 +7,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -25,7 +26,10 @@ def _join(device, store, rank, count):
 
 def _from_the_same_seed(case, *arguments):
     torch.manual_seed(0)
-    case(*arguments)
+    try:
+        case(*arguments)
+    except pytest.fail.Exception as failure:  # which cannot be pickled
+        raise AssertionError(str(failure)) from failure
 
 
 class Ranks:

@@ -159,3 +159,17 @@ def case_bad_dtensors(device):
 
 def test_bad_dtensors_raise_on_every_rank(ranks):
     ranks.run(case_bad_dtensors)
+
+
+def case_edits_in_place(device):
+    for edits_the_input in (False, True):
+        x1, x2 = points(device, 4, 6, 5)
+        x1, x2 = spread(x1, Shard(0)).clone(), spread(x2, WHOLE)
+        result = cdist(x1, x2)
+        (x1 if edits_the_input else result).mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+def test_an_edit_before_backward_raises(ranks):
+    ranks.run(case_edits_in_place)

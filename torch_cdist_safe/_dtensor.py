@@ -27,17 +27,24 @@ class _Layout(NamedTuple):
     written: Placements  # what a block yields for it: only a part of a sum, where several blocks read the same rows
 
 
+def _layout_if_unedited(ctx: Any) -> _Layout:
+    """Editing a DTensor in place leaves the version of its local tensor as it was, so the kernels' op cannot tell."""
+    _ = ctx.saved_tensors
+    return ctx.layout
+
+
 class _ToLocal(torch.autograd.Function):
     """This and _FromLocal are each other's backward. DTensor's own pair does not promise second derivatives."""
 
     @staticmethod
     def forward(ctx: Any, x: DTensor, layout: _Layout) -> Tensor:
         ctx.layout = layout
+        ctx.save_for_backward(x)
         return x.redistribute(layout.mesh, layout.read).to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
-        return _FromLocal.apply(gradient, ctx.layout), None
+        return _FromLocal.apply(gradient, _layout_if_unedited(ctx)), None
 
 
 class _FromLocal(torch.autograd.Function):
@@ -47,11 +54,14 @@ class _FromLocal(torch.autograd.Function):
         like = torch.empty(layout.shape, device="meta")
         local = local.detach().contiguous()
         x = DTensor.from_local(local, layout.mesh, layout.written, shape=like.shape, stride=like.stride())
-        return x if layout.written == layout.outside else x.redistribute(layout.mesh, layout.outside)
+        if layout.written != layout.outside:
+            x = x.redistribute(layout.mesh, layout.outside)
+        ctx.save_for_backward(x)
+        return x
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor) -> tuple[Tensor, None]:
-        return _ToLocal.apply(gradient, ctx.layout), None
+        return _ToLocal.apply(gradient, _layout_if_unedited(ctx)), None
 
 
 def _dims_in_matrix(x: DTensor, rows: int, shape: Sequence[int]) -> dict[int, int]:
