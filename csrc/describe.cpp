@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
@@ -97,8 +98,9 @@ Sizes pair_sizes(const TensorFacts& x1, const TensorFacts& x2, bool condensed) {
   return sizes;
 }
 
+// With `slots`, the pair matrices have so many columns, not one for each row of x2.
 Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts* distances,
-                 const TensorFacts* upstream, const Options& options) {
+                 const TensorFacts* upstream, const Options& options, std::optional<int64_t> slots = std::nullopt) {
   Problem problem{};
   problem.metric = metric_of(options);
   problem.x = points_of(x1, "x1");
@@ -113,7 +115,8 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
   problem.cols = size_at(x2, 1);
   problem.features = size_at(x1, 0);
 
-  const Sizes sizes = pair_sizes(x1, x2, options.condensed);
+  Sizes sizes = pair_sizes(x1, x2, options.condensed);
+  if (slots) sizes.back() = *slots;
   const auto matrix_of = [&](const TensorFacts* tensor, const char* name) -> PairMatrix {
     if (!tensor) return {nullptr, problem.real, 0, 0, 0};
     require(tensor->sizes == sizes, name, " must have sizes ", sizes, ", but has ", tensor->sizes);
@@ -190,6 +193,19 @@ Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const Integ
           lengths_of(lengths2, "lengths2"),
           distances.data,
           indices.data};
+}
+
+Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
+                                const TensorFacts* distances, const IntegerFacts& indices, const Options& options) {
+  const bool reads = metric_of(options).gradient_reads_distances();
+  require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
+  const Problem problem = describe(x1, x2, reads ? distances : nullptr, &upstream, options, size_at(indices, 0));
+  require_array(indices, upstream.sizes, "the indices");
+  require(problem.upstream.dtype == problem.real && problem.distances.dtype == problem.real,
+          "the upstream gradient and the distances must have the inputs' ", size_of(problem.real), "-byte elements");
+  require(std::equal(x1.sizes.begin(), x1.sizes.end() - 2, x2.sizes.begin(), x2.sizes.end() - 2), "the batches of ",
+          x1.sizes, " and ", x2.sizes, " must be equal");
+  return {problem, size_at(indices, 0), false, nullptr, nullptr, nullptr, indices.data};
 }
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes) {

@@ -37,10 +37,11 @@ py::dict as_dict(const plan::Plan& whole, size_t most_launches) {
     });
     passes.append(py::dict("kernel"_a = plan::name_of(pass.kernel), "size"_a = as_tuple(pass.size),
                            "redoes"_a = pass.flags_offset >= 0 && !pass.product.features,
-                           "tile"_a = as_tuple(pass.tile), "row_phases"_a = pass.row_phases, "depth"_a = pass.depth,
-                           "slices"_a = pass.slices, "slice_length"_a = pass.slice_length,
-                           "shared_bytes"_a = pass.shared_bytes, "workspace_bytes"_a = pass.workspace_bytes,
-                           "launch_count"_a = plan::count_launches(pass), "launches"_a = launches));
+                           "group"_a = pass.selection.group, "tile"_a = as_tuple(pass.tile),
+                           "row_phases"_a = pass.row_phases, "depth"_a = pass.depth, "slices"_a = pass.slices,
+                           "slice_length"_a = pass.slice_length, "shared_bytes"_a = pass.shared_bytes,
+                           "workspace_bytes"_a = pass.workspace_bytes, "launch_count"_a = plan::count_launches(pass),
+                           "launches"_a = launches));
   }
   return py::dict("passes"_a = passes, "workspace_bytes"_a = whole.workspace_bytes);
 }
@@ -72,6 +73,13 @@ py::tuple plan_call(const TensorFacts& x1, const TensorFacts& x2, const TensorFa
   }
   return py::make_tuple(as_dict(plan::forward(forward, *device, limits), most_launches),
                         as_dict(plan::backward(backward, gradient(x1), gradient(x2), *device, limits), most_launches));
+}
+
+py::dict plan_search(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& distances, const Options& options,
+                     double launch_ms, int64_t workspace_bytes, const plan::Device& device, size_t most_launches) {
+  const IntegerFacts indices{nullptr, distances.sizes, distances.strides};
+  const Search search = describe_search(x1, x2, nullptr, nullptr, distances, indices, options, false);
+  return as_dict(plan::search(search, device, checked_limits(launch_ms, workspace_bytes)), most_launches);
 }
 
 plan::Device device_facts([[maybe_unused]] int index) {
@@ -116,6 +124,8 @@ PYBIND11_MODULE(_C, module) {
       },
       "preferred"_a, "unguarded"_a);
   module.def("device_facts", &device_facts, "index"_a);
+  module.def("plan_search", &plan_search, "x1"_a, "x2"_a, "distances"_a, "options"_a, "launch_ms"_a,
+             "workspace_bytes"_a, "device"_a, "most_launches"_a);
   module.def("plan_call", &plan_call, "x1"_a, "x2"_a, "out"_a, "options"_a, "launch_ms"_a, "workspace_bytes"_a,
              "device"_a, "threads"_a, "most_launches"_a);
 }

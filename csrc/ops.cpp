@@ -109,23 +109,29 @@ void* current_stream(int32_t device) {
 
 #endif
 
+template <class MakePlan, class... Job>
+int64_t run_on_cuda([[maybe_unused]] const Tensor& x1, [[maybe_unused]] const MaybeTensor& scratch,
+                    [[maybe_unused]] const Limits& limits, [[maybe_unused]] MakePlan make_plan,
+                    [[maybe_unused]] const Job&... job) {
+#ifdef CDIST_WITH_CUDA
+  const Workspace workspace = workspace_of(scratch, x1);
+  const int32_t device = x1.get_device_index();
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  const plan::Plan plan = make_plan(job..., cuda::device_facts(device), limits);
+  if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
+  cuda::run(plan, workspace.data, device, current_stream(device));
+#else
+  STD_TORCH_CHECK(false, cuda::kNotBuilt);
+#endif
+  return 0;
+}
+
 // Runs a job on the device of x1. The three functions all take the job's parts first.
 template <class MakePlan, class Summarize, class RunOnCpu, class... Job>
-int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, [[maybe_unused]] MakePlan make_plan,
-            Summarize summarize, RunOnCpu run_on_cpu, const Job&... job) {
+int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, MakePlan make_plan, Summarize summarize,
+            RunOnCpu run_on_cpu, const Job&... job) {
+  if (x1.is_cuda()) return run_on_cuda(x1, scratch, limits, make_plan, job...);
   const Workspace workspace = workspace_of(scratch, x1);
-  if (x1.is_cuda()) {
-#ifdef CDIST_WITH_CUDA
-    const int32_t device = x1.get_device_index();
-    const torch::stable::accelerator::DeviceGuard guard(device);
-    const plan::Plan plan = make_plan(job..., cuda::device_facts(device), limits);
-    if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
-    cuda::run(plan, workspace.data, device, current_stream(device));
-    return 0;
-#else
-    STD_TORCH_CHECK(false, cuda::kNotBuilt);
-#endif
-  }
   const cpu::Threads threads = torch_threads();
   const int64_t needed = summarize(job..., limits, threads.count).workspace_bytes;
   if (needed > workspace.bytes) return needed;
@@ -155,10 +161,6 @@ int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, M
   return run(x1, scratch, limits, plan::backward, cpu::summarize_backward, cpu::backward, problem, of_x, of_y);
 }
 
-plan::Plan refuse_search(const Search&, const plan::Device&, const Limits&) {
-  throw std::runtime_error("the neighbour search has no CUDA kernels");
-}
-
 int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2, Tensor distances, Tensor indices,
                MaybeTensor scratch, double p, bool allow_mm, bool squared, bool exclude_self, double launch_ms,
                int64_t workspace_bytes) {
@@ -169,7 +171,22 @@ int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2,
                                      integers_of(indices, Access::write, x1, "the indices"),
                                      {p, allow_mm, squared, false}, exclude_self);
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  return run(x1, scratch, limits, refuse_search, cpu::summarize_search, cpu::search, job);
+  return run(x1, scratch, limits, plan::search, cpu::summarize_search, cpu::search, job);
+}
+
+int64_t search_backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, Tensor indices, MaybeTensor grad1,
+                        MaybeTensor grad2, MaybeTensor scratch, double p, bool squared, bool adds_to_grad1,
+                        double launch_ms, int64_t workspace_bytes) {
+  STD_TORCH_CHECK(x1.is_cuda(), "search_backward has only CUDA kernels, but x1 is not on a CUDA device");
+  const TensorFacts x = facts_of(x1, Access::read, x1, "x1"), y = facts_of(x2, Access::read, x1, "x2");
+  const Search job =
+      describe_search_backward(x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
+                               pointer_to(facts_of(distances, Access::read, x1, "the distances")),
+                               integers_of(indices, Access::read, x1, "the indices"), {p, false, squared, false});
+  const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
+  const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
+  return run_on_cuda(x1, scratch, checked_limits(launch_ms, workspace_bytes), plan::search_backward, job, of_x, of_y,
+                     adds_to_grad1);
 }
 
 }  // namespace
@@ -186,12 +203,17 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
       "search(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, Tensor(a!) distances, Tensor(b!) indices, "
       "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool exclude_self, float launch_ms, "
       "int workspace_bytes) -> int");
+  library.def(
+      "search_backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor indices, Tensor(a!)? grad1, "
+      "Tensor(b!)? grad2, Tensor(c!)? workspace, float p, bool squared, bool adds_to_grad1, float launch_ms, int "
+      "workspace_bytes) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
   library.impl("forward", TORCH_BOX(&forward));
   library.impl("backward", TORCH_BOX(&backward));
   library.impl("search", TORCH_BOX(&search));
+  library.impl("search_backward", TORCH_BOX(&search_backward));
 }
 
 }  // namespace cdist

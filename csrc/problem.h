@@ -129,14 +129,20 @@ struct Pull {
 };
 
 // The k nearest rows of y for each row of x, nearest first. Ties go to the lowest index, and NaN follows all numbers.
-// A slot with no neighbour holds inf and -1. The problem has no pair matrices.
+// A slot with no neighbour holds inf and -1. Forward, the problem has no pair matrices; backward, they have a column
+// for each slot.
 struct Search {
   Problem problem;
-  int64_t k;  // from 1 to kMostNeighbours
+  int64_t k;  // forward, from 1 to kMostNeighbours
   bool exclude_self;
   const int64_t *x_lengths, *y_lengths;  // one for each batch, not yet clamped; null if all rows are real
   void* distances;                       // contiguous [batch][row][k], in the computing type
   int64_t* indices;                      // likewise
+
+  // How many of `count` rows or columns from `first` on are not padding. It may be negative.
+  static CDIST_INLINE int64_t unpadded(const int64_t* lengths, int64_t batch, int64_t first, int64_t count) {
+    return lengths ? lesser(greater<int64_t>(lengths[batch], 0) - first, count) : count;
+  }
 };
 
 inline constexpr int64_t kMostNeighbours = 128;

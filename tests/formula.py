@@ -52,10 +52,12 @@ def in_float64(tree):
 
 
 def assert_matches(actual, expected, dtype):
-    """Each tensor, to the dtype's tolerance of its largest entry."""
+    """Each tensor, to the dtype's tolerance of its largest entry. One past the dtype's range must be inf."""
     for found, true in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert found.dtype == dtype
-        allowed = TOLERANCE[dtype] * true.abs().max().item() if true.numel() else 0
+        overflows = true.to(dtype).isinf()
+        allowed = TOLERANCE[dtype] * true.masked_fill(overflows, 0).abs().max().item() if true.numel() else 0
+        true = true.where(~overflows, true * math.inf)
         torch.testing.assert_close(found.double(), true, rtol=0, atol=allowed)
 
 

@@ -100,6 +100,13 @@ def described(case):
         raise AssertionError(f"{case}: {error}") from error
 
 
+def kernels_of(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return " ".join(event.key for event in profile.key_averages())
+
+
 def require_gpu_memory(size):
     cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     if torch.cuda.mem_get_info()[0] + cached < size:

@@ -62,6 +62,16 @@ class Call(NamedTuple):
                 x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), most_launches
             )
 
+    def search_plan(self, k, most_launches=LISTED):
+        def layout(*sizes):
+            dtype = C.Dtype.float64 if self.dtype == torch.float64 else C.Dtype.float32
+            return C.Layout(256, dtype, sizes, (sizes[1] * sizes[2], sizes[2], 1))
+
+        x1, x2 = layout(self.batch1, self.rows, self.features), layout(self.batch2, self.cols, self.features)
+        lists, options = layout(max(self.batch1, self.batch2), self.rows, k), C.Options(self.p, True, False, False)
+        device = C.Device(self.card.capability, *self.card)
+        return C.plan_search(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
+
     def passes(self, most_launches=LISTED):
         return [step for plan in self.plans(most_launches) for step in plan["passes"]]
 
@@ -93,14 +103,18 @@ def is_combining(step, launch):
     return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("combine")
 
 
+def is_selecting(launch):
+    return launch["kernel"] in ("select_nearest", "merge_lists")
+
+
 def is_preparing(step, launch):
     return launch["kernel"] != step["kernel"] and not is_combining(step, launch)
 
 
 @seeded
-@given(calls(most_bits=56))
-def test_no_launch_passes_a_limit(call):
-    for plan in call.plans(most_launches=20):
+@given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128]))
+def test_no_launch_passes_a_limit(call, k):
+    for plan in (*call.plans(most_launches=20), call.search_plan(k, most_launches=20)):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
@@ -112,7 +126,7 @@ def test_no_launch_passes_a_limit(call):
                 assert launch["worst_ms"] <= call.launch_ms
                 if launch["lanes"]:
                     assert x * launch["threads"] // launch["lanes"] < 2**32
-                if step["slices"] > 1:
+                if step["slices"] > 1 and not is_selecting(launch):
                     element_bytes = 8 if call.dtype == torch.float64 else 4
                     assert math.prod(launch["size"]) * launch["slices"] * element_bytes <= step["workspace_bytes"]
 
@@ -274,6 +288,40 @@ def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, wo
                 holds[launch["kernel"]] = needs[launch["kernel"]]
             elif launch["kernel"].endswith("product"):
                 assert holds == needs
+
+
+@seeded
+@given(calls(most_bits=36), st.sampled_from([1, 10, 128]))
+def test_a_search_selects_from_each_chunk_once(call, k):
+    for step in call.search_plan(k)["passes"]:
+        assert len(step["launches"]) == min(step["launch_count"], LISTED)
+        if step["launch_count"] > LISTED:
+            continue
+        chunks = {}
+        for launch in step["launches"]:
+            box = launch["origin"], launch["size"]
+            if launch["kernel"] == step["kernel"]:
+                assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
+                assert chunks.setdefault(box, 0) == 0
+            elif launch["kernel"] == "select_nearest":
+                assert box == next(reversed(chunks)) and launch["first_block"] == chunks[box]
+                chunks[box] += launch["grid"][0]
+        assert all(blocks == math.ceil(size[0] * size[1] / 4) for (_, size), blocks in chunks.items())
+        boxes = [[(start, start + count) for start, count in zip(*box, strict=True)] for box in chunks]
+        assert corners(boxes) == corners([[(0, size) for size in step["size"]]])
+        assert math.prod(step["size"]) == max(call.batch1, call.batch2) * call.rows * call.cols
+
+
+@pytest.mark.parametrize(
+    ("sizes", "k", "kernel"),
+    [
+        ((1, 1, 102400, 102400, 3), 16, "minima_tiles"),
+        ((1, 1, 10000, 1000000, 128), 10, "minima_product"),
+        ((1, 1, 1, 10000000, 3), 10, "distance_strips"),
+    ],
+)
+def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
+    assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
 
 
 def test_a_batch_of_queries_against_one_set_is_one_matrix():

@@ -8,7 +8,7 @@ import torch
 from sklearn import datasets
 
 import oracle
-from support import HALF_TYPES, NO_MM, both_passes, check, described, points, tiny_limits
+from support import HALF_TYPES, NO_MM, both_passes, check, described, kernels_of, points, tiny_limits
 from torch_cdist_safe import cdist, explain, limits
 from torch_cdist_safe._extension import C
 
@@ -38,13 +38,6 @@ def check_product(x1, x2, upstream=None):
     assert "distance_product" in str(explain(x1, x2))
     with described(str(x1.dtype)):
         return check(x1, x2, 2, upstream)
-
-
-def kernels_of(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return " ".join(event.key for event in profile.key_averages())
 
 
 def pairs_at(ratios, d, device, dtype, positive=False):

@@ -89,6 +89,8 @@ class Site(NamedTuple):
             equal = self.distances == 0
             if self.indices is not None:
                 equal = equal | (self.indices < 0)  # an empty slot passes nothing either
-            pairs = (pairs / self.distances.masked_fill(equal, 1)).masked_fill_(equal, 0)
+            # Backward through a division by 0 would give NaN, but without a graph that pass can be saved.
+            divisors = torch.where(equal, 1, self.distances) if torch.is_grad_enabled() else self.distances
+            pairs = (pairs / divisors).masked_fill_(equal, 0)
         rate = self.rate(order)
         return pairs if rate == 1 else pairs * rate

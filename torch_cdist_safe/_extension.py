@@ -19,3 +19,4 @@ except ModuleNotFoundError as error:
 native_forward = torch.ops._torch_cdist_safe_native.forward.default._op
 native_backward = torch.ops._torch_cdist_safe_native.backward.default._op
 native_search = torch.ops._torch_cdist_safe_native.search.default._op
+native_search_backward = torch.ops._torch_cdist_safe_native.search_backward.default._op

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._extension import native_backward, native_forward, native_search
+from ._extension import native_backward, native_forward, native_search, native_search_backward
 from ._limits import Limits
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -103,3 +103,18 @@ def search(
     x1: Tensor, x2: Tensor, lengths: Lengths, distances: Tensor, indices: Tensor, options: SearchOptions, limits: Limits
 ) -> None:
     _run(native_search, (x1, x2, *lengths, distances, indices), options, limits, indices.shape[-1])
+
+
+def search_backward(
+    x1: Tensor,
+    x2: Tensor,
+    lists: tuple[Tensor, Tensor | None, Tensor],
+    gradients: Sequence[Tensor | None],
+    metric: tuple[float, bool],
+    limits: Limits,
+    adds_to_grad1: bool = False,
+) -> None:
+    """For CUDA tensors with equal batches. `lists` has the upstream gradient, the distances and the indices."""
+    upstream, distances, indices = lists
+    tensors = x1, x2, upstream, distances, indices.contiguous(), *gradients
+    _run(native_search_backward, tensors, (*metric, adds_to_grad1), limits, indices.shape[-1])

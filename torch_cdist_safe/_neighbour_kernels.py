@@ -1,5 +1,6 @@
 """What the ops of the neighbour search do on real tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from . import _checks, _chosen_sums, _kernels, _limits, _long_lists, _native, _t
 from ._native import Lengths, SearchOptions, allocate, convert_both, kernel_layout
 
 _MOST_NATIVE_NEIGHBOURS = 128
+# The kernel reads all indices once for every 128 numbers of the chosen side. Past this many reads, sorting is faster.
+_MOST_INDEX_READS = 2**30
 
 
 class Chosen(NamedTuple):
@@ -104,6 +107,12 @@ def _fill_by_terms(
             _chosen_sums.subtract(terms, weights, gradient)
 
 
+def _suits_the_kernel(other: Tensor, chosen: Chosen | None, of_other: Tensor | None) -> bool:
+    if chosen is None or of_other is None:
+        return True
+    return math.prod(chosen.indices.shape[-2:]) * other.numel() <= 128 * _MOST_INDEX_READS
+
+
 def backward(
     x1: Tensor,
     x2: Tensor,
@@ -113,7 +122,23 @@ def backward(
     gradients: tuple[Tensor | None, Tensor | None],
 ) -> None:
     """Fills the first-order gradients, contiguous and perhaps of a half type. The points have kernel_layout."""
-    _fill_by_terms((x1, x2), (None, None), lists, p, squared, gradients)
+    if not (
+        x1.is_cuda
+        and x1.shape[:-2] == x2.shape[:-2]
+        and _suits_the_kernel(x2, lists[0], gradients[1])
+        and _suits_the_kernel(x1, lists[1], gradients[0])
+    ):
+        _fill_by_terms((x1, x2), (None, None), lists, p, squared, gradients)
+        return
+    options = (p, squared), _limits.in_force()
+    if lists[1] is None:
+        _native.search_backward(x1, x2, lists[0], gradients, *options)
+        return
+    # Only the side that chose can add to a gradient, so each is first written as the side that was chosen.
+    grad1, grad2 = gradients
+    _native.search_backward(x1, x2, lists[0], (None, grad2), *options)
+    _native.search_backward(x2, x1, lists[1], (grad2, grad1), *options, adds_to_grad1=True)
+    _native.search_backward(x1, x2, lists[0], (grad1, None), *options, adds_to_grad1=True)
 
 
 def pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:

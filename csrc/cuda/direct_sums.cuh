@@ -15,7 +15,9 @@ class DirectSums {
   __device__ __forceinline__ explicit DirectSums(T* values) : values_(values) {}
 
   // doubted[h] has a bit for each doubted column of the thread's own in row g + 8 * h.
-  __device__ __forceinline__ void add(unsigned (&doubted)[2], const Problem& problem, const Window& window,
+  template <class Reader>
+  __device__ __forceinline__ void add(unsigned (&doubted)[2], const Reader& upstream_reader,
+                                      const Reader& distance_reader, const Problem& problem, const Window& window,
                                       int64_t first_feature) {
     const int lane = threadIdx.x % plan::kWarp;
     if (!used_) {
@@ -39,16 +41,9 @@ class DirectSums {
 
       // Here a lane has one column. Pairs that are not in doubt get no weight.
       T upstream[kRows], distances[kRows];
-      const auto load_column = [&](T(&to)[kRows], const PairMatrix& matrix, int64_t base) {
-        with_elements<T>(matrix, [&](const auto* source) {
-          source += base + (window.first_row + top) * matrix.row_stride + (window.first_col + lane) * matrix.col_stride;
-#pragma unroll
-          for (int r = 0; r < kRows; ++r, source += matrix.row_stride)
-            to[r] = of_row[r] >> lane & 1 ? T(__ldg(source)) : T(0);
-        });
-      };
-      load_column(upstream, problem.upstream, window.at.upstream);
-      load_column(distances, problem.distances, window.at.distances);
+      const auto is_doubted = [&](int r) -> bool { return of_row[r] >> lane & 1; };
+      upstream_reader.read_column(upstream, top, lane, is_doubted);
+      distance_reader.read_column(distances, top, lane, is_doubted);
       const Quick<Euclidean<T>> quick{norm};
       bool serves = true;
 #pragma unroll
@@ -57,7 +52,7 @@ class DirectSums {
         serves &= quick.serves(quick.weigh(upstream[r], distances[r]), upstream[r], distances[r]);
       }
       if (__all_sync(kAllLanes, serves)) {
-        add_rows<4>(quick, upstream, distances, columns, problem, window, top, first_feature);
+        add_rows<kColumnsInFlight>(quick, upstream, distances, columns, problem, window, top, first_feature);
       } else {
         add_rows<1>(norm, upstream, distances, columns, problem, window, top, first_feature);
       }
@@ -86,6 +81,8 @@ class DirectSums {
 
  private:
   static constexpr int kRows = 4, kOwn = kVectorWidth<T>;
+  static constexpr int kColumnsInFlight =
+      kFeatures * sizeof(T) <= 512 ? 8 : 3;  // as the product's sums leave registers
 
   __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_line(e)]; }
 
@@ -102,26 +99,26 @@ class DirectSums {
     for (int left = 0; left < features; left += kOwn * plan::kWarp) {
       const auto load_row = [&](T(&to)[kOwn], const T* row) {
 #pragma unroll
-        for (int k = 0; k < kOwn; ++k)
-          to[k] = left + lane + k * plan::kWarp < features ? __ldg(row + k * plan::kWarp) : T(0);
+        for (int k = 0; k < kOwn; ++k) {
+          if (left + lane + k * plan::kWarp < features) to[k] = __ldg(row + k * plan::kWarp);
+        }
       };
       const T* own_rows = row_of<T>(problem.x, window.at.x, window.first_row) + first_feature + left + lane;
       const T* others = row_of<T>(problem.y, window.at.y, window.first_col) + first_feature + left + lane;
-      T x[kRows][kOwn], sums[kRows][kOwn] = {};
+      T x[kRows][kOwn] = {}, y[kInFlight][kOwn] = {}, sums[kRows][kOwn] = {};
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        load_row(x[r], own_rows + lesser(top + r, window.rows - 1) * problem.x.row_stride);
+        load_row(x[r], own_rows + lesser(top + r, window.rows - 1) * int(problem.x.row_stride));
 #pragma unroll 1
       for (unsigned columns = all_columns; columns;) {
-        // Past the last column, the one before is loaded again, so that the loads need no branches.
-        T y[kInFlight][kOwn];
+        // Past the last column, the first is loaded, so that the loads need no branches.
         int sources[kInFlight];
         const int count = __popc(columns);
 #pragma unroll
         for (int n = 0; n < kInFlight; ++n) {
-          sources[n] = n == 0 || columns ? 31 - __clz(columns) : sources[n - 1];
+          sources[n] = 31 - __clz(columns | 1);
           columns &= ~(1u << sources[n]);
-          load_row(y[n], others + sources[n] * problem.y.row_stride);
+          load_row(y[n], others + sources[n] * int(problem.y.row_stride));
         }
 #pragma unroll
         for (int n = 0; n < kInFlight && n < count; ++n) {

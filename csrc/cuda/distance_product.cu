@@ -5,11 +5,9 @@
 // A block owns a 128 x 128 tile, and a warp 16 of its rows. A warp redoes a few doubted pairs itself, directly from
 // the inputs; with many, the tile is flagged for distance_tiles. One tensor against itself is computed above the
 // diagonal and mirrored. docs/accuracy.md derives the error bound.
-#include "cuda/operands.cuh"
-#include "cuda/ring.cuh"
+#include "cuda/dot_products.cuh"
 #include "cuda/store_rows.cuh"
 #include "cuda/sums.cuh"
-#include "cuda/tensor_cores.cuh"
 #include "norms.h"
 
 namespace cdist::cuda {
@@ -17,64 +15,7 @@ namespace {
 
 #if __CUDA_ARCH__ >= 800
 
-using plan::kProductTile;
 using plan::kResultPitch;
-using plan::kWarpRows;
-using Stages = Ring<2, plan::kImageBytes, plan::kDistanceStageBytes>;
-
-template <Format kFormat>
-__device__ __forceinline__ void dot_products(Stages& ring, int steps, double (&dots)[kWarpSums]) {
-  const int line = threadIdx.x / kWarp * kWarpRows + sum_row(0);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const uint32_t x = shared_address(ring.acquire(step)), y = x + plan::kImageBytes;
-    ring.refill(step);
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      multiply(dots, load_wide(x, line, half), load_wide(x, line + 8, half), y, half);
-    ring.release();
-  }
-}
-
-template <Format kFormat>
-__device__ __forceinline__ void dot_products(Stages& ring, int steps, float (&dots)[kWarpSums]) {
-  // Truncation in the tensor cores would pile up over a long row, so the split format takes each step's sum out of
-  // them.
-  constexpr int kStepsInRun = 4;
-  [[maybe_unused]] float totals[kWarpSums] = {};
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    const uint32_t x = shared_address(ring.acquire(step)), y = x + plan::kImageBytes;
-    uint32_t rows[2][2][4];
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) load_rows(rows[quarter / 2][quarter % 2], x, quarter);
-    if constexpr (kFormat == Format::split) {
-      float sums[kWarpSums];
-      submit_split_products(sums, rows[0], rows[1], y);
-      ring.refill(step);
-      if (step > 0 && step % kStepsInRun == 0) {
-#pragma unroll
-        for (int e = 0; e < kWarpSums; ++e) fold_finite(totals[e], dots[e]);
-      }
-      finish_products(sums);
-      ring.release();
-#pragma unroll
-      for (int e = 0; e < kWarpSums; ++e) dots[e] += sums[e];
-    } else {
-      begin_products(dots);
-#pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) multiply(dots, rows[quarter / 2][quarter % 2], y, quarter);
-      submit_products();
-      ring.refill(step);
-      finish_products(dots);
-      ring.release();
-    }
-  }
-  if constexpr (kFormat == Format::split) {
-#pragma unroll
-    for (int e = 0; e < kWarpSums; ++e) dots[e] += totals[e];
-  }
-}
 
 // A warp's part of the tile.
 template <class T>
@@ -204,14 +145,6 @@ __device__ __forceinline__ void store_band(const Band<T>& band, const Sink& sink
   });
 }
 
-// Blocks that run together take a patch of tiles, not a row of them, so that their operands stay in the L2 cache.
-__device__ __forceinline__ uint2 tile_of_block() {
-  constexpr unsigned kPatchRows = 16;
-  const unsigned top = blockIdx.y / kPatchRows * kPatchRows, rows = lesser(+kPatchRows, gridDim.y - top);
-  const unsigned index = (blockIdx.y - top) * gridDim.x + blockIdx.x;
-  return {index / rows, top + index % rows};
-}
-
 #endif
 
 template <Format kFormat, class T>
@@ -220,29 +153,19 @@ __global__ void __launch_bounds__(plan::kProductThreads, kFormat == Format::sing
                      const Operands<T> operands, const TileFlags flags, T guard, int stages) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ char unaligned[];
-  __shared__ RingSignals signals;
   __shared__ __align__(16) RowFacts<T> y_facts[kProductTile];
   char* shared = aligned_for_images(unaligned);
 
-  const uint2 tile = tile_of_block();
+  const ProductTile tile;
   const int warp = threadIdx.x / kWarp;
-  const int64_t batch = launch.origin.batches + blockIdx.z, top = int64_t{tile.y} * kProductTile,
-                left = int64_t{tile.x} * kProductTile;
+  const int64_t batch = launch.origin.batches + blockIdx.z, top = tile.top, left = tile.left;
   const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
   if (problem.same_points && first_col < first_row) return;
 
-  const int steps = int((problem.features + plan::line_features(kFormat) - 1) / plan::line_features(kFormat));
-  const int64_t x_slot = blockIdx.z * operands.x.slots + top, y_slot = blockIdx.z * operands.y.slots + left;
-  const int64_t row_bytes = int64_t{steps} * plan::kLineBytes;
-  Stages ring(shared, signals, stages, steps,
-              {operands.x.images + x_slot * row_bytes, operands.y.images + y_slot * row_bytes});
-  const RowFacts<T>* own = operands.x.facts + x_slot + warp * kWarpRows + sum_row(0);
-  const RowFacts<T> x_facts[2] = {own[0], own[8]};
-  if (threadIdx.x < kProductTile) y_facts[threadIdx.x] = operands.y.facts[y_slot + threadIdx.x];
-
   T dots[kWarpSums] = {};
-  dot_products<kFormat>(ring, steps, dots);
-  __syncthreads();
+  RowFacts<T> x_facts[2];
+  tile.multiply<kFormat>(operands, problem.features, shared, stages, dots, x_facts,
+                         [&](RowFacts<T> facts) { y_facts[threadIdx.x] = facts; });
 
   T* values = reinterpret_cast<T*>(shared);
   const Band<T> band{values + warp * kWarpRows * kResultPitch,

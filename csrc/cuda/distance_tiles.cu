@@ -233,7 +233,6 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
                    int phases, const TileFlags flags) {
   using T = typename Norm::Real;
   using Whole = Tile<T, kVariant>;
-  constexpr int kUnroll = std::is_same_v<Norm, Minkowski<T>> ? 1 : 8;
   __shared__ typename Whole::Stage stages[2];
 
   if (block_is_idle(launch)) return;
@@ -247,8 +246,8 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
   if (problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row) return;
 
   typename Whole::Sums sums;
-  sweep<Whole, Norm::kRun, kUnroll>(view.x, view.y, view.features, stages, sums,
-                                    [&](T sum, T t, int, int) { return norm.step(sum, t); });
+  sweep<Whole, Norm::kRun, kSweepUnroll<Norm>>(view.x, view.y, view.features, stages, sums,
+                                               [&](T sum, T t, int, int) { return norm.step(sum, t); });
 
   Doubts doubts;
   if constexpr (Norm::kRescales) doubts = find_doubts<Whole>(norm, sums, view, problem.same_points);

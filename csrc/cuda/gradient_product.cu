@@ -40,7 +40,7 @@ __device__ __forceinline__ void weigh(OwnPairs<T, kOwn>& weights, const OwnPairs
                            (magnitude(weight) <= kLargestWeight) & (magnitude(weight) >= RealTraits<T>::kMinNormal);
       // A squared distance of 0 may have underflowed, unless both rows are the centre.
       const bool has_term = (upstream != 0) & ((kSquared ? bound : distance) != 0);
-      if (has_term & !trusted) doubted[h] |= 1u << column_offset(e);
+      if (has_term & !trusted) doubted[h] |= 1u << 4 * e;
       const T kept = trusted ? weight : T(0);
       sums[h] += kept;
       weights[h][e] = kept * y.unit;
@@ -170,7 +170,7 @@ struct Products<Format::wide> {
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kProductThreads, 1)
     gradient_product(const __grid_constant__ Pull pull, const Launch launch, const Sink sink,
-                     const Operands<T> operands, T guard, int stages) {
+                     const Operands<T> operands, T guard, int stages, int window_stages) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
   constexpr int kRun = Products<kFormat>::kStepsInRun;
@@ -198,19 +198,17 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
   const RowFacts<T>* x_facts = operands.x.facts + blockIdx.z * operands.x.slots + top + sum_row(0);
   const T x_bounds[2] = {guard * x_facts[0].norm, guard * x_facts[8].norm};
 
-  OwnPairs<T, kOwn> upstreams = {}, distances = {};
-  PairReader<T, kOwn> upstream_reader(problem.upstream), distance_reader(problem.distances);
-  const auto seek = [&] {
-    upstream_reader.seek(window.at.upstream, window);
-    distance_reader.seek(window.at.distances, window);
+  const int upstream_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.upstream.dtype));
+  const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
+  char* windows = shared + plan::direct_sums_bytes(kFormat) + (stages - 1) * plan::kGradientStageBytes +
+                  plan::kStepBytes + warp * (upstream_bytes + distance_bytes);
+  PairReader<T, kOwn> upstream_reader(problem.upstream, windows, window_stages);
+  PairReader<T, kOwn> distance_reader(problem.distances, windows + upstream_bytes, window_stages);
+  const auto copy_next = [&] {
+    upstream_reader.copy();
+    distance_reader.copy();
+    commit_copies();
   };
-  const auto start_loading = [&] {
-    window.cols = int(lesser<int64_t>(problem.cols - window.first_col, kStep));
-    upstream_reader.start(upstreams, window);
-    distance_reader.start(distances, window);
-  };
-  seek();
-  start_loading();
 
   Products<kFormat> products;
   [[maybe_unused]] Totals<T, 1, kRun ? kWarpSums : 1> totals;
@@ -223,10 +221,25 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
         totals.absorb(products.sums, step == kRun);
       }
     }
+    if (step == 0 || window.first_col >= problem.cols) {
+      if (step > 0) {
+        window.first_col = 0;
+        window.at = problem.batch.offsets(++at.batch);
+      }
+      upstream_reader.seek(window.at.upstream, window, problem.cols - window.first_col, steps - step);
+      distance_reader.seek(window.at.distances, window, problem.cols - window.first_col, steps - step);
+#pragma unroll 1
+      for (int ahead = 0; ahead < window_stages; ++ahead) copy_next();
+    }
+    window.cols = int(lesser<int64_t>(problem.cols - window.first_col, kStep));
+    window_stages > 1 ? wait_for_all_groups_but<1>() : wait_for_all_groups_but<0>();
+    __syncwarp();
+    OwnPairs<T, kOwn> upstreams, distances;
+    upstream_reader.read(upstreams, window);
+    distance_reader.read(distances, window);
+
     const char* stage = ring.acquire(step);
     const auto* y_facts = reinterpret_cast<const RowFacts<T>*>(stage + plan::kImageBytes);
-    upstream_reader.finish(upstreams, window);
-    distance_reader.finish(distances, window);
     OwnPairs<T, kOwn> weights;
     unsigned doubted[2] = {};
     if (problem.metric.squared) {
@@ -234,23 +247,19 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
     } else {
       weigh<false>(weights, upstreams, distances, x_bounds, y_facts, guard, weight_sums, doubted);
     }
-    if (__any_sync(kAllLanes, doubted[0] | doubted[1])) direct.add(doubted, problem, window, first_feature);
-
-    // After the last step this finds no columns, and loads nothing.
-    window.first_col = step + 1 < steps ? window.first_col + kStep : problem.cols;
-    if (window.first_col >= problem.cols && step + 1 < steps) {
-      window.first_col = 0;
-      window.at = problem.batch.offsets(++at.batch);
-      seek();
-    }
-    start_loading();
     products.take(weights);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) doubted[h] = sum_row(2 * h) < window.rows ? doubted[h] : 0;
+    if (__any_sync(kAllLanes, doubted[0] | doubted[1]))
+      direct.add(doubted, upstream_reader, distance_reader, problem, window, first_feature);
+
     products.add(shared_address(stage), [&] {
+      __syncwarp();
+      copy_next();
       ring.refill(step);
-      if (window.rows == kWarpRows && window.first_col + 3 * kStep <= problem.cols) {
-        upstream_reader.prefetch();
-        distance_reader.prefetch();
-      }
+      upstream_reader.advance();
+      distance_reader.advance();
+      window.first_col += kStep;
     });
     ring.release();
   }
@@ -293,7 +302,7 @@ void launch_gradient_product(const Job& job, const Sink& sink) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
     start(gradient_product<decltype(format)::value, T>, job, job.pass.shared_bytes, job.task, job.launch, sink,
-          operands_of<T>(job), T(job.pass.product.guard), job.pass.product.stages);
+          operands_of<T>(job), T(job.pass.product.guard), job.pass.product.stages, job.pass.product.window_stages);
   });
 }
 

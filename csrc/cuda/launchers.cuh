@@ -36,22 +36,24 @@ struct Job {
   const Launch& launch;
   char* workspace;
   cudaStream_t stream;
+  const Search* search;  // null unless the job is a search, or its backward
 };
 
-// Which tiles of the matrix product must be redone directly. Null data stands for all tiles.
+// Which tiles of the matrix product must be redone directly. Null data stands for all tiles. The last flag of a row of
+// tiles stands for the rest of it.
 struct TileFlags {
   uint8_t* data;
   int64_t down, across;
 
   CDIST_INLINE uint8_t& at(int64_t batch, int64_t row, int64_t col) const {
-    return data[(batch * down + row / plan::kProductTile) * across + col / plan::kProductTile];
+    return data[(batch * down + row / plan::kProductTile) * across + lesser(col / plan::kProductTile, across - 1)];
   }
 };
 
 inline TileFlags flags_of(const Job& job) {
   const plan::Pass& pass = job.pass;
   return {pass.flags_offset < 0 ? nullptr : reinterpret_cast<uint8_t*>(job.workspace + pass.flags_offset),
-          ceil_div(pass.size.rows, plan::kProductTile), ceil_div(pass.size.cols, plan::kProductTile)};
+          ceil_div(pass.size.rows, plan::kProductTile), job.search ? 1 : ceil_div(pass.size.cols, plan::kProductTile)};
 }
 
 // How a combining launch continues the one before it.
@@ -65,9 +67,13 @@ void launch_distance_strips(const Job& job, const Sink& sink);
 void launch_gradient_tiles(const Job& job, const Sink& sink);
 void launch_gradient_small(const Job& job, const Sink& sink);
 void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts);
+void launch_gradient_chosen(const Job& job, const Sink& sink);
 void launch_preparation(const Job& job);
 void launch_distance_product(const Job& job, const Sink& sink);
 void launch_gradient_product(const Job& job, const Sink& sink);
+void launch_minima_tiles(const Job& job, const Sink& keys);
+void launch_minima_product(const Job& job, const Sink& keys);
+void launch_selection(const Job& job, const Sink& keys);
 void launch_combine(const Job& job, const Sink& parts, int64_t part_count, Carry carry, const Sink& result);
 
 // The architecture that the current device's kernels were compiled for, or 0 if it has none.

@@ -88,6 +88,18 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #endif
 }
 
+// Sixteen aligned bytes, past the L1 cache. For sm_80 and up, as are the groups of copies.
+__device__ __forceinline__ void copy_chunk_async(uint32_t shared, const char* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wait_for_all_groups_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

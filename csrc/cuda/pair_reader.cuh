@@ -1,4 +1,8 @@
-// Reads a pair matrix, a window at a time, straight into the registers where gradient_product weighs it.
+// Reads a pair matrix for gradient_product, a window at a time, into the registers where the pairs are weighed.
+//
+// A warp copies its own windows to shared memory, up to two steps ahead. Lines are copied as the aligned 16-byte
+// chunks that hold them, so every alignment and dtype takes the same path. What cannot be copied so, a matrix with no
+// adjacent entries or its last columns, is read when it is needed.
 #pragma once
 
 #include "cuda/memory.cuh"
@@ -13,124 +17,146 @@ struct Window {
   BatchOffsets at;
 };
 
-// A thread has rows g and g + 8 of the window, and four adjacent columns of every sixteen.
+// A thread has rows g and g + 8 of the window, and every fourth column.
 template <class T, int kOwn>
 using OwnPairs = T[2][kOwn];
 
-CDIST_INLINE constexpr int column_offset(int e) { return e / 4 * 16 + e % 4; }
-__device__ __forceinline__ int own_column(int e) { return threadIdx.x % 4 * 4 + column_offset(e); }
+__device__ __forceinline__ int own_column(int e) { return threadIdx.x % 4 + 4 * e; }
 
-// Numbers stay as raw bits between start and finish, so that nothing waits for the loads in between. The planner has
-// checked that a window's strides, in bytes, fit an int.
+// The planner has checked that a window's strides, in bytes, fit an int. The whole warp must call each member. Between
+// copy() and read() it must commit and await the copies, and between read() and copy() it must synchronise.
 template <class T, int kOwn>
 class PairReader {
  public:
-  __device__ __forceinline__ explicit PairReader(const PairMatrix& matrix) : matrix_(matrix) {}
+  __device__ __forceinline__ PairReader(const PairMatrix& matrix, char* stages, int stage_count)
+      : matrix_(matrix), stages_(stages), stage_count_(stage_count) {}
 
-  __device__ __forceinline__ void seek(int64_t base, const Window& window) {
-    const int64_t corner = base + window.first_row * matrix_.row_stride + window.first_col * matrix_.col_stride;
-    next_ = static_cast<const char*>(matrix_.data) +
-            (corner + sum_row(0) * matrix_.row_stride + own_column(0) * matrix_.col_stride) * bytes();
-    const auto address = reinterpret_cast<uintptr_t>(matrix_.data) + corner * bytes();
-    in_vectors_ = matrix_.col_stride == 1 && matrix_.row_stride % 4 == 0 && address % (4 * bytes()) == 0;
+  // Starts at `window`, from where its matrix has `cols_left` columns, for at most `steps` steps.
+  __device__ __forceinline__ void seek(int64_t base, const Window& window, int64_t cols_left, int steps) {
+    const int lane = threadIdx.x % plan::kWarp, chunks = pitch() / kChunk - 1, shift = __ffs(chunks) - 1;
+    corner_ = static_cast<const char*>(matrix_.data) +
+              (base + window.first_row * matrix_.row_stride + window.first_col * matrix_.col_stride) * bytes();
+    const char* line = corner_ + int64_t{lane >> shift} * line_stride();
+    source_ = line - misalignment(line) + (lane & (chunks - 1)) * kChunk;
+    destination_ = shared_address(stages_) + (lane >> shift) * pitch() + (lane & (chunks - 1)) * kChunk;
+    const int lines_at_once = plan::kWarp >> shift, lines = along_cols() ? window.rows : kCols;
+    const int rounds = lesser(greater(lines - (lane >> shift) + lines_at_once - 1, 0) / lines_at_once, +kRounds);
+    const bool overhangs = misalignment(line) != 0 && (lane & (chunks - 1)) == chunks - 1;
+    copies_ = ((1 << rounds) - 1) * (overhangs ? 1 + (1 << kRounds) : 1);
+    source_jump_ = lines_at_once * line_stride();
+    destination_jump_ = lines_at_once * pitch();
+    step_bytes_ = kCols * int(matrix_.col_stride) * bytes();
+    other_stage_ = stage_count_ > 1 ? plan::window_bytes(kCols, bytes()) : 0;
+    offsets_[0] = offset_of(sum_row(0), own_column(0));
+    offsets_[1] = offset_of(sum_row(0), own_column(1));
+
+    // A copy may run past its window, but not past the matrix.
+    const bool exact = misalignment(corner_) == 0 && line_stride() % kChunk == 0 && window.rows == plan::kWarpRows;
+    const bool has_lines = along_cols() || (matrix_.row_stride == 1 && matrix_.col_stride >= 8);
+    const int64_t whole = (cols_left - (exact ? 0 : 8)) / kCols;
+    to_read_ = to_copy_ = has_lines && window.rows > 0 && stage_count_ > 0 ? int(lesser<int64_t>(whole, steps)) : 0;
+    read_stage_ = copy_stage_ = 0;
   }
 
-  // Starts loading the window, and moves on to the next. Pairs that do not exist get 0.
-  __device__ __forceinline__ void start(OwnPairs<T, kOwn>& values, const Window& window) {
-    if (sizeof(T) == 4 && bytes() == 2) {
-      start_as<uint16_t>(values, window);
-    } else {
-      start_as<T>(values, window);
-    }
-  }
-
-  __device__ __forceinline__ void finish(OwnPairs<T, kOwn>& values, const Window& window) const {
-    if constexpr (sizeof(T) == 4) {
-      if (matrix_.dtype == Dtype::float32) return;
-      // `bits` has the number in its upper or lower half.
-      const auto convert = [&](auto from_bits) {
-        const bool packed = in_vectors_ && is_whole(window);
+  __device__ __forceinline__ void copy() {
+    const unsigned copies = to_copy_-- > 0 ? copies_ : 0;
+    const auto copy_lines = [&](int offset, unsigned rounds) {
 #pragma unroll
-        for (auto& row : values) {
-#pragma unroll
-          for (int e = 0; e < kOwn; e += 2) {
-            const uint32_t first = __float_as_uint(row[e]), second = __float_as_uint(row[e + 1]);
-            row[e] = from_bits(first, false);
-            row[e + 1] = packed ? from_bits(first, true) : from_bits(second, false);
-          }
-        }
-      };
-      if (matrix_.dtype == Dtype::bfloat16) {
-        convert([](uint32_t bits, bool upper) { return __uint_as_float(upper ? bits & 0xffff0000 : bits << 16); });
-      } else {
-        convert([](uint32_t bits, bool upper) { return float(__ushort_as_half(upper ? bits >> 16 : bits)); });
+      for (int u = 0; u < kRounds; ++u) {
+        if (rounds >> u & 1)
+          copy_chunk_async(destination_ + copy_stage_ + u * destination_jump_ + offset,
+                           source_ + int64_t{source_jump_} * u + offset);
       }
-    }
+    };
+    copy_lines(0, copies);
+    copy_lines(kChunk, copies >> kRounds);
+    source_ += step_bytes_;
+    copy_stage_ ^= other_stage_;
   }
 
-  // Asks the L2 cache for the window after the next. Between them the lanes touch each of its sectors.
-  __device__ __forceinline__ void prefetch() const {
-    const int row_step = int(matrix_.row_stride) * bytes(), col_step = int(matrix_.col_stride) * bytes();
-    const bool along_cols = matrix_.col_stride == 1;
-    const int col = along_cols ? threadIdx.x % 4 * (kOwn - 4) : column_offset(sum_row(0) % kOwn);
-    const char* first = next_ + int64_t{4 * kOwn + col} * col_step;
+  // Columns that do not exist get 0, and rows that do not exist get garbage.
+  __device__ __forceinline__ void read(OwnPairs<T, kOwn>& values, const Window& window) const {
+    with_elements<T>(matrix_, [&](auto* elements) {
+      using Stored = std::remove_pointer_t<decltype(elements)>;
+      constexpr int kSize = sizeof(Stored), kRowPitch = kCols * kSize + kChunk,
+                    kColPitch = plan::kWarpRows * kSize + kChunk;
+      const auto fill = [&](auto value_at) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + int64_t{8 * h} * row_step));
+        for (int e = 0; e < 2 * kOwn; ++e) values[e % 2][e / 2] = value_at(e % 2, e / 2);
+      };
+      const auto staged = [&](int offset) {
+        return T(*reinterpret_cast<const Stored*>(stages_ + read_stage_ + offset));
+      };
+      if (to_read_ <= 0) {
+        fill([&](int h, int e) {
+          const int row = sum_row(2 * h), col = own_column(e);
+          return row < window.rows && col < window.cols ? unstaged<Stored>(row, col) : T(0);
+        });
+      } else if (along_cols()) {
+        fill([&](int h, int e) { return staged(offsets_[0] + 8 * h * kRowPitch + 4 * e * kSize); });
+      } else {
+        fill([&](int h, int e) { return staged(offsets_[e % 2] + e / 2 * 8 * kColPitch + 8 * h * kSize); });
+      }
+    });
+  }
+
+  // Adjacent rows of one column. Only those with `wanted` need exist; the others get 0.
+  template <int kRows, class Wanted>
+  __device__ __forceinline__ void read_column(T (&values)[kRows], int top, int col, Wanted wanted) const {
+    with_elements<T>(matrix_, [&](auto* elements) {
+      using Stored = std::remove_pointer_t<decltype(elements)>;
+      if (to_read_ <= 0) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) values[r] = wanted(r) ? unstaged<Stored>(top + r, col) : T(0);
+        return;
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        const Stored value = *reinterpret_cast<const Stored*>(stages_ + read_stage_ + offset_of(top + r, col % kCols));
+        values[r] = wanted(r) ? T(value) : T(0);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void advance() {
+    corner_ += step_bytes_;
+    read_stage_ ^= other_stage_;
+    --to_read_;
   }
 
  private:
-  __device__ __forceinline__ int bytes() const { return sizeof(T) == 8 ? 8 : size_of(matrix_.dtype); }
-  static __device__ __forceinline__ bool is_whole(const Window& window) {
-    return window.rows == plan::kWarpRows && window.cols == 4 * kOwn;
+  static constexpr int kCols = 4 * kOwn, kChunk = plan::kVectorBytes, kRounds = 4;
+
+  static __device__ __forceinline__ int misalignment(const char* at) {
+    return reinterpret_cast<uintptr_t>(at) % kChunk;
+  }
+  __device__ __forceinline__ int bytes() const { return sizeof(T) == 8 ? 8 : matrix_.dtype == Dtype::float32 ? 4 : 2; }
+  __device__ __forceinline__ bool along_cols() const { return matrix_.col_stride == 1; }
+  __device__ __forceinline__ int pitch() const { return (along_cols() ? kCols : plan::kWarpRows) * bytes() + kChunk; }
+  __device__ __forceinline__ int line_stride() const {
+    return int(along_cols() ? matrix_.row_stride : matrix_.col_stride) * bytes();
+  }
+
+  __device__ __forceinline__ int offset_of(int row, int col) const {
+    const int line = along_cols() ? row : col, place = along_cols() ? col : row;
+    return line * pitch() + (misalignment(corner_) + unsigned(line) * line_stride()) % kChunk + place * bytes();
   }
 
   template <class Stored>
-  __device__ __forceinline__ void start_as(OwnPairs<T, kOwn>& values, const Window& window) {
-    const int col_step = int(matrix_.col_stride);
-    const Stored* const rows[2] = {reinterpret_cast<const Stored*>(next_),
-                                   reinterpret_cast<const Stored*>(next_) + 8 * int(matrix_.row_stride)};
-    next_ += int64_t{4 * kOwn * sizeof(Stored)} * col_step;
-    const auto for_each = [&](int stride, auto visit) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-#pragma unroll
-        for (int e = 0; e < kOwn; e += stride) visit(h, e);
-      }
-    };
-    const auto raw = [](const Stored* source) -> T {
-      if constexpr (sizeof(Stored) == 2) {
-        return __uint_as_float(__ldg(source));
-      } else {
-        return __ldg(source);
-      }
-    };
-
-    if (!is_whole(window)) {
-      for_each(1, [&](int h, int e) {
-        const bool exists = sum_row(0) + 8 * h < window.rows && own_column(e) < window.cols;
-        values[h][e] = exists ? raw(rows[h] + column_offset(e) * col_step) : T(0);
-      });
-    } else if (in_vectors_) {
-      for_each(lesser(4, +kVectorWidth<Stored>), [&](int h, int e) {
-        if constexpr (sizeof(Stored) == 2) {
-          const float2 pairs = __ldg(reinterpret_cast<const float2*>(rows[h] + column_offset(e)));
-          values[h][e] = pairs.x;
-          values[h][e + 2] = pairs.y;
-        } else {
-          const int4 bits = __ldg(reinterpret_cast<const int4*>(rows[h] + column_offset(e)));
-          memcpy(&values[h][e], &bits, sizeof(bits));
-        }
-      });
-    } else if (matrix_.row_stride == 1) {
-      for_each(1, [&](int h, int e) { values[h][e] = raw(rows[0] + int64_t{column_offset(e)} * col_step + 8 * h); });
-    } else {
-      for_each(1, [&](int h, int e) { values[h][e] = raw(rows[h] + int64_t{column_offset(e)} * col_step); });
-    }
+  __device__ __forceinline__ T unstaged(int row, int col) const {
+    return T(__ldg(reinterpret_cast<const Stored*>(corner_) +
+                   (row * int(matrix_.row_stride) + col * int(matrix_.col_stride))));
   }
 
   const PairMatrix& matrix_;
-  const char* next_;
-  bool in_vectors_;
+  char* stages_;
+  int stage_count_;
+
+  const char *corner_, *source_;
+  uint32_t destination_;
+  unsigned copies_;  // a bit for the lane's chunk in each round, then one for each chunk past the end of a line
+  int offsets_[2], source_jump_, destination_jump_, step_bytes_, other_stage_;
+  int to_read_, to_copy_, read_stage_, copy_stage_;
 };
 
 }  // namespace cdist::cuda

@@ -78,7 +78,8 @@ __device__ __forceinline__ T inverse_of(T unit) {
 // A warp takes one slot. It writes the row's facts and, if there are images, its lines.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kFlatThreads)
-    prepare_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand) {
+    prepare_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand,
+                 bool for_minima) {
   constexpr int kLine = plan::line_features(kFormat);
   const Problem& problem = pull.problem;
   const int lane = threadIdx.x % kWarp, features = int(problem.features);
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
   merge_lanes<false>(largest, kWarp);
   const T unit = is_moderate(largest[0]) ? unit_for(largest[0]) : T(0), inverse = inverse_of(unit);
 
-  const int lines = (features + kLine - 1) / kLine, line = int(slot % plan::kProductTile);
+  const int lines = (features + kLine - 1) / kLine, in_tile = int(slot % plan::kProductTile);
+  const int line = for_minima && launch.kernel == plan::Kernel::prepare_y ? line_for_adjacent(in_tile) : in_tile;
   char* images = operand.images + (blockIdx.z * operand.slots + slot) / plan::kProductTile * lines * plan::kImageBytes;
   double norm[1] = {};
 #pragma unroll 4
@@ -133,7 +135,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
 
 // Backward's images of y: a block takes one step of one tile of features, and a thread one feature.
 //
-// Lane t of a group of four weighs four adjacent rows of every sixteen, so that it can load them as a vector.
+// Lane t of a group of four weighs every fourth row from t on, which keeps its reads of shared memory apart.
 // The rows are stored in the order in which the tensor cores then take those weights.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::tile_features(kFormat))
@@ -164,7 +166,7 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
 #pragma unroll
   for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
     const Stored<kFormat> number = stored<kFormat>(j < rows ? *source : centre, centre, inverse_units[j]);
-    const int position = kFormat == Format::wide ? j : j / 16 * 16 + j % 4 / 2 * 8 + j % 16 / 4 * 2 + j % 2;
+    const int position = kFormat == Format::wide ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
     high[position] = number.high;
     if constexpr (kFormat == Format::split) low[position] = number.low;
   }
@@ -196,7 +198,8 @@ void launch_preparation(const Job& job) {
       start(transpose_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand);
     } else {
       if (job.pass.kernel == plan::Kernel::gradient_product) operand.images = nullptr;
-      start(prepare_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand);
+      start(prepare_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand,
+            job.pass.kernel == plan::Kernel::minima_product);
     }
   });
 }

@@ -54,9 +54,9 @@ class Ring {
     wait(signals_.filled[stage_], lap_);
 #else
     if (stages_ > 3) {
-      asm volatile("cp.async.wait_group 2;" ::: "memory");
+      wait_for_all_groups_but<2>();
     } else if (stages_ == 3) {
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
+      wait_for_all_groups_but<1>();
     } else {
       wait_for_copies();
     }
@@ -134,13 +134,10 @@ class Ring {
 #pragma unroll
       for (int first = 0; first < kPieceBytes; first += plan::kProductThreads * 16) {
         const int at = first + threadIdx.x * 16;
-        if (at < kPieceBytes) {
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination(stage, s) + at), "l"(source + at)
-                       : "memory");
-        }
+        if (at < kPieceBytes) copy_chunk_async(destination(stage, s) + at, source + at);
       }
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   }
 #endif
 

@@ -66,12 +66,21 @@ Sink result_of(const Pull& task, const plan::Pass& pass) {
   return sink;
 }
 
+// The keys of a search's chunk. They count from its first column, except as distances, which other kernels write.
+Sink keys_of(const Job& job) {
+  const plan::Selection& selection = job.pass.selection;
+  Extent origin = job.launch.origin, size = job.launch.size;
+  if (selection.group > 1) origin.cols = 0;
+  size.cols = selection.pitch;
+  return dense(job.workspace + selection.keys, job.task.problem.real, origin, size);
+}
+
 void dispatch(const plan::Plan& plan, const Job& job) {
   char* workspace = job.workspace;
   const plan::Pass& pass = job.pass;
   const Launch& launch = job.launch;
   const Problem& problem = job.task.problem;
-  const Sink result = result_of(job.task, pass);
+  const Sink result = pass.selection.k ? keys_of(job) : result_of(job.task, pass);
   const Sink parts = dense(workspace + pass.parts.offset, problem.real, launch.origin, launch.size);
   const Sink& sink = pass.slices > 1 ? parts : result;
 
@@ -87,6 +96,7 @@ void dispatch(const plan::Plan& plan, const Job& job) {
     case Kernel::distance_strips: return launch_distance_strips(job, sink);
     case Kernel::gradient_tiles: return launch_gradient_tiles(job, sink);
     case Kernel::gradient_small: return launch_gradient_small(job, sink);
+    case Kernel::gradient_chosen: return launch_gradient_chosen(job, sink);
     case Kernel::gradient_narrow:
       return launch_gradient_narrow(job, whole_parts(plan.tasks[0], pass.parts),
                                     whole_parts(plan.tasks[1], pass.other_parts));
@@ -96,6 +106,10 @@ void dispatch(const plan::Plan& plan, const Job& job) {
     case Kernel::transpose_y: return launch_preparation(job);
     case Kernel::distance_product: return launch_distance_product(job, sink);
     case Kernel::gradient_product: return launch_gradient_product(job, sink);
+    case Kernel::minima_tiles: return launch_minima_tiles(job, result);
+    case Kernel::minima_product: return launch_minima_product(job, result);
+    case Kernel::select_nearest:
+    case Kernel::merge_lists: return launch_selection(job, result);
     case Kernel::combine_distances:
     case Kernel::combine_sums: {
       if (pass.kernel == launch.kernel)
@@ -121,8 +135,8 @@ void run(const plan::Plan& plan, void* workspace, int device, void* stream) {
   select(device);
   for (const plan::Pass& pass : plan.passes) {
     plan::for_each_launch(pass, plan.device, [&](const Launch& launch) {
-      dispatch(plan,
-               {plan.tasks[pass.task], pass, launch, static_cast<char*>(workspace), static_cast<cudaStream_t>(stream)});
+      dispatch(plan, {plan.tasks[pass.task], pass, launch, static_cast<char*>(workspace),
+                      static_cast<cudaStream_t>(stream), plan.search ? &*plan.search : nullptr});
       check(cudaGetLastError(), plan::name_of(launch.kernel));
       return true;
     });

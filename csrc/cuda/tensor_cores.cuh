@@ -22,6 +22,9 @@ __device__ __forceinline__ uint32_t chunk_offset(int line, int chunk) {
 __device__ __forceinline__ int sum_row(int index) { return threadIdx.x % 32 / 4 + index / 2 % 2 * 8; }
 __device__ __forceinline__ int sum_line(int index) { return index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2; }
 
+// The line to store a column in, so that the sums of lane t are of columns 32 * t to 32 * t + 31, in order.
+__device__ __forceinline__ int line_for_adjacent(int col) { return col % 32 / 2 * 8 + col / 32 * 2 + col % 2; }
+
 #if __CUDA_ARCH__ >= 800
 
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {

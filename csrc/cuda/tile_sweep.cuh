@@ -73,16 +73,20 @@ __device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const Til
   }
 }
 
-// step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
-// must call this, and must synchronise before it uses the stages for anything else.
-template <class Tile, int kRun, int kUnroll, class T, class Step>
-__device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y, int features,
-                                      typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+template <class Tile, class T>
+__device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const TileRows<T>& x, const TileRows<T>& y,
+                                           int begin, int features) {
+  stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, begin, features - begin);
+  stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
+}
+
+// One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
+// given the free stage for the next sweep's.
+template <class Tile, int kRun, int kUnroll, class T, class Step, class StageNext>
+__device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                         typename Tile::Stage* stages, int& current, typename Tile::Sums& sums,
+                                         Step step, StageNext stage_next) {
   static_assert(kRun % Tile::kStep == 0);
-  const auto stage = [&](typename Tile::Stage& into, int begin) {
-    stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, begin, features - begin);
-    stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
-  };
   const auto advance = [&](const typename Tile::Stage& from, int k) {
     T a[Tile::kThreadRows], b[Tile::kThreadCols];
 #pragma unroll
@@ -105,12 +109,15 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
   }
   constexpr bool kFolds = kRun < (1 << 30);
   Totals<T, Tile::kThreadRows, Tile::kThreadCols> totals;
-  stage(stages[0], 0);
 #pragma unroll 1
-  for (int begin = 0, current = 0; begin < features; begin += Tile::kStep, current ^= 1) {
+  for (int begin = 0; begin < features; begin += Tile::kStep, current ^= 1) {
     wait_for_copies();
     __syncthreads();
-    if (begin + Tile::kStep < features) stage(stages[current ^ 1], begin + Tile::kStep);
+    if (begin + Tile::kStep < features) {
+      stage_tile<Tile>(stages[current ^ 1], x, y, begin + Tile::kStep, features);
+    } else {
+      stage_next(stages[current ^ 1]);
+    }
     if (kFolds && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
     const int count = Tile::kIsShort && Tile::row(0) >= x.end ? 0 : lesser(features - begin, +Tile::kStep);
     int k = 0;
@@ -126,5 +133,19 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
   }
   if (kFolds && features > kRun) totals.add_to(sums);
 }
+
+// step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
+// must call this, and must synchronise before it uses the stages for anything else.
+template <class Tile, int kRun, int kUnroll, class T, class Step>
+__device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                      typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+  int current = 0;
+  stage_tile<Tile>(stages[0], x, y, 0, features);
+  sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
+}
+
+// The power function is too long to unroll.
+template <class Norm>
+inline constexpr int kSweepUnroll = Norm::kKind == NormKind::minkowski ? 1 : 8;
 
 }  // namespace cdist::cuda

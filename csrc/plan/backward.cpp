@@ -97,6 +97,36 @@ Pass small(const Pull& pull, int lanes, const Device& device) {
   return pass;
 }
 
+// Side 0 walks its own lists, and side 1 reads through all lists for the entries that name its rows.
+Pass chosen(const Search& search, const Pull& pull, int side, const Device& device) {
+  const Problem& problem = pull.problem;
+  Pass pass = gradient_pass(Kernel::gradient_chosen, pull, device);
+  pass.task = side;
+  if (pass.depth > 0) pass.depth = side == 0 ? search.k : problem.cols * search.k;
+  int row_threads = 1;
+  while (row_threads < kWarp && row_threads * kSmallFeatures < problem.features) row_threads *= 2;
+  pass.tile = {1, kFlatThreads / row_threads, row_threads * kSmallFeatures};
+  pass.threads = kFlatThreads;
+  pass.resident = 3;
+  pass.depth_granule = side == 0 ? 1 : 4 * kWarp;
+
+  const Rates rates(device, problem.real);
+  const NormWork work = work_of(problem);
+  const auto cost = [&](const Work& per, double warps_with_term, double waits) {
+    const double instructions = 100 + per.weigh + kSmallFeatures * (per.pull + 6);
+    const double term = greater(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
+    const double reading = side * kFlatThreads / kWarp * greater(12 * rates.instruction_ns, 8 * rates.cache_ns);
+    return Cost{{kFlatThreads * (300 * rates.instruction_ns + 2 * kSectorBytes * rates.memory_ns),
+                 warps_with_term * kWarp * term + reading},
+                {3 * kMemoryLatencyNs, waits * (kMemoryLatencyNs + instructions * rates.alone_ns)}};
+  };
+  const double share = lesser(1.0, double(pass.tile.rows) / double(problem.rows)), warps = kFlatThreads / kWarp;
+  const double waits = 1.0 / (4 * kWarp) + 2 / double(problem.rows);
+  pass.typical = side == 0 ? cost(work.typical, warps, 2) : cost(work.typical, share, waits);
+  pass.worst = with_margin(side == 0 ? cost(work.worst, warps, 2) : cost(work.worst, 1, 1.1));
+  return pass;
+}
+
 Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& limits) {
   Candidate best = no_candidate();
   for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_slices(small(pull, lanes, device), device, limits));
@@ -219,6 +249,20 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
   }
   for (int side = 0; side < 2; ++side) {
     if (gradients[side].data) schedule(separate[side].pass, plan, limits);
+  }
+  return plan;
+}
+
+Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool adds_to_x, const Device& device,
+                     const Limits& limits) {
+  const Problem& problem = search.problem;
+  Plan plan{device, {{problem, problem.batch.count, 1, of_x}, {transposed(problem), problem.batch.count, 1, of_y}}, {}};
+  plan.search = search;
+  for (int side = 0; side < 2; ++side) {
+    if (!plan.tasks[side].gradient.data) continue;
+    Pass pass = chosen(search, plan.tasks[side], side, device);
+    pass.adds = side == 0 && adds_to_x;
+    schedule(with_best_slices(pass, device, limits, !pass.adds).pass, plan, limits);
   }
   return plan;
 }

@@ -38,6 +38,10 @@ inline NormWork work_of(const Problem& problem) {
   return wide ? NormWork{{120, 120, 150, 100}, {320, 450, 200, 200}} : NormWork{{16, 24, 16, 25}, {43, 150, 24, 100}};
 }
 
+inline bool rescales(const Problem& problem) {
+  return problem.metric.kind == NormKind::euclidean || problem.metric.kind == NormKind::minkowski;
+}
+
 // The rates of one multiprocessor.
 struct Rates {
   double instruction_ns;  // one lane's instruction, when all lanes are busy

@@ -1,9 +1,10 @@
 // Chooses the forward kernel and its tile.
+#include "plan/forward.h"
+
 #include <cmath>
 #include <numeric>
 
 #include "plan/product.h"
-#include "plan/schedule.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
@@ -36,8 +37,7 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   pass.tile = {1, shape.rows(), shape.cols()};
   pass.threads = shape.threads();
   pass.depth_granule = shape.step_bytes / pass.element_bytes;
-  const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
-  pass.resident = lesser(shape.resident, greater(device.shared_bytes_per_multiprocessor / shared_bytes, 1));
+  pass.resident = resident_tiles(variant, device);
 
   const Rates rates(device, problem.real);
   const NormWork work = work_of(problem);
@@ -60,8 +60,7 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
   pass.typical = cost(work.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
-  const bool rescales = problem.metric.kind == NormKind::euclidean || problem.metric.kind == NormKind::minkowski;
-  pass.worst = with_margin(cost(work.worst, 1, rates.memory_ns, rescales ? 4 : 1));
+  pass.worst = with_margin(cost(work.worst, 1, rates.memory_ns, rescales(problem) ? 4 : 1));
   return pass;
 }
 
@@ -105,6 +104,27 @@ Pass strips(const Problem& problem, const Device& device) {
 
 }  // namespace
 
+int resident_tiles(int variant, const Device& device) {
+  const TileShape shape = tile_shape(variant);
+  const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
+  return lesser(shape.resident, greater(device.shared_bytes_per_multiprocessor / shared_bytes, 1));
+}
+
+Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
+  Candidate best = with_best_slices(strips(problem, device), device, limits);
+  for (int variant = 0; variant < kTileShapeCount; ++variant) {
+    if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
+    keep_faster(best, with_best_slices(tiles(problem, variant, device), device, limits));
+  }
+  return best;
+}
+
+Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
+  const int variant = largest_tile_shape(problem.metric.kind, problem.real);
+  const Candidate largest = with_best_slices(tiles(problem, variant, device), device, limits, false);
+  return std::isinf(largest.expected_ns) ? with_best_slices(tiles(problem, 1, device), device, limits, false) : largest;
+}
+
 Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   Plan plan{device, {}, {}};
   if (given.batch.count == 0 || given.rows == 0 || given.cols == 0) return plan;
@@ -112,18 +132,10 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
   const Problem& problem = plan.tasks[0].problem;
 
-  Candidate best = with_best_slices(strips(problem, device), device, limits);
-  for (int variant = 0; variant < kTileShapeCount; ++variant) {
-    if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
-    keep_faster(best, with_best_slices(tiles(problem, variant, device), device, limits));
-  }
+  Candidate best = direct_distances(problem, device, limits);
   if (const Candidate product = distance_product(plan.tasks[0], device, limits);
       product.expected_ns < best.expected_ns) {
-    // The tiles that the product flags are redone whole, so their direct kernel must not need slices.
-    const int variant = has_tile_shape(0, problem.metric.kind, problem.real) ? 0 : 1;
-    Candidate redo = with_best_slices(tiles(problem, variant, device), device, limits, false);
-    if (std::isinf(redo.expected_ns) && variant == 0)
-      redo = with_best_slices(tiles(problem, 1, device), device, limits, false);
+    Candidate redo = whole_tiles(problem, device, limits);
     if (!std::isinf(redo.expected_ns)) {
       redo.pass.flags_offset = product.pass.flags_offset;
       schedule(product.pass, plan, limits);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "problem.h"
@@ -35,6 +36,11 @@ enum class Kernel {
   transpose_y,
   distance_product,
   gradient_product,
+  minima_tiles,
+  minima_product,
+  select_nearest,
+  merge_lists,
+  gradient_chosen,
 };
 
 const char* name_of(Kernel kernel);
@@ -55,7 +61,8 @@ struct Launch {
   // Tiled kernels: x runs over column tiles and then slices, y over row tiles, z over batches.
   // Flat kernels: x runs over the box's items, y over slices.
   int64_t grid_x, grid_y, grid_z;
-  // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves.
+  // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves. In a
+  // selection, x runs over just those blocks.
   int64_t first_block, end_block;
   int threads;
   int lanes;                     // flat kernels: the threads that share an item
@@ -90,9 +97,25 @@ struct OperandPlace {
 struct ProductPlan {
   int64_t features = 0;  // zero in a pass of any other kernel
   double guard = 0;
-  int stages = 0;
+  // A search: relative errors of a stored row, and of a squared distance beside |a|^2 + |b|^2.
+  double row_error = 0, square_error = 0;
+  int stages = 0, window_stages = 0;
   int64_t centres = 0;
   OperandPlace x, y;
+};
+
+// In a search a pass writes no result, but the keys of one chunk, from which selecting launches update the lists of
+// neighbours. A key stands for a group of adjacent columns in one row. With one column a group, it is the distance.
+struct Selection {
+  int k = 0;  // zero in a pass of any other job
+  int group = 1;
+  int64_t budget = 0;       // nonzero if a row with many groups to rescan flags its tile for the direct pass
+  Cost typical{}, worst{};  // by number of columns
+  int64_t slices = 1;       // warps that share a row
+  int64_t most_cols = 0;    // of a chunk, for the sake of the time limit
+
+  int64_t keys = 0, lists = 0;  // workspace offsets: [batch][row][pitch], and with slices [batch][row][slice][k]
+  int64_t pitch = 0, slice_cols = 0, most_blocks = 0;
 };
 
 // One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward
@@ -125,9 +148,12 @@ struct Pass {
   int64_t workspace_bytes = 0;
 
   ProductPlan product;
-  // Forward: a byte for each tile of the product, which says that the direct pass after it must redo that tile.
+  Selection selection;
+  // Forward: a byte for each tile of the product, which says that the direct pass after it must redo that tile. A
+  // search has one for each row of tiles.
   int64_t flags_offset = -1;
 
+  bool adds = false;  // gradient_chosen: to what the result holds
   int task = 0;       // an index into Plan::tasks
   Parts other_parts;  // gradient_narrow: those of the second gradient
 };
@@ -138,12 +164,17 @@ struct Plan {
   std::vector<Pull> tasks;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
+  std::optional<Search> search{};
 };
 
 Plan forward(const Problem& problem, const Device& device, const Limits& limits);
 Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits);
+Plan search(const Search& search, const Device& device, const Limits& limits);
+// With adds_to_x, the gradient of x is added to what its array holds.
+Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool adds_to_x, const Device& device,
+                     const Limits& limits);
 
-// The launches of a pass in order, combining ones included. Stops early if visit returns false.
+// The launches of a pass in order, with those that prepare, combine and select. Stops early if visit returns false.
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
 
 int64_t count_launches(const Pass& pass);

@@ -1,9 +1,10 @@
 #include "plan/product.h"
 
+#include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "plan/product_shapes.h"
+#include "plan/selection.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
@@ -15,7 +16,7 @@ constexpr int64_t kMostSingleFeatures = 2048, kMostWideFeatures = 4096;
 constexpr int64_t kLongestSingleWalk = 32768, kLongestWideWalk = 2048;
 constexpr double kDoubtLatencyNs = 500;
 
-bool is_forward(const Pass& pass) { return pass.kernel == Kernel::distance_product; }
+bool is_forward(const Pass& pass) { return pass.kernel != Kernel::gradient_product; }
 Format format_of(const Pass& pass) { return Format(pass.variant); }
 
 bool may_serve(const Problem& problem, const Device& device) {
@@ -107,9 +108,13 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
         double(pass.chunk.rows) +
         (is_forward(pass) ? double(pass.chunk.cols) : double(pass.chunk_slices) * double(pass.slice_length));
     if (double(pass.chunk.batches) * slots * double(pass.product.features) > 0x1p40) return false;
+    if (pass.selection.k && (pass.chunk.cols > pass.selection.most_cols ||
+                             double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
+      return false;
     if (pass.slices > 1 && double(pass.chunk.count()) * double(pass.chunk_slices) > 0x1p30) return false;
     place_parts(pass);
     lay_out(pass, reserved + pass.workspace_bytes);
+    if (pass.selection.k) place_selection(pass, device, limits);
     bool in_time = pass.workspace_bytes <= room;
     if (!in_time) return false;
     for_each_launch(pass, device, [&](const Launch& launch) {
@@ -128,7 +133,9 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
 
   pass.chunk = {1, 0, 0};
   take_rows(1);
-  const int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
+  int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
+  // Keys grow with both sides, so if y must be cut anyway, a search is better off with many rows.
+  if (pass.selection.k && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
   const int64_t y =
       largest(lesser(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
   if (y == 0) return false;
@@ -155,9 +162,40 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
   const double y_rounds = double(chunks.cols) * groups, y_repeats = y_rounds > 1 ? double(chunks.rows) : 1;
   const double slots = double(pass.size.rows) + double(pass.product.y.slots) * y_rounds * y_repeats;
   const double bytes = 3 * double(pass.size.batches) * slots * double(pass.product.features) * pass.element_bytes;
-  const double time =
-      candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs + (4 + launches) * kLaunchNs;
+  const double time = candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs +
+                      (4 + launches) * kLaunchNs + (pass.selection.k ? selection_ns(pass, device) : 0);
   return {pass, product_switches().preferred ? 0 : time};
+}
+
+// What the kernels that multiply a tile of x by a tile of y have in common.
+Pass tile_product_pass(Kernel kernel, Format format, const Problem& problem, const Device& device) {
+  Pass pass = product_pass(kernel, format, problem, device);
+  pass.size = {problem.batch.count, problem.rows, problem.cols};
+  pass.tile = {1, kProductTile, kProductTile};
+  pass.depth = problem.features;
+  const int facts_bytes = kProductTile * row_facts_bytes(format);
+  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, facts_bytes) >= 3 ? 2 : 1;
+  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, facts_bytes);
+  pass.shared_bytes = pass.product.stages * kDistanceStageBytes + kImageAlignment;
+  pass.flags_offset = 0;
+  return pass;
+}
+
+BlockTime tile_product_time(Format format, double read_ns, double ending_ns, const Device& device) {
+  const double stage = greater(stage_ns(format, device), kDistanceStageBytes * read_ns);
+  return {ending_ns + stage / 2, stage / line_features(format)};
+}
+
+Candidate with_flags(const Pass& pass, double flags_across, const Device& device, const Limits& limits) {
+  const double bytes = double(pass.size.batches) * double(ceil_div(pass.size.rows, kProductTile)) * flags_across;
+  if (bytes > double(limits.workspace_bytes) / 4) return {{}, INFINITY};
+  return finished(with_best_slices(pass, device, limits, false), round_up(int64_t(bytes), kWorkspaceAlignment), device,
+                  limits);
+}
+
+Format tile_format(const Problem& problem, bool may_be_coarse) {
+  if (problem.real == Dtype::float64) return Format::wide;
+  return may_be_coarse && problem.features <= kMostSingleFeatures ? Format::single : Format::split;
 }
 
 }  // namespace
@@ -170,66 +208,81 @@ ProductSwitches& product_switches() {
 Candidate distance_product(const Pull& task, const Device& device, const Limits& limits) {
   const Problem& problem = task.problem;
   if (!may_serve(problem, device)) return {{}, INFINITY};
-  const bool coarse =
-      problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared && problem.features <= kMostSingleFeatures;
-  const Format format = problem.real == Dtype::float64 ? Format::wide : coarse ? Format::single : Format::split;
-  Pass pass = product_pass(Kernel::distance_product, format, problem, device);
-  pass.size = {problem.batch.count, problem.rows, problem.cols};
-  pass.tile = {1, kProductTile, kProductTile};
-  pass.depth = problem.features;
-  const int facts_bytes = kProductTile * row_facts_bytes(format);
-  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, facts_bytes) >= 3 ? 2 : 1;
-  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, facts_bytes);
-  pass.shared_bytes = pass.product.stages * kDistanceStageBytes + kImageAlignment;
-  const double flag_bytes = double(problem.batch.count) * double(ceil_div(problem.rows, kProductTile)) *
-                            double(ceil_div(problem.cols, kProductTile));
-  if (pass.product.stages * kDistanceStageBytes < result_bytes(format) ||
-      flag_bytes > double(limits.workspace_bytes) / 4)
-    return {{}, INFINITY};
-  pass.flags_offset = 0;
+  const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
+  Pass pass = tile_product_pass(Kernel::distance_product, format, problem, device);
+  if (pass.product.stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
 
   const Rates rates(device, problem.real);
-  const double entries = double(kProductTile) * kProductTile, line = line_features(format);
+  const double ending = double(pass.tile.count()) *
+                        greater(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
   const auto cost = [&](double read_ns, double repairs) {
-    const double stage = greater(stage_ns(format, device), kDistanceStageBytes * read_ns);
-    const double ending =
-        greater(entries * size_of(problem.distances.dtype) * rates.memory_ns, entries * 30 * rates.instruction_ns);
-    const double repair = repairs * kProductWarps * 2 * pass.element_bytes * read_ns;
-    return Cost{{ending + stage / 2, stage / line + repair},
-                {2 * kMemoryLatencyNs + repairs / 4 * kDoubtLatencyNs, repairs / 4 * kDoubtLatencyNs / 64}};
+    BlockTime busy = tile_product_time(format, read_ns, ending, device);
+    busy.per_depth += repairs * kProductWarps * 2 * pass.element_bytes * read_ns;
+    return Cost{busy, {2 * kMemoryLatencyNs + repairs / 4 * kDoubtLatencyNs, repairs / 4 * kDoubtLatencyNs / 64}};
   };
   pass.typical = cost(0.8 * rates.cache_ns, 0);
   if (problem.same_points) pass.typical.busy.per_depth *= problem.rows > 16 * kProductTile ? 0.55 : 1;
   pass.worst = with_margin(cost(rates.memory_ns, kMostRepairs));
-  return finished(with_best_slices(pass, device, limits, false), round_up(int64_t(flag_bytes), kWorkspaceAlignment),
-                  device, limits);
+  return with_flags(pass, double(ceil_div(problem.cols, kProductTile)), device, limits);
+}
+
+Candidate minima_product(const Search& search, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  if (!may_serve(problem, device)) return {{}, INFINITY};
+  // The product only rules columns out, so its coarsest format serves every dtype.
+  const Format format = tile_format(problem, true);
+  Pass pass = tile_product_pass(Kernel::minima_product, format, problem, device);
+  if (pass.product.stages < 2) return {{}, INFINITY};
+  if (!product_switches().unguarded) {
+    const double features = double(problem.features);
+    pass.product.row_error = format == Format::single ? 0x1.1p-11 : format == Format::split ? 0x1p-21 : 0x1p-52;
+    pass.product.square_error = format == Format::single  ? (features + 32) * 0x1.2p-23
+                                : format == Format::split ? 0x1p-17
+                                                          : (features + 128) * 0x1p-53;
+  }
+
+  const Rates rates(device, problem.real);
+  const double key_ns = 2.5 * pass.element_bytes * rates.memory_ns;
+  const int group = best_group(search, key_ns, kLeastProductGroup, kMostProductGroup, device);
+  pass.selection = selection_for(search, group, true, device, limits);
+  const double ending = double(pass.tile.count()) * (8 * rates.instruction_ns + key_ns / 2 / group);
+  pass.typical = {tile_product_time(format, 0.8 * rates.cache_ns, ending, device), {2 * kMemoryLatencyNs, 0}};
+  pass.worst = with_margin({tile_product_time(format, rates.memory_ns, ending, device), {3 * kMemoryLatencyNs, 0}});
+  return with_flags(pass, 1, device, limits);
 }
 
 Candidate gradient_product(const Pull& pull, const Device& device, const Limits& limits) {
   const Problem& problem = pull.problem;
   constexpr int kLastPadding = kGradientStageBytes - kStepBytes;  // the last stage does without
-  const auto is_near = [](const PairMatrix& matrix) {
-    return greater(std::abs(matrix.row_stride), std::abs(matrix.col_stride)) < (int64_t{1} << 31) / 32;
-  };
+  // The kernel counts the bytes of a step in an int.
+  const int64_t longest_stride =
+      std::max({problem.upstream.row_stride, problem.upstream.col_stride, problem.distances.row_stride,
+                problem.distances.col_stride, problem.x.row_stride, problem.y.row_stride});
   const bool readable = problem.distances.data && !problem.upstream.condensed_rows && pull.summed * problem.cols > 0 &&
-                        is_near(problem.upstream) && is_near(problem.distances);
+                        longest_stride < (int64_t{1} << 24);
   if (!may_serve(problem, device) || !readable) return {{}, INFINITY};
-  const auto stages_for = [&](Format format) {
-    return stages_within(device, 1, kGradientStageBytes, direct_sums_bytes(format) - kLastPadding);
+  const auto other_bytes = [&](Format format, int window_stages) {
+    const int windows = window_bytes(step_rows(format), size_of(problem.upstream.dtype)) +
+                        window_bytes(step_rows(format), size_of(problem.distances.dtype));
+    return direct_sums_bytes(format) - kLastPadding + window_stages * kProductWarps * windows;
+  };
+  const auto stages_for = [&](Format format, int window_stages) {
+    return stages_within(device, 1, kGradientStageBytes, other_bytes(format, window_stages));
   };
   const bool coarse = problem.upstream.dtype == Dtype::bfloat16 && problem.features > tile_features(Format::split) &&
-                      stages_for(Format::single) >= 2;
+                      stages_for(Format::single, 1) >= 2;
   const Format format = problem.real == Dtype::float64 ? Format::wide : coarse ? Format::single : Format::split;
-  if (stages_for(format) < 2) return {{}, INFINITY};
+  if (stages_for(format, 0) < 2) return {{}, INFINITY};
 
   Pass pass = product_pass(Kernel::gradient_product, format, problem, device);
   const int step = step_rows(format);
   pass.size = {pull.kept, problem.rows, problem.features};
   pass.tile = {1, kProductTile, tile_features(format)};
   pass.depth = pull.summed * ceil_div(problem.cols, step);
-  pass.product.stages = lesser(stages_for(format), 3);  // the rest is better spent on the L1 cache
-  pass.shared_bytes =
-      pass.product.stages * kGradientStageBytes + direct_sums_bytes(format) - kLastPadding + kImageAlignment;
+  const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;
+  pass.product.window_stages = window_stages;
+  pass.product.stages = lesser(stages_for(format, window_stages), 3);  // the rest is better spent on the L1 cache
+  pass.shared_bytes = pass.product.stages * kGradientStageBytes + other_bytes(format, window_stages) + kImageAlignment;
   pass.combine_worst = combine_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
   pass.longest_slice = greater<int64_t>(limits.workspace_bytes / 3 / (feature_tiles * (kStepBytes + 256)), 1);

@@ -7,14 +7,16 @@
 
 namespace cdist::plan {
 
-// For tests: they reach the product with small inputs, and show that their data breaks it without the guard.
+// For tests: they reach the product, and a search's minima, with small inputs, and show that their data breaks the
+// product without the guard.
 struct ProductSwitches {
   std::atomic<bool> preferred{false}, unguarded{false};
 };
 ProductSwitches& product_switches();
 
-// Both come back with their chunks chosen, or with an infinite time.
+// All come back with their chunks chosen, or with an infinite time.
 Candidate distance_product(const Pull& task, const Device& device, const Limits& limits);
+Candidate minima_product(const Search& search, const Device& device, const Limits& limits);
 Candidate gradient_product(const Pull& pull, const Device& device, const Limits& limits);
 
 // The launches that must come before this one, given the one before it (or null). Returns how many there are.

@@ -39,13 +39,21 @@ CDIST_INLINE constexpr int result_bytes(Format format) {
   return kProductTile * kResultPitch * real_bytes(format) + kProductWarps * kMostRepairs * 2;
 }
 
+// A search: a thread has so many adjacent columns of a tile, and takes minima over groups of them.
+inline constexpr int kLeastProductGroup = 4, kMostProductGroup = 32;
+
 // Backward: a line is one feature of the rows of a step. Their facts follow the image.
 CDIST_INLINE constexpr int step_rows(Format format) { return format == Format::wide ? 16 : 32; }
 CDIST_INLINE constexpr int tile_features(Format format) { return format == Format::single ? 256 : 128; }
 inline constexpr int kStepBytes = kImageBytes + 256;
 inline constexpr int kGradientStageBytes = kImageBytes + kImageAlignment;
 
-// The sums of the doubted pairs' terms lie before the stages.
+// Room for a warp's pairs of one step, in lines along either axis, each with a chunk to spare.
+CDIST_INLINE constexpr int window_bytes(int cols, int element_bytes) {
+  return kWarpRows * cols * element_bytes + 16 * greater(+kWarpRows, cols);
+}
+
+// The sums of the doubted pairs' terms come first in shared memory, then the stages, then the windows.
 CDIST_INLINE constexpr int direct_sums_bytes(Format format) {
   return kProductTile * tile_features(format) * real_bytes(format);
 }

@@ -5,12 +5,12 @@
 #include <optional>
 
 #include "plan/product.h"
+#include "plan/selection.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
 namespace {
 
-constexpr int64_t kMostInLaunch = int64_t{1} << 30;  // blocks, items, or depth of a slice: kernels count them in int
 constexpr int kCarryBytes = 8;
 constexpr double kNsPerMs = 1e6;
 
@@ -95,14 +95,13 @@ Extent box_of(const Pass& pass, int64_t tiles, int64_t slices) {
   return {lesser(lesser(tiles / (all.rows * all.cols), axis), all.batches), pass.size.rows, pass.size.cols};
 }
 
-// Whether a chunk is a run of tile rows that launches share out block by block.
-bool is_ragged(const Pass& pass) {
-  return !is_flat(pass) && pass.slices == 1 && pass.row_phases == 1 && blocks_in(pass, pass.chunk) > pass.most_blocks;
-}
+bool may_be_ragged(const Pass& pass) { return !is_flat(pass) && pass.slices == 1 && pass.row_phases == 1; }
 
-void choose_whole_chunks(Pass& pass) {
-  pass.chunk = box_of(pass, pass.most_blocks * tiles_per_block(pass), 1);
-  if (!is_flat(pass) && pass.row_phases == 1 && pass.chunk.cols == pass.size.cols && pass.chunk.rows < pass.size.rows) {
+// Whether a chunk is a run of tile rows that launches share out block by block.
+bool is_ragged(const Pass& pass) { return may_be_ragged(pass) && blocks_in(pass, pass.chunk) > pass.most_blocks; }
+
+void make_ragged(Pass& pass) {
+  if (may_be_ragged(pass) && pass.chunk.cols == pass.size.cols && pass.chunk.rows < pass.size.rows) {
     pass.chunk.rows = lesser(pass.size.rows, kMaxGridYZ * pass.tile.rows);
   }
 }
@@ -161,6 +160,11 @@ const char* name_of(Kernel kernel) {
     case Kernel::transpose_y: return "transpose_y";
     case Kernel::distance_product: return "distance_product";
     case Kernel::gradient_product: return "gradient_product";
+    case Kernel::minima_tiles: return "minima_tiles";
+    case Kernel::minima_product: return "minima_product";
+    case Kernel::select_nearest: return "select_nearest";
+    case Kernel::merge_lists: return "merge_lists";
+    case Kernel::gradient_chosen: return "gradient_chosen";
   }
   return "";
 }
@@ -218,10 +222,16 @@ void keep_faster(Candidate& best, const Candidate& other) {
   if (!(best.expected_ns <= other.expected_ns)) best = other;
 }
 
+void choose_boxes(Pass& pass, const Device& device, const Limits& limits) {
+  pass.most_blocks = most_blocks(pass, device, limits);
+  if (pass.slices > 1) return choose_sliced_chunks(pass, device, limits);
+  pass.chunk = box_of(pass, pass.most_blocks * tiles_per_block(pass), 1);
+}
+
 void schedule(Pass pass, Plan& plan, const Limits& limits) {
   if (pass.chunk.batches == 0) {
-    pass.most_blocks = most_blocks(pass, plan.device, limits);
-    pass.slices == 1 ? choose_whole_chunks(pass) : choose_sliced_chunks(pass, plan.device, limits);
+    choose_boxes(pass, plan.device, limits);
+    make_ragged(pass);
   }
   plan.workspace_bytes = greater(plan.workspace_bytes, pass.workspace_bytes);
   plan.passes.push_back(pass);
@@ -257,6 +267,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   };
 
   const auto issue = [&](Launch launch) {
+    if (pass.kernel == Kernel::select_nearest) return true;
     const Extent tiles = tiles_in(pass, launch.size);
     launch.grid_x = is_flat(pass) ? blocks_in(pass, launch.size) : tiles.cols * launch.slices;
     launch.grid_y = is_flat(pass) ? launch.slices : tiles.rows;
@@ -302,18 +313,21 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
           launch.slices = lesser(pass.chunk_slices, pass.slices - launch.first_slice);
           if (!(ragged ? issue_ragged(launch) : issue(launch))) return;
         }
+        if (pass.selection.k && !for_each_selection(pass, launch, device, visit)) return;
       }
     }
   }
 }
 
 int64_t count_launches(const Pass& pass) {
+  const int64_t selections = pass.selection.k ? count_selections(pass) : 0;
+  if (pass.kernel == Kernel::select_nearest) return selections;
   const int64_t whole_rows = pass.size.rows / pass.chunk.rows, last_rows = pass.size.rows % pass.chunk.rows;
   const auto launches_for = [&](int64_t rows) -> int64_t {
     return is_ragged(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.most_blocks) : rows > 0;
   };
   const Extent chunks = chunks_of(pass);
-  return (pass.product.features ? count_preparations(pass) : 0) +
+  return selections + (pass.product.features ? count_preparations(pass) : 0) +
          chunks.batches * chunks.cols * (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
              (pass.slices == 1 ? 1 : 2 * ceil_div(pass.slices, pass.chunk_slices));
 }

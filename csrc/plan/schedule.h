@@ -7,6 +7,7 @@
 namespace cdist::plan {
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
+inline constexpr int64_t kMostInLaunch = int64_t{1} << 30;  // blocks, items, or depth of a slice: kernels count in int
 
 // A way to run a pass: its slices are chosen, but not yet its chunks.
 struct Candidate {
@@ -23,6 +24,9 @@ Candidate no_candidate();
 
 // Chooses the chunks, unless the pass has them, and appends the pass to the plan.
 void schedule(Pass pass, Plan& plan, const Limits& limits);
+
+// Chooses chunks that take one launch for each group of slices.
+void choose_boxes(Pass& pass, const Device& device, const Limits& limits);
 
 // Makes room at the start of the workspace for the parts of one chunk, if the pass has slices.
 void place_parts(Pass& pass);

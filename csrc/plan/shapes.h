@@ -43,6 +43,10 @@ CDIST_INLINE constexpr bool has_tile_shape(int index, NormKind kind, Dtype real)
   return index != 0 || (real == Dtype::float32 && kind != NormKind::minkowski && kind != NormKind::hamming);
 }
 
+CDIST_INLINE constexpr int largest_tile_shape(NormKind kind, Dtype real) {
+  return has_tile_shape(0, kind, real) ? 0 : 1;
+}
+
 // distance_strips: the adjacent entries of a row that one group of lanes computes.
 inline constexpr int kStripCols = 4;
 inline constexpr int kStripTinyFeatures = 4;
@@ -71,5 +75,12 @@ CDIST_INLINE constexpr bool narrow_has_one_col(int row_bytes) { return row_bytes
 CDIST_INLINE constexpr int narrow_resident(int row_bytes, int thread_cols) {
   return thread_cols == 1 ? 6 : row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
 }
+
+// select_nearest: a warp takes a row. It deals the keys into buckets, four a lane, and stages so much of each row of y
+// that it rescans.
+inline constexpr int kSelectWarps = 4, kSelectResident = 7;
+inline constexpr int kBuckets = 4 * kWarp;
+inline constexpr int kRescanStepBytes = 128;
+inline constexpr int kSelectSharedBytes = 29 * 1024;
 
 }  // namespace cdist::plan

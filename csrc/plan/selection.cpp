@@ -1,0 +1,203 @@
+#include "plan/selection.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/shapes.h"
+
+namespace cdist::plan {
+namespace {
+
+constexpr int64_t kShortestSlice = 8192;  // columns
+constexpr int64_t kListEntryBytes = 16;
+constexpr int kBudgetShare = 64;  // rescanning one group in so many takes about as long as the product
+
+int resident_blocks(const Device& device) {
+  return std::clamp(device.shared_bytes_per_multiprocessor / (kSelectSharedBytes + 1024), 1, kSelectResident);
+}
+
+// What one warp spends on one item.
+struct Price {
+  double busy, waiting;
+
+  Price operator+(Price other) const { return {busy + other.busy, waiting + other.waiting}; }
+  Price operator*(double count) const { return {busy * count, waiting * count}; }
+};
+
+Cost block_cost(Price fixed, Price per_col) {
+  return {{kSelectWarps * fixed.busy, kSelectWarps * per_col.busy}, {fixed.waiting, per_col.waiting}};
+}
+
+Price instructions(double count, const Device& device) {
+  return {count * kWarp * Rates(device, Dtype::float32).instruction_ns, 3 * count / device.clock_ghz};
+}
+
+Price insertion(int64_t k, const Device& device) { return instructions(12 + 14 * double(ceil_div(k, kWarp)), device); }
+
+Price key_read(const Problem& problem, const Device& device) {
+  return Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, kMemoryLatencyNs / kBuckets};
+}
+
+// Of one column.
+Price rescan(const Problem& problem, double step, double sweeps, double read_share, const Device& device) {
+  const Rates rates(device, problem.real);
+  const double features = double(problem.features), bytes = features * size_of(problem.real);
+  const double arithmetic = features * (step + 4 * sweeps), rounds = sweeps * std::ceil(bytes / kRescanStepBytes);
+  return {greater((arithmetic + 40) * rates.instruction_ns, sweeps * bytes * read_share * rates.memory_ns),
+          (rounds * read_share * kMemoryLatencyNs + (arithmetic + 40) * rates.alone_ns) / kWarp};
+}
+
+Price typical_rescan(const Problem& problem, const Device& device) {
+  return rescan(problem, work_of(problem).typical.step, 1, 0.6, device);
+}
+
+// One slice's list, if all of it enters the result.
+Cost merge_cost(int64_t k, const Device& device) {
+  const Price entry = insertion(k, device) + Price{kSectorBytes * Rates(device, Dtype::float32).memory_ns, 0} +
+                      Price{0, kMemoryLatencyNs / kWarp};
+  return with_margin(block_cost(Price{0, kMemoryLatencyNs} * double(k + 2), entry * double(k)));
+}
+
+// The longest share of the depth with which `blocks` blocks, or a full device if that is fewer, end in time.
+int64_t longest_in_time(const Cost& cost, int64_t blocks, const Device& device, const Limits& limits) {
+  const int resident = resident_blocks(device);
+  blocks = lesser<int64_t>(blocks, device.multiprocessors * resident);
+  const double fixed = worst_ms(cost, resident, blocks, 0, device);
+  const double length = (limits.launch_ms - fixed) / (worst_ms(cost, resident, blocks, 1 << 20, device) - fixed);
+  return int64_t(std::clamp(length * (1 << 20), 0.0, double(kMostInLaunch)));
+}
+
+int64_t blocks_for(Extent box) { return ceil_div(box.batches * box.rows, kSelectWarps); }
+
+}  // namespace
+
+int64_t rows_in_wave(const Device& device) {
+  return int64_t{device.multiprocessors} * resident_blocks(device) * kSelectWarps;
+}
+
+int best_group(const Search& search, double key_ns, int least, int most, const Device& device) {
+  const Price price = typical_rescan(search.problem, device);
+  const double col_ns = price.busy + price.waiting / (resident_blocks(device) * kSelectWarps);
+  const double best = std::sqrt(double(search.problem.cols) * key_ns / (double(search.k) * col_ns));
+  int group = least;
+  while (group < most && group * 1.4 < best) group *= 2;
+  return group;
+}
+
+Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  const double k = double(search.k);
+  Selection selection{int(search.k), group};
+  const Price key = key_read(problem, device) * (1.0 / group), insert = insertion(search.k, device);
+  const Price start = instructions(150 + 15 * k, device) + Price{0, 4 * kMemoryLatencyNs};
+  const Price usual = group > 1 ? typical_rescan(problem, device) : Price{};
+  selection.typical =
+      block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * key.busy, key.waiting / 2});
+
+  // At worst every column is rescanned, rescaled, and nearer than all before it.
+  const Price col =
+      insert + (group > 1 ? rescan(problem, work_of(problem).worst.step, rescales(problem) ? 3 : 1, 1, device)
+                          : Price{0, kMemoryLatencyNs / kWarp});
+  selection.budget = has_budget ? 3 * search.k + 32 : 0;
+  selection.worst = with_margin(
+      has_budget ? block_cost(start + col * double(selection.budget * group), key * 2 + col * (1.0 / kBudgetShare))
+                 : block_cost(start, key * 2 + col));
+
+  // Slices each find k neighbours of their own, which pays only where that takes no rescans.
+  const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
+  if (group == 1 && 2 * rows <= rows_in_wave(device)) {
+    selection.slices =
+        std::max<int64_t>(std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kShortestSlice,
+                                    limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
+                                    longest_in_time(merge_cost(search.k, device), blocks, device, limits)}),
+                          1);
+  }
+  const int64_t longest = longest_in_time(selection.worst, blocks * selection.slices, device, limits);
+  selection.most_cols = lesser(longest / kBuckets * kBuckets * selection.slices, kMostInLaunch);
+  return selection;
+}
+
+void place_selection(Pass& pass, const Device& device, const Limits& limits) {
+  Selection& selection = pass.selection;
+  const int64_t rows = pass.chunk.batches * pass.chunk.rows;
+  // Whole tiles of the product write their keys, and rows start on a sector.
+  const int64_t cols = pass.product.features ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
+  selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4);
+  selection.slice_cols = round_up(ceil_div(pass.chunk.cols, selection.slices), kBuckets);
+  selection.keys = round_up(pass.workspace_bytes, kWorkspaceAlignment);
+  selection.lists = selection.keys + rows * selection.pitch * pass.element_bytes;
+  const int64_t entries = selection.slices > 1 ? rows * selection.slices * selection.k : 0;
+  pass.workspace_bytes = selection.lists + entries * kListEntryBytes;
+
+  const int resident = resident_blocks(device);
+  const int64_t wave = int64_t{device.multiprocessors} * resident;
+  const double wave_ms = worst_ms(selection.worst, resident, wave, selection.slice_cols, device);
+  selection.most_blocks = wave * int64_t(std::clamp(limits.launch_ms / wave_ms, 1.0, double(kMostInLaunch / wave)));
+}
+
+int64_t most_rescans(const Selection& selection) {
+  return selection.budget ? selection.budget + selection.slice_cols / selection.group / kBudgetShare : kMostInLaunch;
+}
+
+double selection_ns(const Pass& pass, const Device& device) {
+  const Selection& selection = pass.selection;
+  const Extent chunks = chunks_of(pass);
+  // Later columns must beat the lists so far, and few do.
+  const double share = (1 + std::log(double(chunks.cols))) / double(chunks.cols);
+  Cost cost = selection.typical;
+  cost.busy.fixed *= share;
+  const double chunk_ms =
+      worst_ms(cost, resident_blocks(device), blocks_for(pass.chunk) * selection.slices, selection.slice_cols, device);
+  const double rows_share =
+      double(pass.size.batches) * double(pass.size.rows) / double(pass.chunk.batches * pass.chunk.rows);
+  return rows_share * double(chunks.cols) * chunk_ms * 1e6 + double(count_selections(pass)) * kLaunchNs / 2;
+}
+
+bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
+                        const std::function<bool(const Launch&)>& visit) {
+  const Selection& selection = pass.selection;
+  const int64_t blocks = blocks_for(finished.size);
+  Launch launch = finished;
+  launch.first_slice = 0;
+  launch.slices = selection.slices;
+  launch.slice_length = selection.slice_cols;
+  launch.threads = kSelectWarps * kWarp;
+  launch.lanes = kWarp;
+  launch.items_down = int(launch.size.rows);
+  launch.items_across = 1;
+  launch.grid_z = 1;
+  const auto issue = [&](Kernel kernel, int64_t first, int64_t end, int64_t slices, const Cost& cost, int64_t length) {
+    launch.kernel = kernel;
+    launch.first_block = first;
+    launch.end_block = end;
+    launch.grid_x = end - first;
+    launch.grid_y = slices;
+    launch.worst_ms = worst_ms(cost, resident_blocks(device), launch.grid_x * slices, length, device);
+    return visit(launch);
+  };
+  for (int64_t first = 0; first < blocks; first += selection.most_blocks) {
+    if (!issue(Kernel::select_nearest, first, lesser(first + selection.most_blocks, blocks), selection.slices,
+               selection.worst, selection.slice_cols))
+      return false;
+  }
+  return selection.slices == 1 ||
+         issue(Kernel::merge_lists, 0, blocks, 1, merge_cost(selection.k, device), selection.slices);
+}
+
+int64_t count_selections(const Pass& pass) {
+  // Chunks come in a whole size and a last one, along the batches and along the rows.
+  int64_t count = 0;
+  for (const bool last_batches : {false, true}) {
+    for (const bool last_rows : {false, true}) {
+      const Extent box{last_batches ? pass.size.batches % pass.chunk.batches : pass.chunk.batches,
+                       last_rows ? pass.size.rows % pass.chunk.rows : pass.chunk.rows, 0};
+      if (box.batches == 0 || box.rows == 0) continue;
+      count += (last_batches ? 1 : pass.size.batches / pass.chunk.batches) *
+               (last_rows ? 1 : pass.size.rows / pass.chunk.rows) *
+               (ceil_div(blocks_for(box), pass.selection.most_blocks) + (pass.selection.slices > 1));
+    }
+  }
+  return count * chunks_of(pass).cols;
+}
+
+}  // namespace cdist::plan
