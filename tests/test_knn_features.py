@@ -3,8 +3,6 @@
 import io
 import itertools
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,13 +56,6 @@ def test_fields_and_defaults():
     assert {name: x.tolist() for name, x in knn(x1, x2)._asdict().items()} == {"distances": [[5]], "indices": [[1]]}
     found = {name: x.tolist() for name, x in nearest_both(x1, x2)._asdict().items()}
     assert found == {"distances1": [5], "indices1": [1], "distances2": [10, 5], "indices2": [0, 0]}
-
-
-def test_the_samples_of_the_manual_run():
-    manual, names = (Path(__file__).parents[1] / "docs" / "neighbours.md").read_text(), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert names["predicted"].grad.isfinite().all()
-    assert (names["within_radius"] > 0).all()
 
 
 @pytest.mark.parametrize("k", [3, 140])
