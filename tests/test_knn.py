@@ -252,6 +252,13 @@ def test_one_direction_and_one_gradient(device, direction, needs):
     assert_chosen_gradients((x1.grad, x2.grad), x1, x2, *lists)
 
 
+def test_directions_that_each_overflow_float16_may_cancel(device):
+    leaves = [torch.full((1, 1), x, device=device, dtype=torch.float16, requires_grad=True) for x in (1, 0)]
+    upstream = [leaves[0].new_full((1,), x) for x in (40960, -40928)]
+    gradients = torch.autograd.grad(nearest_both(*leaves, squared=True)[::2], leaves, upstream)
+    assert [gradient.item() for gradient in gradients] == [64, -64]
+
+
 @pytest.mark.parametrize("dtype", [*FULL_TYPES, torch.bfloat16], ids=str)
 def test_a_million_queries_choose_one_row(device, dtype):
     """Equal terms are the worst case for a running sum: all its roundings go the same way."""

@@ -125,7 +125,10 @@ def call_pdist(draw):
 
 def call_knn(draw):
     x1, x2 = draw.points()
-    k, exclude_self = draw.pick("k", (1, draw.size(1, 32), draw.size(1, 200))), draw.pick("exclude_self", (False, True))
+    features_of_queries = math.prod(torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])) * math.prod(x1.shape[-2:])
+    most = MOST_PAIRS / max(1, features_of_queries)
+    k = draw.pick("k", (1, draw.size(1, min(most, 32)), draw.size(1, min(most, 200))))
+    exclude_self = draw.pick("exclude_self", (False, True))
     check_knn(x1, x2, k, draw.p, squared=draw.squared(), exclude_self=exclude_self, **draw.lengths(x1, x2))
 
 

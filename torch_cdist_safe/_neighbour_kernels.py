@@ -144,11 +144,14 @@ def backward(
 def pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     p, squared, need1, need2 = rest[6:]
     lists = Chosen(*rest[:3]), None if rest[3] is None else Chosen(*rest[3:6])
-    grad1, grad2 = allocate(x1, x1.shape if need1 else (0,)), allocate(x2, x2.shape if need2 else (0,))
+    # The two directions reach a gradient in turn. In float16 the first could overflow where their sum does not.
+    dtype = x1.dtype
+    stored = torch.float32 if dtype == torch.float16 and lists[1] is not None else dtype
+    grad1, grad2 = allocate(x1, x1.shape if need1 else (0,), stored), allocate(x2, x2.shape if need2 else (0,), stored)
     wanted = grad1 if need1 else None, grad2 if need2 else None
     x1, x2 = convert_both(kernel_layout, x1, x2)
     if along1 is None:
         backward(x1, x2, lists, p, squared, wanted)
     else:
         _fill_by_terms((x1, x2), (along1, along2), lists, p, squared, wanted)
-    return grad1, grad2
+    return (grad1, grad2) if stored == dtype else (grad1.to(dtype), grad2.to(dtype))
