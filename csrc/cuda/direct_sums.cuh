@@ -1,6 +1,6 @@
 // The terms of the pairs that gradient_product doubts, computed from the inputs and summed in shared memory.
 //
-// A warp takes four of its rows at a time, against each column that any of them doubts. Lanes run along the features.
+// A warp takes four of its rows at a time, each against its own doubted columns. Lanes run along the features.
 #pragma once
 
 #include "cuda/pair_reader.cuh"
@@ -52,9 +52,9 @@ class DirectSums {
         serves &= quick.serves(quick.weigh(upstream[r], distances[r]), upstream[r], distances[r]);
       }
       if (__all_sync(kAllLanes, serves)) {
-        add_rows<kColumnsInFlight>(quick, upstream, distances, columns, problem, window, top, first_feature);
+        add_rows<kInFlight>(quick, upstream, distances, of_row, problem, window, top, first_feature);
       } else {
-        add_rows<1>(norm, upstream, distances, columns, problem, window, top, first_feature);
+        add_rows<1>(norm, upstream, distances, of_row, problem, window, top, first_feature);
       }
     }
   }
@@ -81,15 +81,14 @@ class DirectSums {
 
  private:
   static constexpr int kRows = 4, kOwn = kVectorWidth<T>;
-  static constexpr int kColumnsInFlight =
-      kFeatures * sizeof(T) <= 512 ? 8 : 3;  // as the product's sums leave registers
+  static constexpr int kInFlight = kFeatures * sizeof(T) <= 512 ? 2 : 1;  // as the product's sums leave registers
 
   __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_line(e)]; }
 
-  template <int kInFlight, class Rule>
+  template <int kRounds, class Rule>
   __device__ __forceinline__ void add_rows(const Rule& rule, const T (&upstream)[kRows], const T (&distances)[kRows],
-                                           unsigned all_columns, const Problem& problem, const Window& window, int top,
-                                           int64_t first_feature) {
+                                           const unsigned (&of_row)[kRows], const Problem& problem,
+                                           const Window& window, int top, int64_t first_feature) {
     typename Rule::PairWeight own[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) own[r] = rule.weigh(upstream[r], distances[r]);
@@ -97,40 +96,40 @@ class DirectSums {
               features = int(lesser<int64_t>(kFeatures, problem.features - first_feature));
 #pragma unroll 1
     for (int left = 0; left < features; left += kOwn * plan::kWarp) {
-      const auto load_row = [&](T(&to)[kOwn], const T* row) {
+      const T* own_rows = opaque(row_of<T>(problem.x, window.at.x, window.first_row) + first_feature + left + lane);
+      const T* others = opaque(row_of<T>(problem.y, window.at.y, window.first_col) + first_feature + left + lane);
+      const auto load_row = [&](T(&to)[kOwn], const T* first, const Points& points, int row) {
+        const T* from = opaque(first + row * int(points.row_stride));
 #pragma unroll
         for (int k = 0; k < kOwn; ++k) {
-          if (left + lane + k * plan::kWarp < features) to[k] = __ldg(row + k * plan::kWarp);
+          if (left + lane + k * plan::kWarp < features) to[k] = __ldg(from + k * plan::kWarp);
         }
       };
-      const T* own_rows = row_of<T>(problem.x, window.at.x, window.first_row) + first_feature + left + lane;
-      const T* others = row_of<T>(problem.y, window.at.y, window.first_col) + first_feature + left + lane;
-      T x[kRows][kOwn] = {}, y[kInFlight][kOwn] = {}, sums[kRows][kOwn] = {};
+      T x[kRows][kOwn] = {}, y[kRounds][kRows][kOwn] = {}, sums[kRows][kOwn] = {};
+      unsigned columns[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        load_row(x[r], own_rows + lesser(top + r, window.rows - 1) * int(problem.x.row_stride));
+      for (int r = 0; r < kRows; ++r) {
+        load_row(x[r], own_rows, problem.x, lesser(top + r, window.rows - 1));
+        columns[r] = of_row[r];
+      }
 #pragma unroll 1
-      for (unsigned columns = all_columns; columns;) {
-        // Past the last column, the first is loaded, so that the loads need no branches.
-        int sources[kInFlight];
-        const int count = __popc(columns);
+      while (columns[0] | columns[1] | columns[2] | columns[3]) {
+        // A row with no column left takes the first with no weight, so that the loads need no branches.
+        typename Rule::PairWeight weights[kRounds][kRows];
 #pragma unroll
-        for (int n = 0; n < kInFlight; ++n) {
-          sources[n] = 31 - __clz(columns | 1);
-          columns &= ~(1u << sources[n]);
-          load_row(y[n], others + sources[n] * int(problem.y.row_stride));
+        for (int e = 0; e < kRounds * kRows; ++e) {
+          const int n = e / kRows, r = e % kRows, col = 31 - __clz(columns[r] | 1);
+          load_row(y[n][r], others, problem.y, col);
+#pragma unroll
+          for (int part = 0; part < own[r].kSize; ++part)
+            weights[n][r].part[part] = __shfl_sync(kAllLanes, columns[r] ? own[r].part[part] : T(0), col);
+          columns[r] &= ~(1u << col);
         }
 #pragma unroll
-        for (int n = 0; n < kInFlight && n < count; ++n) {
+        for (int e = 0; e < kRounds * kRows; ++e) {
+          const int n = e / kRows, r = e % kRows;
 #pragma unroll
-          for (int r = 0; r < kRows; ++r) {
-            typename Rule::PairWeight weight;
-#pragma unroll
-            for (int part = 0; part < weight.kSize; ++part)
-              weight.part[part] = __shfl_sync(kAllLanes, own[r].part[part], sources[n]);
-#pragma unroll
-            for (int k = 0; k < kOwn; ++k) sums[r][k] = rule.pull(sums[r][k], x[r][k], y[n][k], weight);
-          }
+          for (int k = 0; k < kOwn; ++k) sums[r][k] = rule.pull(sums[r][k], x[r][k], y[n][r][k], weights[n][r]);
         }
       }
 #pragma unroll

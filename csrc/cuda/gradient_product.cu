@@ -238,6 +238,7 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
     upstream_reader.read(upstreams, window);
     distance_reader.read(distances, window);
 
+    ring.refill(step);
     const char* stage = ring.acquire(step);
     const auto* y_facts = reinterpret_cast<const RowFacts<T>*>(stage + plan::kImageBytes);
     OwnPairs<T, kOwn> weights;
@@ -256,7 +257,6 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
     products.add(shared_address(stage), [&] {
       __syncwarp();
       copy_next();
-      ring.refill(step);
       upstream_reader.advance();
       distance_reader.advance();
       window.first_col += kStep;

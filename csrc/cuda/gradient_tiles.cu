@@ -57,6 +57,12 @@ __device__ __forceinline__ void load_column(T (&values)[kRows], const PairMatrix
   });
 }
 
+__device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base, int64_t row, int64_t col) {
+  const int64_t offset = base + row * matrix.row_stride + col * matrix.col_stride;
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(matrix.data) + offset * size_of(matrix.dtype)));
+}
+
 // Returns whether the rule serves all of this thread's pairs.
 template <bool kQuick, class Rule, class T>
 __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
@@ -80,6 +86,12 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
     } else {
 #pragma unroll
       for (T& distance : distances) distance = 1;
+    }
+    // The items of a step between them touch every sector of the next one.
+    if (kQuick && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
+      const int64_t next_row = i + (along_cols ? lesser(col % kRows, window.rows - row - 1) : 0);
+      prefetch(problem.upstream, window.at.upstream, next_row, j + kStep<T>);
+      if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
     }
 
     T parts[kParts][kRows];

@@ -1,3 +1,5 @@
+// How a search orders distances and keys.
+//
 // Distances are never negative, so their bits, read as an unsigned integer, are in their order, with NaN above inf.
 #pragma once
 
@@ -23,6 +25,26 @@ __device__ __forceinline__ double from_bits(Rank<double> bits) { return __longlo
 template <class T>
 __device__ __forceinline__ Rank<T> rank_of(T distance) {
   return min(bits_of(distance), bits_of(T(NAN)));
+}
+
+// The key of a group whose least sum this is: that pair's distance or, outside the safe range, a bound from below.
+template <class Norm, class T>
+__device__ __forceinline__ T key_of(const Norm& norm, T sum) {
+  if constexpr (Norm::kRescales) {
+    if (sum < norm.lowest) return 0;
+    if (sum > norm.highest) return norm.finish(norm.highest / 2) * T(0.999);
+  }
+  return norm.finish(sum);
+}
+
+// Whether every group with at most this key has a pair that is no farther.
+template <class Norm, class T>
+__device__ __forceinline__ bool is_reached(const Norm& norm, T key) {
+  if constexpr (Norm::kRescales) {
+    return key > norm.finish(2 * norm.lowest) * T(1.001) && key < norm.finish(norm.highest / 2) * T(0.998);
+  } else {
+    return true;
+  }
 }
 
 }  // namespace cdist::cuda

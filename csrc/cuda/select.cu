@@ -62,7 +62,7 @@ __device__ __forceinline__ R least_in_warp(R rank) {
 template <class T>
 struct Picks {
   int groups[kOwnBuckets];  // already in the queue, or -1
-  Rank<T> least_left;
+  Rank<T> least_left, last_key;
 };
 
 // Queues the best group of each of the best buckets, at most `wanted`. Returns their number.
@@ -72,7 +72,7 @@ __device__ __forceinline__ int queue_best(const RowKeys<T>& row, int wanted, Ran
   const int lane = threadIdx.x % kWarp;
   Rank<T> least[kOwnBuckets];
   int best[kOwnBuckets] = {};
-  picks.least_left = kNoRank<T>;
+  picks.least_left = picks.last_key = kNoRank<T>;
 #pragma unroll
   for (int e = 0; e < kOwnBuckets; ++e) {
     least[e] = kNoRank<T>;
@@ -96,6 +96,7 @@ __device__ __forceinline__ int queue_best(const RowKeys<T>& row, int wanted, Ran
   for (; count < wanted; ++count) {
     const Rank<T> own = own_least(), next = least_in_warp(own);
     if (next > bound || next == kNoRank<T>) break;
+    picks.last_key = next;
     bool takes = lane == __ffs(__ballot_sync(kAllLanes, own == next)) - 1;
 #pragma unroll
     for (int e = 0; e < kOwnBuckets; ++e) {
@@ -182,12 +183,12 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   const int64_t own_list = launch.slices > 1 ? int64_t{place.item} * launch.slices + blockIdx.y : place.list;
   NearestList<T> list(memory.list, k, launch.slices == 1 && first_col > 0, lists, own_list);
 
-  const RowKeys<T> row{static_cast<const T*>(keys.matrix.data) + keys.base(0, place.batch) +
-                           place.row * keys.matrix.row_stride + (group == 1 ? first_col : 0),
+  const RowKeys<T> row{opaque(static_cast<const T*>(keys.matrix.data) + keys.base(0, place.batch) +
+                              place.row * keys.matrix.row_stride + (group == 1 ? first_col : 0)),
                        (cols + group - 1) >> group_bits};
   const BatchOffsets at = problem.batch.offsets(place.batch);
-  const Rescan<T> rescan{row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
-                         problem.y.row_stride, int(problem.features), memory.stage};
+  const Rescan<T> rescan(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
+                         problem.y.row_stride, int(problem.features), memory.stage);
   const T x_norm =
       errors.x_facts
           ? errors.x_facts[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
@@ -202,6 +203,12 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
 
   Picks<T> picks;
   int queued = queue_best(row, lesser(k + search.exclude_self, +kBuckets), limit().rank, memory.queue, picks);
+  // Direct keys vouch for k neighbours at once, which spares the list most insertions.
+  const bool vouched =
+      !errors.x_facts && queued == k + search.exclude_self && is_reached(norm, from_bits(picks.last_key));
+  const Rank<T> ceiling = vouched ? picks.last_key : kNoRank<T>;
+  const int itself =
+      search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
   for (int next = 0; queued > 0;) {
     if ((most_rescans -= queued) < 0) {
       flags.at(place.batch, place.row, 0) = true;
@@ -212,9 +219,11 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
     for (int slot = lane; slot - lane < queued << group_bits; slot += kWarp) {
       int col =
           slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
-      if (col >= cols || (search.exclude_self && first_col + col == place.row)) col = -1;
+      if (col >= cols || col == itself) col = -1;
       const T distance = group == 1 ? row.keys[greater(col, 0)] : rescan.distance(norm, col);
-      list.offer(col < 0 ? Neighbour<T>::none() : Neighbour<T>{rank_of(distance), first_col + col});
+      const bool hopeful = col >= 0 && rank_of(distance) <= min(ceiling, list.farthest().rank);
+      if (__any_sync(kAllLanes, hopeful))
+        list.offer(hopeful ? Neighbour<T>{rank_of(distance), first_col + col} : Neighbour<T>::none());
     }
     __syncwarp();
     const Neighbour<T> last = limit();

@@ -80,6 +80,21 @@ __device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const Til
   stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
 }
 
+// Takes all of the thread's pairs through one staged feature.
+template <class Tile, class T, class Step>
+__device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, const T* y, Step step) {
+  T a[Tile::kThreadRows], b[Tile::kThreadCols];
+#pragma unroll
+  for (int r = 0; r < Tile::kThreadRows; r += Tile::kRowGroup) load_vector<Tile::kRowGroup>(a + r, x + Tile::row(r));
+#pragma unroll
+  for (int c = 0; c < Tile::kThreadCols; c += Tile::kColGroup) load_vector<Tile::kColGroup>(b + c, y + Tile::col(c));
+#pragma unroll
+  for (int r = 0; r < Tile::kThreadRows; ++r) {
+#pragma unroll
+    for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = step(sums[r][c], a[r] - b[c], r, c);
+  }
+}
+
 // One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
 // given the free stage for the next sweep's.
 template <class Tile, int kRun, int kUnroll, class T, class Step, class StageNext>
@@ -87,21 +102,6 @@ __device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>
                                          typename Tile::Stage* stages, int& current, typename Tile::Sums& sums,
                                          Step step, StageNext stage_next) {
   static_assert(kRun % Tile::kStep == 0);
-  const auto advance = [&](const typename Tile::Stage& from, int k) {
-    T a[Tile::kThreadRows], b[Tile::kThreadCols];
-#pragma unroll
-    for (int r = 0; r < Tile::kThreadRows; r += Tile::kRowGroup)
-      load_vector<Tile::kRowGroup>(a + r, &from.x[k][Tile::row(r)]);
-#pragma unroll
-    for (int c = 0; c < Tile::kThreadCols; c += Tile::kColGroup)
-      load_vector<Tile::kColGroup>(b + c, &from.y[k][Tile::col(c)]);
-#pragma unroll
-    for (int r = 0; r < Tile::kThreadRows; ++r) {
-#pragma unroll
-      for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = step(sums[r][c], a[r] - b[c], r, c);
-    }
-  };
-
 #pragma unroll
   for (auto& row : sums) {
 #pragma unroll
@@ -125,11 +125,11 @@ __device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>
 #pragma unroll 1
       for (; k + kUnroll <= count; k += kUnroll) {
 #pragma unroll
-        for (int u = 0; u < kUnroll; ++u) advance(stages[current], k + u);
+        for (int u = 0; u < kUnroll; ++u) advance<Tile>(sums, stages[current].x[k + u], stages[current].y[k + u], step);
       }
     }
 #pragma unroll 1
-    for (; k < count; ++k) advance(stages[current], k);
+    for (; k < count; ++k) advance<Tile>(sums, stages[current].x[k], stages[current].y[k], step);
   }
   if (kFolds && features > kRun) totals.add_to(sums);
 }

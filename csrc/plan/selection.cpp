@@ -42,7 +42,7 @@ Price key_read(const Problem& problem, const Device& device) {
 Price rescan(const Problem& problem, double step, double sweeps, double read_share, const Device& device) {
   const Rates rates(device, problem.real);
   const double features = double(problem.features), bytes = features * size_of(problem.real);
-  const double arithmetic = features * (step + 4 * sweeps), rounds = sweeps * std::ceil(bytes / kRescanStepBytes);
+  const double arithmetic = features * (step + 5 * sweeps), rounds = sweeps * std::ceil(bytes / kRescanStepBytes);
   return {greater((arithmetic + 40) * rates.instruction_ns, sweeps * bytes * read_share * rates.memory_ns),
           (rounds * read_share * kMemoryLatencyNs + (arithmetic + 40) * rates.alone_ns) / kWarp};
 }

@@ -76,11 +76,14 @@ CDIST_INLINE constexpr int narrow_resident(int row_bytes, int thread_cols) {
   return thread_cols == 1 ? 6 : row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
 }
 
+// minima_tiles: the largest tile has a loop of its own for each of these numbers of features.
+inline constexpr int kLeastFixedFeatures = 2, kMostFixedFeatures = 4;
+
 // select_nearest: a warp takes a row. It deals the keys into buckets, four a lane, and stages so much of each row of y
 // that it rescans.
-inline constexpr int kSelectWarps = 4, kSelectResident = 7;
+inline constexpr int kSelectWarps = 4, kSelectResident = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRescanStepBytes = 128;
-inline constexpr int kSelectSharedBytes = 29 * 1024;
+inline constexpr int kSelectSharedBytes = 31 * 1024;
 
 }  // namespace cdist::plan
