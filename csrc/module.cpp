@@ -82,6 +82,16 @@ py::dict plan_search(const TensorFacts& x1, const TensorFacts& x2, const TensorF
   return as_dict(plan::search(search, device, checked_limits(launch_ms, workspace_bytes)), most_launches);
 }
 
+py::dict plan_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
+                              const Options& options, double launch_ms, int64_t workspace_bytes,
+                              const plan::Device& device, size_t most_launches) {
+  const IntegerFacts indices{nullptr, upstream.sizes, upstream.strides};
+  const Search search = describe_search_backward(x1, x2, upstream, &upstream, indices, options);
+  return as_dict(plan::search_backward(search, describe_gradient(&x1, x1), describe_gradient(&x2, x2), false, device,
+                                       checked_limits(launch_ms, workspace_bytes)),
+                 most_launches);
+}
+
 plan::Device device_facts([[maybe_unused]] int index) {
 #ifdef CDIST_WITH_CUDA
   return cuda::device_facts(index);
@@ -125,6 +135,8 @@ PYBIND11_MODULE(_C, module) {
       "preferred"_a, "unguarded"_a);
   module.def("device_facts", &device_facts, "index"_a);
   module.def("plan_search", &plan_search, "x1"_a, "x2"_a, "distances"_a, "options"_a, "launch_ms"_a,
+             "workspace_bytes"_a, "device"_a, "most_launches"_a);
+  module.def("plan_search_backward", &plan_search_backward, "x1"_a, "x2"_a, "upstream"_a, "options"_a, "launch_ms"_a,
              "workspace_bytes"_a, "device"_a, "most_launches"_a);
   module.def("plan_call", &plan_call, "x1"_a, "x2"_a, "out"_a, "options"_a, "launch_ms"_a, "workspace_bytes"_a,
              "device"_a, "threads"_a, "most_launches"_a);

@@ -62,7 +62,7 @@ class Call(NamedTuple):
                 x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), most_launches
             )
 
-    def search_plan(self, k, most_launches=LISTED):
+    def search_plan(self, k, most_launches=LISTED, plan=C.plan_search):
         def layout(*sizes):
             dtype = C.Dtype.float64 if self.dtype == torch.float64 else C.Dtype.float32
             return C.Layout(256, dtype, sizes, (sizes[1] * sizes[2], sizes[2], 1))
@@ -70,7 +70,11 @@ class Call(NamedTuple):
         x1, x2 = layout(self.batch1, self.rows, self.features), layout(self.batch2, self.cols, self.features)
         lists, options = layout(max(self.batch1, self.batch2), self.rows, k), C.Options(self.p, True, False, False)
         device = C.Device(self.card.capability, *self.card)
-        return C.plan_search(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
+        return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
+
+    def search_backward_plan(self, k, most_launches=LISTED):
+        batch = max(self.batch1, self.batch2)
+        return self._replace(batch1=batch, batch2=batch).search_plan(k, most_launches, C.plan_search_backward)
 
     def passes(self, most_launches=LISTED):
         return [step for plan in self.plans(most_launches) for step in plan["passes"]]
@@ -114,7 +118,7 @@ def is_preparing(step, launch):
 @seeded
 @given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128]))
 def test_no_launch_passes_a_limit(call, k):
-    for plan in (*call.plans(most_launches=20), call.search_plan(k, most_launches=20)):
+    for plan in (*call.plans(20), call.search_plan(k, 20), call.search_backward_plan(k, 20)):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
@@ -230,6 +234,20 @@ def test_passes_span_the_results(call):
 @pytest.mark.parametrize("sizes", [(0, 0, 5, 6, 3), (2, 2, 0, 0, 3), (1, 0, 0, 6, 3)])
 def test_empty_results_launch_nothing(sizes):
     assert Call(*sizes).passes() == []
+
+
+@pytest.mark.parametrize(("batch", "rows", "cols", "features"), list(itertools.product((0, 5), repeat=4)))
+def test_an_empty_search_plans_only_what_it_must_write(batch, rows, cols, features):
+    def written(plan):
+        assert all(min(launch["grid"]) >= 1 for step in plan["passes"] for launch in step["launches"])
+        assert all(len(step["launches"]) == step["launch_count"] > 0 for step in plan["passes"])
+        return [step["size"] for step in plan["passes"]]
+
+    call = Call(batch, batch, rows, cols, features)
+    assert [math.prod(size[:2]) for size in written(call.search_plan(3))] == [batch * rows] * (batch * rows > 0)
+    gradients = [(batch, count, features) for count in (rows, cols) if batch * count * features]
+    for k in (0, 3):
+        assert written(call.search_backward_plan(k)) == gradients
 
 
 def test_grids_spill_from_y_and_z_into_more_launches():

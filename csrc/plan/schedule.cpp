@@ -95,7 +95,9 @@ Extent box_of(const Pass& pass, int64_t tiles, int64_t slices) {
   return {lesser(lesser(tiles / (all.rows * all.cols), axis), all.batches), pass.size.rows, pass.size.cols};
 }
 
-bool may_be_ragged(const Pass& pass) { return !is_flat(pass) && pass.slices == 1 && pass.row_phases == 1; }
+bool may_be_ragged(const Pass& pass) {
+  return !is_flat(pass) && pass.slices == 1 && pass.row_phases == 1 && !pass.selection.k;
+}
 
 // Whether a chunk is a run of tile rows that launches share out block by block.
 bool is_ragged(const Pass& pass) { return may_be_ragged(pass) && blocks_in(pass, pass.chunk) > pass.most_blocks; }
