@@ -122,7 +122,9 @@ def test_no_launch_passes_a_limit(call, k):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
-            assert step["shared_bytes"] <= call.card.shared_bytes_per_multiprocessor - 2048
+            # The driver reserves 1 KiB. All kernels but one also have static shared memory.
+            unavailable = 1024 if step["kernel"] == "gradient_product" else 2048
+            assert step["shared_bytes"] <= call.card.shared_bytes_per_multiprocessor - unavailable
             for launch in step["launches"]:
                 x, y, z = launch["grid"]
                 assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535

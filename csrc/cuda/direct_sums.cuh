@@ -1,6 +1,6 @@
 // The terms of the pairs that gradient_product doubts, computed from the inputs and summed in shared memory.
 //
-// A warp takes four of its rows at a time, each against its own doubted columns. Lanes run along the features.
+// A warp takes a few of its rows at a time, each against its own doubted columns. Lanes run along the features.
 #pragma once
 
 #include "cuda/pair_reader.cuh"
@@ -80,10 +80,17 @@ class DirectSums {
   }
 
  private:
-  static constexpr int kRows = 4, kOwn = kVectorWidth<T>;
-  static constexpr int kInFlight = kFeatures * sizeof(T) <= 512 ? 2 : 1;  // as the product's sums leave registers
+  static constexpr int kRows = kFeatures * sizeof(T) <= 512 ? 4 : 2;  // as the product's sums leave registers
+  static constexpr int kOwn = kVectorWidth<T>, kInFlight = 2;
 
   __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_line(e)]; }
+
+  static __device__ __forceinline__ bool any_left(const unsigned (&columns)[kRows]) {
+    unsigned all = 0;
+#pragma unroll
+    for (const unsigned of_row : columns) all |= of_row;
+    return all;
+  }
 
   template <int kRounds, class Rule>
   __device__ __forceinline__ void add_rows(const Rule& rule, const T (&upstream)[kRows], const T (&distances)[kRows],
@@ -113,7 +120,7 @@ class DirectSums {
         columns[r] = of_row[r];
       }
 #pragma unroll 1
-      while (columns[0] | columns[1] | columns[2] | columns[3]) {
+      while (any_left(columns)) {
         // A row with no column left takes the first with no weight, so that the loads need no branches.
         typename Rule::PairWeight weights[kRounds][kRows];
 #pragma unroll

@@ -21,35 +21,66 @@ namespace {
 
 using plan::kWarpRows;
 
-// Turns the upstream gradients into weights for the stored rows of y, with 0 for pairs in doubt.
+// One step's pairs, as a thread has them.
+template <class T, int kOwn>
+struct Pairs {
+  OwnPairs<T, kOwn> upstreams, distances, weights;
+  RowFacts<T> y_facts[kOwn];
+};
+
+// The squared distance that a pair must exceed to be trusted.
+template <class T>
+struct Guard {
+  T share, of_x[2];
+
+  __device__ __forceinline__ T bound(int h, RowFacts<T> y) const { return share * y.norm + of_x[h]; }
+};
+
+// Gives the trusted pairs their weights, and all others 0. Returns whether one of those has an upstream gradient.
 template <bool kSquared, class T, int kOwn>
-__device__ __forceinline__ void weigh(OwnPairs<T, kOwn>& weights, const OwnPairs<T, kOwn>& upstreams,
-                                      const OwnPairs<T, kOwn>& distances, const T (&x_bounds)[2],
-                                      const RowFacts<T>* y_facts, T guard, double (&weight_sums)[2],
-                                      unsigned (&doubted)[2]) {
+__device__ __forceinline__ bool weigh(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
   constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
-  T sums[2] = {};
+  bool leaves_out[2] = {};
 #pragma unroll
   for (int e = 0; e < kOwn; ++e) {
-    const RowFacts<T> y = y_facts[own_column(e)];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const T upstream = upstreams[h][e], distance = distances[h][e], bound = guard * y.norm + x_bounds[h];
+      const T upstream = pairs.upstreams[h][e], distance = pairs.distances[h][e];
       const T weight = kSquared ? 2 * upstream : quick_quotient(upstream, distance);
-      const bool trusted = ((kSquared ? distance : distance * distance) > bound) &
+      const bool trusted = ((kSquared ? distance : distance * distance) > guard.bound(h, pairs.y_facts[e])) &
                            (magnitude(weight) <= kLargestWeight) & (magnitude(weight) >= RealTraits<T>::kMinNormal);
-      // A squared distance of 0 may have underflowed, unless both rows are the centre.
-      const bool has_term = (upstream != 0) & ((kSquared ? bound : distance) != 0);
-      if (has_term & !trusted) doubted[h] |= 1u << 4 * e;
-      const T kept = trusted ? weight : T(0);
-      sums[h] += kept;
-      weights[h][e] = kept * y.unit;
+      leaves_out[h] |= !trusted & (upstream != 0);
+      pairs.weights[h][e] = trusted ? weight : T(0);
     }
   }
+  return leaves_out[0] | leaves_out[1];
+}
+
+// A bit for each column in which row h has a term, but no weight.
+template <class T, int kOwn>
+__device__ __forceinline__ unsigned doubted_columns(const Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h,
+                                                    bool squared) {
+  unsigned columns = 0;
+#pragma unroll
+  for (int e = 0; e < kOwn; ++e) {
+    // A squared distance of 0 may have underflowed, unless both rows are the centre.
+    const bool apart = (squared ? guard.bound(h, pairs.y_facts[e]) : pairs.distances[h][e]) != 0;
+    if (apart & (pairs.upstreams[h][e] != 0) & (pairs.weights[h][e] == 0)) columns |= 1u << 4 * e;
+  }
+  return columns << own_column(0);
+}
+
+// Adds the weights to their rows' sums, and then makes them those of the stored rows of y.
+template <class T, int kOwn>
+__device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, double (&weight_sums)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    weight_sums[h] += sums[h];
-    doubted[h] <<= own_column(0);
+    T sum = pairs.weights[h][0];
+#pragma unroll
+    for (int e = 1; e < kOwn; ++e) sum += pairs.weights[h][e];
+    weight_sums[h] += sum;
+#pragma unroll
+    for (int e = 0; e < kOwn; ++e) pairs.weights[h][e] *= pairs.y_facts[e].unit;
   }
 }
 
@@ -125,13 +156,17 @@ struct Products<Format::single> {
   }
   __device__ __forceinline__ void take(const OwnPairs<float, 8>& weights) {
     uint32_t unused[2][4];
+    int changes[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int exponent = greater(unit_exponent(weights[h]), exponents[h]);
-      if (__any_sync(kAllLanes, exponent != exponents[h]))
-        rescale(h, power_of_two(greater(exponents[h] - exponent, -126), 0.0f));
+      changes[h] = exponents[h] - exponent;
       exponents[h] = exponent;
       pack(high, unused, weights[h], h, exponent);
+    }
+    if (__any_sync(kAllLanes, changes[0] | changes[1])) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) rescale(h, power_of_two(greater(changes[h], -126), 0.0f));
     }
   }
   template <class Work>
@@ -167,21 +202,21 @@ struct Products<Format::wide> {
 
 #endif
 
-template <Format kFormat, class T>
+template <Format kFormat, class Layout, class T>
 __global__ void __launch_bounds__(plan::kProductThreads, 1)
     gradient_product(const __grid_constant__ Pull pull, const Launch launch, const Sink sink,
-                     const Operands<T> operands, T guard, int stages, int window_stages) {
+                     const Operands<T> operands, T guard_share, int stages, int planned_window_stages) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
   constexpr int kRun = Products<kFormat>::kStepsInRun;
-  extern __shared__ char unaligned[];
-  __shared__ RingSignals signals;
-  char* shared = aligned_for_images(unaligned);
+  extern __shared__ __align__(plan::kImageAlignment) char shared[];
+  // The signals lie between two stages, since a variable of their own would cost the room of a third.
+  static_assert(plan::kStepBytes + sizeof(RingSignals) <= plan::kGradientStageBytes);
+  auto& signals = *reinterpret_cast<RingSignals*>(shared + plan::direct_sums_bytes(kFormat) + plan::kStepBytes);
 
   const Problem& problem = pull.problem;
   const TilePlace place = TilePlace::of(launch);
-  // The shuffle tells the compiler that a warp agrees on this, and on all that follows from it.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), steps = place.slice.length;
+  const int warp = uniform(threadIdx.x / kWarp), steps = place.slice.length;
   const int64_t top = place.row_tile * plan::kProductTile + warp * kWarpRows,
                 first_feature = place.col_tile * kFeatures;
   const int64_t feature_tiles = (problem.features + kFeatures - 1) / kFeatures;
@@ -193,17 +228,18 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
   DirectSums<T, kFeatures> direct(reinterpret_cast<T*>(shared) + warp * kWarpRows * kFeatures);
 
   StepPlace at(pull, place.batch, place.slice.begin, kStep);
-  Window window{launch.origin.rows + top, at.col, int(lesser<int64_t>(launch.size.rows - top, kWarpRows)), 0,
+  Window window{launch.origin.rows + top, at.col, int(lesser<int64_t>(launch.size.rows - top, kWarpRows)),
                 problem.batch.offsets(at.batch)};
   const RowFacts<T>* x_facts = operands.x.facts + blockIdx.z * operands.x.slots + top + sum_row(0);
-  const T x_bounds[2] = {guard * x_facts[0].norm, guard * x_facts[8].norm};
+  const Guard<T> guard{guard_share, {guard_share * x_facts[0].norm, guard_share * x_facts[8].norm}};
 
+  const int window_stages = Layout::stages(planned_window_stages);
   const int upstream_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.upstream.dtype));
   const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
   char* windows = shared + plan::direct_sums_bytes(kFormat) + (stages - 1) * plan::kGradientStageBytes +
                   plan::kStepBytes + warp * (upstream_bytes + distance_bytes);
-  PairReader<T, kOwn> upstream_reader(problem.upstream, windows, window_stages);
-  PairReader<T, kOwn> distance_reader(problem.distances, windows + upstream_bytes, window_stages);
+  PairReader<T, kOwn, Layout> upstream_reader(problem.upstream, windows, window_stages);
+  PairReader<T, kOwn, Layout> distance_reader(problem.distances, windows + upstream_bytes, window_stages);
   const auto copy_next = [&] {
     upstream_reader.copy();
     distance_reader.copy();
@@ -213,47 +249,44 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
   Products<kFormat> products;
   [[maybe_unused]] Totals<T, 1, kRun ? kWarpSums : 1> totals;
   double weight_sums[2] = {};
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    if constexpr (kRun > 0) {
-      if (step > 0 && step % kRun == 0) {
-        direct.move_into(products.sums);
-        totals.absorb(products.sums, step == kRun);
-      }
-    }
-    if (step == 0 || window.first_col >= problem.cols) {
-      if (step > 0) {
-        window.first_col = 0;
-        window.at = problem.batch.offsets(++at.batch);
-      }
-      upstream_reader.seek(window.at.upstream, window, problem.cols - window.first_col, steps - step);
-      distance_reader.seek(window.at.distances, window, problem.cols - window.first_col, steps - step);
-#pragma unroll 1
-      for (int ahead = 0; ahead < window_stages; ++ahead) copy_next();
-    }
-    window.cols = int(lesser<int64_t>(problem.cols - window.first_col, kStep));
+  const auto take_step = [&](int step) {
     window_stages > 1 ? wait_for_all_groups_but<1>() : wait_for_all_groups_but<0>();
     __syncwarp();
-    OwnPairs<T, kOwn> upstreams, distances;
-    upstream_reader.read(upstreams, window);
-    distance_reader.read(distances, window);
-
     ring.refill(step);
     const char* stage = ring.acquire(step);
-    const auto* y_facts = reinterpret_cast<const RowFacts<T>*>(stage + plan::kImageBytes);
-    OwnPairs<T, kOwn> weights;
-    unsigned doubted[2] = {};
-    if (problem.metric.squared) {
-      weigh<true>(weights, upstreams, distances, x_bounds, y_facts, guard, weight_sums, doubted);
-    } else {
-      weigh<false>(weights, upstreams, distances, x_bounds, y_facts, guard, weight_sums, doubted);
-    }
-    products.take(weights);
+    Pairs<T, kOwn> pairs;
+    const auto read = [&] {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) doubted[h] = sum_row(2 * h) < window.rows ? doubted[h] : 0;
-    if (__any_sync(kAllLanes, doubted[0] | doubted[1]))
-      direct.add(doubted, upstream_reader, distance_reader, problem, window, first_feature);
-
+      for (int e = 0; e < kOwn; ++e)
+        pairs.y_facts[e] = reinterpret_cast<const RowFacts<T>*>(stage + plan::kImageBytes)[own_column(e)];
+      upstream_reader.read(pairs.upstreams, window, problem.cols);
+      distance_reader.read(pairs.distances, window, problem.cols);
+    };
+    const bool squared = problem.metric.squared;
+    bool leaves_out;
+    // The usual case has a copy of its own, which is free of branches.
+    if (Layout::kIsKnown && upstream_reader.is_staged() & distance_reader.is_staged() & !squared) {
+      read();
+      leaves_out = weigh<false>(pairs, guard);
+    } else {
+      read();
+      leaves_out = squared ? weigh<true>(pairs, guard) : weigh<false>(pairs, guard);
+    }
+    const auto take = [&] {
+      sum_and_scale(pairs, weight_sums);
+      products.take(pairs.weights);
+    };
+    if (!__any_sync(kAllLanes, leaves_out)) {
+      take();
+    } else {
+      unsigned doubted[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        doubted[h] = doubted_columns(pairs, guard, h, squared) * (sum_row(2 * h) < window.rows);
+      take();  // first, which frees the pairs' registers
+      if (__any_sync(kAllLanes, doubted[0] | doubted[1]))
+        direct.add(doubted, upstream_reader, distance_reader, problem, window, first_feature);
+    }
     products.add(shared_address(stage), [&] {
       __syncwarp();
       copy_next();
@@ -262,6 +295,32 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
       window.first_col += kStep;
     });
     ring.release();
+  };
+
+  // A stretch of steps ends with its run or its matrix.
+#pragma unroll 1
+  for (int step = 0; step < steps;) {
+    if (step == 0 || window.first_col >= problem.cols) {
+      if (step > 0) {
+        window.first_col = 0;
+        window.at = problem.batch.offsets(++at.batch);
+      }
+      upstream_reader.seek(window.at.upstream, window, problem.cols, steps - step);
+      distance_reader.seek(window.at.distances, window, problem.cols, steps - step);
+#pragma unroll 1
+      for (int ahead = 0; ahead < window_stages; ++ahead) copy_next();
+    }
+    int end = step + int(lesser<int64_t>(steps - step, (problem.cols - window.first_col + kStep - 1) / kStep));
+    if constexpr (kRun > 0) {
+      if (step > 0 && step % kRun == 0) {
+        direct.move_into(products.sums);
+        totals.absorb(products.sums, step == kRun);
+      }
+      end = lesser(end, (step / kRun + 1) * kRun);
+    }
+#pragma unroll 1
+    do take_step(step);
+    while (++step < end);
   }
   products.finish();
   direct.move_into(products.sums);
@@ -296,12 +355,30 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
 #endif
 }
 
+// The usual calls, with a dense upstream gradient of the distances' type, get kernels that know their layout.
+template <Format kFormat, class T>
+auto kernel_for(const Job& job) {
+  if constexpr (kFormat != Format::wide) {
+    using Stored = std::conditional_t<kFormat == Format::split, float, __nv_bfloat16>;
+    constexpr Dtype kDtype = kFormat == Format::split ? Dtype::float32 : Dtype::bfloat16;
+    const PairMatrix &upstream = job.task.problem.upstream, &distances = job.task.problem.distances;
+    if (upstream.dtype == kDtype && distances.dtype == kDtype &&
+        job.pass.product.window_stages == KnownLayout<Stored, true>::kStages) {
+      if (upstream.col_stride == 1 && distances.col_stride == 1)
+        return gradient_product<kFormat, KnownLayout<Stored, true>, T>;
+      if (upstream.row_stride == 1 && distances.row_stride == 1)
+        return gradient_product<kFormat, KnownLayout<Stored, false>, T>;
+    }
+  }
+  return gradient_product<kFormat, AnyLayout, T>;
+}
+
 }  // namespace
 
 void launch_gradient_product(const Job& job, const Sink& sink) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(gradient_product<decltype(format)::value, T>, job, job.pass.shared_bytes, job.task, job.launch, sink,
+    start(kernel_for<decltype(format)::value, T>(job), job, job.pass.shared_bytes, job.task, job.launch, sink,
           operands_of<T>(job), T(job.pass.product.guard), job.pass.product.stages, job.pass.product.window_stages);
   });
 }

@@ -75,11 +75,17 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
-// Keeps a pointer in registers. Short of them, the compiler would compute it afresh for every load.
+// Keeps a pointer in registers. Short of them, the compiler would compute it afresh for every use.
 template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
+}
+
+// The same for a number that the whole warp agrees on, which tells the compiler so, also for all that follows from it.
+template <class T>
+__device__ __forceinline__ T uniform(T number) {
+  return __shfl_sync(~0u, number, 0);
 }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -95,9 +101,14 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #endif
 }
 
-// Sixteen aligned bytes, past the L1 cache. For sm_80 and up, as are the groups of copies.
-__device__ __forceinline__ void copy_chunk_async(uint32_t shared, const char* global) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+// Sixteen aligned bytes, past the L1 cache. For sm_80 and up, as are the groups of copies. A predicate, unlike a
+// branch, lets the addresses of several copies be computed before the first one starts.
+__device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t shared, const char* global) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(shared),
+      "l"(global), "r"(wanted)
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

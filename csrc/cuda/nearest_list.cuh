@@ -7,6 +7,18 @@
 
 namespace cdist::cuda {
 
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ unsigned least_in_warp(unsigned rank) { return __reduce_min_sync(kAllLanes, rank); }
+#endif
+
+template <class R>
+__device__ __forceinline__ R least_in_warp(R rank) {
+#pragma unroll
+  for (int distance = plan::kWarp / 2; distance > 0; distance /= 2)
+    rank = min(rank, __shfl_xor_sync(kAllLanes, rank, distance));
+  return rank;
+}
+
 template <class T>
 struct alignas(16) Neighbour {
   Rank<T> rank;
@@ -52,13 +64,15 @@ class NearestList {
 
   __device__ __forceinline__ const Neighbour<T>& farthest() const { return farthest_; }
 
-  // Each lane offers one candidate. Returns whether any was taken.
+  // Each lane offers one candidate. Returns whether any was taken. The nearest go first, so that if indices rise with
+  // the lanes, at most k are inserted.
   __device__ __forceinline__ bool offer(Neighbour<T> candidate) {
     for (bool taken = false;; taken = true) {
-      const unsigned nearer = __ballot_sync(kAllLanes, candidate.before(farthest_));
-      if (!nearer) return taken;
-      const int source = __ffs(nearer) - 1;
-      insert({__shfl_sync(kAllLanes, candidate.rank, source), __shfl_sync(kAllLanes, candidate.index, source)});
+      const bool nearer = candidate.before(farthest_);
+      if (!__any_sync(kAllLanes, nearer)) return taken;
+      const Rank<T> least = least_in_warp(nearer ? candidate.rank : kNoRank<T>);
+      const int source = __ffs(__ballot_sync(kAllLanes, nearer && candidate.rank == least)) - 1;
+      insert({least, __shfl_sync(kAllLanes, candidate.index, source)});
       if (lane() == source) candidate = Neighbour<T>::none();
     }
   }

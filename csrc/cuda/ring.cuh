@@ -5,6 +5,8 @@
 // arithmetic overlaps another's products.
 #pragma once
 
+#include <cstddef>
+
 #include "cuda/memory.cuh"
 #include "plan/product_shapes.h"
 
@@ -13,8 +15,7 @@
 namespace cdist::cuda {
 
 struct RingSignals {
-  uint64_t filled[plan::kMostStages], emptied[plan::kMostStages];
-  unsigned departures[plan::kMostStages];
+  uint64_t filled[plan::kMostStages], emptied[plan::kMostStages], departures[plan::kMostStages];
 };
 
 __device__ __forceinline__ char* aligned_for_images(char* shared) {
@@ -28,15 +29,15 @@ class Ring {
   // The whole block must construct it.
   __device__ __forceinline__ Ring(char* memory, RingSignals& signals, int stages, int steps,
                                   const char* const (&sources)[kSources])
-      : memory_(memory), signals_(signals), stages_(stages), steps_(steps) {
+      : memory_(memory), signals_(uniform(shared_address(&signals))), stages_(stages), steps_(steps) {
 #pragma unroll
     for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
-        initialise(signals.filled[stage], 1);
-        initialise(signals.emptied[stage], plan::kProductWarps);
+        initialise(filled(stage), 1);
+        initialise(emptied(stage), plan::kProductWarps);
         signals.departures[stage] = 0;
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -51,7 +52,7 @@ class Ring {
 
   __device__ __forceinline__ const char* acquire(int step) {
 #if __CUDA_ARCH__ >= 900
-    wait(signals_.filled[stage_], lap_);
+    wait(filled(stage_), lap_);
 #else
     if (stages_ > 3) {
       wait_for_all_groups_but<2>();
@@ -69,15 +70,15 @@ class Ring {
   __device__ __forceinline__ void release() {
 #if __CUDA_ARCH__ >= 900
     __syncwarp();
-    if (threadIdx.x % plan::kWarp == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&signals_.emptied[stage_]))
-                   : "memory");
-      // Not atomicAdd, which the compiler would spread over the warp and wait for.
-      asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-                   : "=r"(departure_)
-                   : "r"(shared_address(&signals_.departures[stage_])), "n"(plan::kProductWarps - 1)
-                   : "memory");
-    }
+    // One lane signs the warp out. Not by atomicAdd, which the compiler would spread over the warp and wait for.
+    asm volatile(
+        "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
+        "@first mbarrier.arrive.shared::cta.b64 _, [%2];\n"
+        "@first atom.shared.inc.u32 %0, [%3], %4;\n}"
+        : "+r"(departure_)
+        : "r"(threadIdx.x % plan::kWarp), "r"(emptied(stage_)),
+          "r"(uint32_t(filled(stage_) + offsetof(RingSignals, departures))), "n"(plan::kProductWarps - 1)
+        : "memory");
 #endif
     if (++stage_ == stages_) {
       stage_ = 0;
@@ -88,33 +89,37 @@ class Ring {
   // The warp that left the previous step last starts the copy into its stage.
   __device__ __forceinline__ void refill([[maybe_unused]] int step) {
 #if __CUDA_ARCH__ >= 900
-    if (departure_ == plan::kProductWarps - 1 && step - 1 + stages_ < steps_) {
+    if (__any_sync(~0u, departure_ == plan::kProductWarps - 1) && step - 1 + stages_ < steps_) {
       const int stage = (stage_ == 0 ? stages_ : stage_) - 1;
-      wait(signals_.emptied[stage], lap_ ^ (stage_ == 0));
-      fill(step - 1 + stages_, stage);
+      wait(emptied(stage), lap_ ^ (stage_ == 0));
+      if (threadIdx.x % plan::kWarp == 0) fill(step - 1 + stages_, stage);
     }
-    __syncwarp();
 #endif
   }
 
  private:
 #if __CUDA_ARCH__ >= 900
-  static __device__ __forceinline__ void initialise(uint64_t& barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+  __device__ __forceinline__ uint32_t filled(int stage) const { return signals_ + stage * sizeof(uint64_t); }
+  __device__ __forceinline__ uint32_t emptied(int stage) const {
+    return filled(stage) + offsetof(RingSignals, emptied);
   }
 
-  static __device__ __forceinline__ void wait(uint64_t& barrier, int lap) {
+  static __device__ __forceinline__ void initialise(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
+
+  static __device__ __forceinline__ void wait(uint32_t barrier, int lap) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(shared_address(&barrier)),
+        "@!done bra again;\n}" ::"r"(barrier),
         "r"(lap)
         : "memory");
   }
 
   // By one thread.
   __device__ __forceinline__ void fill(int step, int stage) const {
-    const uint32_t barrier = shared_address(&signals_.filled[stage]);
+    const uint32_t barrier = filled(stage);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kSources * kPieceBytes)
                  : "memory");
 #pragma unroll
@@ -134,7 +139,7 @@ class Ring {
 #pragma unroll
       for (int first = 0; first < kPieceBytes; first += plan::kProductThreads * 16) {
         const int at = first + threadIdx.x * 16;
-        if (at < kPieceBytes) copy_chunk_async(destination(stage, s) + at, source + at);
+        copy_chunk_async_if(at < kPieceBytes, destination(stage, s) + at, source + at);
       }
     }
     commit_copies();
@@ -146,7 +151,7 @@ class Ring {
   }
 
   char* memory_;
-  RingSignals& signals_;
+  uint32_t signals_;
   const char* sources_[kSources];
   int stages_, steps_, stage_ = 0, lap_ = 0;
   unsigned departure_ = 0;

@@ -46,18 +46,6 @@ struct RowKeys {
   }
 };
 
-#if __CUDA_ARCH__ >= 800
-__device__ __forceinline__ unsigned least_in_warp(unsigned rank) { return __reduce_min_sync(kAllLanes, rank); }
-#endif
-
-template <class R>
-__device__ __forceinline__ R least_in_warp(R rank) {
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    rank = min(rank, __shfl_xor_sync(kAllLanes, rank, distance));
-  return rank;
-}
-
 // What the first round leaves to the second, for a lane's buckets.
 template <class T>
 struct Picks {
@@ -146,13 +134,12 @@ struct RowPlace : ItemPlace<1> {
 };
 
 __device__ __forceinline__ RowPlace row_of_warp(const Search& search, const Launch& launch) {
-  // The shuffle tells the compiler that a warp agrees on this, and on all that follows from it.
-  return {search, launch, __shfl_sync(kAllLanes, unsigned(launch.first_block) * kSelectWarps + group_index(launch), 0)};
+  return {search, launch, uniform(unsigned(launch.first_block) * kSelectWarps + group_index(launch))};
 }
 
 // The product's selection skips flagged rows, and the direct one after it all others.
 __device__ __forceinline__ bool is_skipped(const TileFlags& flags, const RowPlace& place, bool of_product) {
-  return flags.data && bool(__shfl_sync(kAllLanes, flags.at(place.batch, place.row, 0), 0)) == of_product;
+  return flags.data && bool(uniform<int>(flags.at(place.batch, place.row, 0))) == of_product;
 }
 
 template <class T>

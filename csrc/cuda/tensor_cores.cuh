@@ -69,7 +69,7 @@ template <bool kAdd = true>
 __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t image,
                                          int quarter) {
   // The address, 1024 bytes between groups of eight lines, and the 128-byte permutation of chunk_offset.
-  const uint64_t descriptor = ((image + 32 * quarter) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+  const uint64_t descriptor = (((image & 0x3ffff) >> 4 | 1u << 16) + 2 * quarter) | 64ull << 32 | 1ull << 62;
   asm volatile(
       "{\n.reg .pred add;\nsetp.ne.b32 add, %69, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"

@@ -35,8 +35,8 @@ double guard_for(Format format, const Problem& problem, const Device& device) {
 
 // As many stages as fit beside `other_bytes`, when `resident` blocks share a multiprocessor.
 int stages_within(const Device& device, int resident, int stage_bytes, int other_bytes) {
-  constexpr int kReservedBytes = 1024, kSignalBytes = 128;
-  const int room = device.shared_bytes_per_multiprocessor / resident - kReservedBytes - kSignalBytes - kImageAlignment;
+  constexpr int kReservedBytes = 1024;
+  const int room = device.shared_bytes_per_multiprocessor / resident - kReservedBytes;
   return lesser((room - other_bytes) / stage_bytes, +kMostStages);
 }
 
@@ -173,9 +173,10 @@ Pass tile_product_pass(Kernel kernel, Format format, const Problem& problem, con
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, kProductTile, kProductTile};
   pass.depth = problem.features;
-  const int facts_bytes = kProductTile * row_facts_bytes(format);
-  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, facts_bytes) >= 3 ? 2 : 1;
-  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, facts_bytes);
+  constexpr int kSignalBytes = 256;
+  const int other_bytes = kProductTile * row_facts_bytes(format) + kSignalBytes + kImageAlignment;
+  pass.resident = format == Format::single && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
+  pass.product.stages = stages_within(device, pass.resident, kDistanceStageBytes, other_bytes);
   pass.shared_bytes = pass.product.stages * kDistanceStageBytes + kImageAlignment;
   pass.flags_offset = 0;
   return pass;
@@ -282,7 +283,7 @@ Candidate gradient_product(const Pull& pull, const Device& device, const Limits&
   const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;
   pass.product.window_stages = window_stages;
   pass.product.stages = lesser(stages_for(format, window_stages), 3);  // the rest is better spent on the L1 cache
-  pass.shared_bytes = pass.product.stages * kGradientStageBytes + other_bytes(format, window_stages) + kImageAlignment;
+  pass.shared_bytes = pass.product.stages * kGradientStageBytes + other_bytes(format, window_stages);
   pass.combine_worst = combine_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
   pass.longest_slice = greater<int64_t>(limits.workspace_bytes / 3 / (feature_tiles * (kStepBytes + 256)), 1);

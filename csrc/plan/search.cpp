@@ -9,7 +9,7 @@
 namespace cdist::plan {
 namespace {
 
-constexpr int kMostBlockCols = 2048;
+constexpr int kMostBlockCols = 8192, kMostGroup = 2048;
 
 // A block walks several tiles, so that narrow rows do not spend their time on setting it up.
 Pass minima_tiles(const Search& search, int group, const Device& device) {
@@ -27,8 +27,11 @@ Pass minima_tiles(const Search& search, int group, const Device& device) {
 
   const double row_tiles = double(problem.batch.count) * double(ceil_div(problem.rows, shape.rows()));
   const auto is_too_wide = [&] {
-    return row_tiles * double(ceil_div(problem.cols, pass.tile.cols)) < 3.5 * device.multiprocessors * pass.resident ||
-           pass.tile.cols >= 2 * problem.cols || pass.tile.cols * problem.features > 16 * kMostBlockCols;
+    // The longer a block, the more waves it takes to make up for the half-empty last one.
+    const double waves = greater(3.5, double(pass.tile.cols) / 256);
+    return row_tiles * double(ceil_div(problem.cols, pass.tile.cols)) <
+               waves * device.multiprocessors * pass.resident ||
+           pass.tile.cols >= 2 * problem.cols || pass.tile.cols * problem.features > 4 * kMostBlockCols;
   };
   while (pass.tile.cols > group && is_too_wide()) pass.tile.cols /= 2;
 
@@ -89,8 +92,8 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
   if (problem.features == 0 || problem.cols <= search.k * least) return best;
 
   const Rates rates(device, problem.real);
-  const double key_ns = 2 * size_of(problem.real) * rates.memory_ns + 120 * rates.instruction_ns;
-  const int group = best_group(search, key_ns, least, kMostBlockCols, device);
+  const double key_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
+  const int group = best_group(search, key_ns, least, kMostGroup, device);
   if (product_switches().preferred) best.expected_ns *= 1e9;
   keep_faster(best, with_selection(with_best_slices(minima_tiles(search, group, device), device, limits, false),
                                    selection_for(search, group, false, device, limits), reserved, device, limits));

@@ -32,7 +32,7 @@ Price instructions(double count, const Device& device) {
   return {count * kWarp * Rates(device, Dtype::float32).instruction_ns, 3 * count / device.clock_ghz};
 }
 
-Price insertion(int64_t k, const Device& device) { return instructions(12 + 14 * double(ceil_div(k, kWarp)), device); }
+Price insertion(int64_t k, const Device& device) { return instructions(24 + 14 * double(ceil_div(k, kWarp)), device); }
 
 Price key_read(const Problem& problem, const Device& device) {
   return Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, kMemoryLatencyNs / kBuckets};
@@ -95,9 +95,10 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
       block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * key.busy, key.waiting / 2});
 
   // At worst every column is rescanned, rescaled, and nearer than all before it.
-  const Price col =
-      insert + (group > 1 ? rescan(problem, work_of(problem).worst.step, rescales(problem) ? 3 : 1, 1, device)
-                          : Price{0, kMemoryLatencyNs / kWarp});
+  const double inserted = group >= kWarp ? lesser(k / kWarp, 1.0) : 1;
+  const Price col = insert * inserted +
+                    (group > 1 ? rescan(problem, work_of(problem).worst.step, rescales(problem) ? 3 : 1, 1, device)
+                               : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
       has_budget ? block_cost(start + col * double(selection.budget * group), key * 2 + col * (1.0 / kBudgetShare))
