@@ -196,7 +196,8 @@ Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const Integ
 }
 
 Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
-                                const TensorFacts* distances, const IntegerFacts& indices, const Options& options) {
+                                const TensorFacts* distances, const IntegerFacts& indices,
+                                const IntegerFacts* sorted_slots, const IntegerFacts* starts, const Options& options) {
   const bool reads = metric_of(options).gradient_reads_distances();
   require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
   const Problem problem = describe(x1, x2, reads ? distances : nullptr, &upstream, options, size_at(indices, 0));
@@ -205,7 +206,15 @@ Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, co
           "the upstream gradient and the distances must have the inputs' ", size_of(problem.real), "-byte elements");
   require(std::equal(x1.sizes.begin(), x1.sizes.end() - 2, x2.sizes.begin(), x2.sizes.end() - 2), "the batches of ",
           x1.sizes, " and ", x2.sizes, " must be equal");
-  return {problem, size_at(indices, 0), false, nullptr, nullptr, nullptr, indices.data};
+  Search search{problem, size_at(indices, 0), false, nullptr, nullptr, nullptr, indices.data};
+  require(!sorted_slots == !starts, "the sorted slots and their starts must be given together");
+  if (sorted_slots) {
+    require_array(*sorted_slots, {problem.batch.count, problem.rows * search.k}, "the sorted slots");
+    require_array(*starts, {problem.batch.count, problem.cols + 1}, "the starts of the sorted slots");
+    search.sorted_slots = sorted_slots->data;
+    search.starts = starts->data;
+  }
+  return search;
 }
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes) {

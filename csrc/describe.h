@@ -42,7 +42,8 @@ Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const Integ
 
 // The batches must be equal. `distances` may be null if the metric does not read them.
 Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
-                                const TensorFacts* distances, const IntegerFacts& indices, const Options& options);
+                                const TensorFacts* distances, const IntegerFacts& indices,
+                                const IntegerFacts* sorted_slots, const IntegerFacts* starts, const Options& options);
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes);
 

@@ -86,7 +86,7 @@ py::dict plan_search_backward(const TensorFacts& x1, const TensorFacts& x2, cons
                               const Options& options, double launch_ms, int64_t workspace_bytes,
                               const plan::Device& device, size_t most_launches) {
   const IntegerFacts indices{nullptr, upstream.sizes, upstream.strides};
-  const Search search = describe_search_backward(x1, x2, upstream, &upstream, indices, options);
+  const Search search = describe_search_backward(x1, x2, upstream, &upstream, indices, nullptr, nullptr, options);
   return as_dict(plan::search_backward(search, describe_gradient(&x1, x1), describe_gradient(&x2, x2), false, device,
                                        checked_limits(launch_ms, workspace_bytes)),
                  most_launches);

@@ -174,15 +174,18 @@ int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2,
   return run(x1, scratch, limits, plan::search, cpu::summarize_search, cpu::search, job);
 }
 
-int64_t search_backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, Tensor indices, MaybeTensor grad1,
-                        MaybeTensor grad2, MaybeTensor scratch, double p, bool squared, bool adds_to_grad1,
-                        double launch_ms, int64_t workspace_bytes) {
+int64_t search_backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, Tensor indices,
+                        MaybeTensor sorted_slots, MaybeTensor starts, MaybeTensor grad1, MaybeTensor grad2,
+                        MaybeTensor scratch, double p, bool squared, bool adds_to_grad1, double launch_ms,
+                        int64_t workspace_bytes) {
   STD_TORCH_CHECK(x1.is_cuda(), "search_backward has only CUDA kernels, but x1 is not on a CUDA device");
   const TensorFacts x = facts_of(x1, Access::read, x1, "x1"), y = facts_of(x2, Access::read, x1, "x2");
-  const Search job =
-      describe_search_backward(x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
-                               pointer_to(facts_of(distances, Access::read, x1, "the distances")),
-                               integers_of(indices, Access::read, x1, "the indices"), {p, false, squared, false});
+  const Search job = describe_search_backward(
+      x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
+      pointer_to(facts_of(distances, Access::read, x1, "the distances")),
+      integers_of(indices, Access::read, x1, "the indices"),
+      pointer_to(integers_of(sorted_slots, Access::read, x1, "the sorted slots")),
+      pointer_to(integers_of(starts, Access::read, x1, "the starts")), {p, false, squared, false});
   const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
   const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
   return run_on_cuda(x1, scratch, checked_limits(launch_ms, workspace_bytes), plan::search_backward, job, of_x, of_y,
@@ -204,9 +207,9 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
       "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool exclude_self, float launch_ms, "
       "int workspace_bytes) -> int");
   library.def(
-      "search_backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor indices, Tensor(a!)? grad1, "
-      "Tensor(b!)? grad2, Tensor(c!)? workspace, float p, bool squared, bool adds_to_grad1, float launch_ms, int "
-      "workspace_bytes) -> int");
+      "search_backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor indices, Tensor? sorted_slots, "
+      "Tensor? starts, Tensor(a!)? grad1, Tensor(b!)? grad2, Tensor(c!)? workspace, float p, bool squared, "
+      "bool adds_to_grad1, float launch_ms, int workspace_bytes) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {

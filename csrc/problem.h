@@ -139,6 +139,10 @@ struct Search {
   void* distances;                       // contiguous [batch][row][k], in the computing type
   int64_t* indices;                      // likewise
 
+  // Backward may be given each matrix's slots, numbered row * k + slot, in the order of the rows of y that they name.
+  // Those that name row j are from starts[batch][j] to starts[batch][j + 1].
+  const int64_t *sorted_slots = nullptr, *starts = nullptr;
+
   // How many of `count` rows or columns from `first` on are not padding. It may be negative.
   static CDIST_INLINE int64_t unpadded(const int64_t* lengths, int64_t batch, int64_t first, int64_t count) {
     return lengths ? lesser(greater<int64_t>(lengths[batch], 0) - first, count) : count;

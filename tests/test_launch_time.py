@@ -14,11 +14,12 @@ LAUNCH_MS = 5
 
 def in_short_launches(call):
     torch.cuda.synchronize()
-    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
-    with limits(launch_ms=LAUNCH_MS), profile(activities=activities, acc_events=True) as profiler:
+    with limits(launch_ms=LAUNCH_MS), profile(activities=[ProfilerActivity.CUDA]) as profiler:
         found = call()
         torch.cuda.synchronize()
-    kernels = [(e.time_range.elapsed_us() / 1e3, e.name) for e in profiler.events() if e.device_type == DeviceType.CUDA]
+    # profiler.events() would spend many seconds on making a tree of these.
+    events = profiler.profiler.kineto_results.events()
+    kernels = [(event.duration_ns() / 1e6, event.name()) for event in events if event.device_type() == DeviceType.CUDA]
     assert sum(ms for ms, _ in kernels) > 2 * LAUNCH_MS, "the job is too short to need the limit"
     longest, name = max(kernels)
     assert longest <= LAUNCH_MS, name

@@ -185,6 +185,12 @@ def test_search_in_the_smallest_workspace(device, shape1, shape2, k, dtype):
         check_search_memory(x1, x2, k, copies=2 * (x1.nbytes + x2.nbytes) if dtype == torch.float16 else 0)
 
 
+@pytest.mark.parametrize("batch", [(), (4,)], ids=str)
+def test_search_whose_sort_just_fits(gpu, batch):
+    with limits(workspace_bytes=16 * MIB * math.prod(batch)):
+        check_search_memory(*points(gpu, 15000, 40000, 8, batch=batch), 8)
+
+
 def test_chamfer_loss_holds_no_matrix(device):
     x1, x2 = (x.requires_grad_() for x in points(device, 3000, 3001, 3, batch=(2,)))
 

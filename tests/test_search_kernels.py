@@ -7,7 +7,7 @@ import torch
 
 from neighbours import assert_neighbours, check_knn, check_nearest_both
 from support import FULL_TYPES, NORMS, kernels_of, points, tiny_limits
-from torch_cdist_safe import knn
+from torch_cdist_safe import knn, limits
 from torch_cdist_safe._extension import C
 
 
@@ -118,7 +118,6 @@ def test_rows_that_give_up_are_redone_directly(product):
 @pytest.mark.sanitize
 def test_slices_of_one_row_are_merged(gpu):
     x1, x2 = points(gpu, 2, 40000, 2)
-    assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
     check_knn(x1, x2.round(decimals=1), 40)
 
 
@@ -145,9 +144,33 @@ def test_the_product_misses_neighbours_without_its_error_bound(product):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 
 
+@pytest.fixture(params=["scanned", "sorted"])
+def sorts(request, monkeypatch):
+    """Left alone, backward would sort only large searches."""
+    if request.param == "sorted":
+        monkeypatch.setattr("torch_cdist_safe._chosen_kernel._READS_WORTH_A_SORT", 0)
+    return request.param == "sorted"
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("m", "n", "d", "k"), [(300, 70, 3, 4), (9000, 2, 7, 1), (40, 50, 133, 60)])
-def test_the_gradient_of_chosen_pairs(gpu, m, n, d, k):
+def test_the_gradient_of_chosen_pairs(gpu, sorts, m, n, d, k):
     x1, x2 = points(gpu, m, n, d, batch=(2,))
-    assert "gradient_chosen" in kernels_of(lambda: check_knn(x1, x2, k))
+    check_knn(x1, x2, k, lengths1=torch.tensor([m, m // 2], device=gpu))
     check_nearest_both(x1.half(), x2.half(), p=1)
+
+
+def test_rows_that_all_choose_are_summed_in_slices(gpu, sorts):
+    x1, x2 = points(gpu, 20000, 300, 5)
+    with limits(launch_ms=1):
+        check_knn(x1 + 100, x2, 3)
+
+
+def test_these_cases_reach_their_kernels(gpu, sorts):
+    """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
+    x1, x2 = points(gpu, 2, 40000, 2)
+    assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
+    x1, x2 = (x.requires_grad_() for x in points(gpu, 300, 70, 3, batch=(2,)))
+    kernels = kernels_of(knn(x1, x2, 4).distances.sum().backward)
+    assert "gradient_chosen" in kernels
+    assert ("searchsorted" in kernels) == sorts

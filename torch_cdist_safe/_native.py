@@ -109,6 +109,7 @@ def search_backward(
     x1: Tensor,
     x2: Tensor,
     lists: tuple[Tensor, Tensor | None, Tensor],
+    sorting: tuple[Tensor, Tensor] | tuple[None, None],
     gradients: Sequence[Tensor | None],
     metric: tuple[float, bool],
     limits: Limits,
@@ -116,5 +117,5 @@ def search_backward(
 ) -> None:
     """For CUDA tensors with equal batches. `lists` has the upstream gradient, the distances and the indices."""
     upstream, distances, indices = lists
-    tensors = x1, x2, upstream, distances, indices.contiguous(), *gradients
+    tensors = x1, x2, upstream, distances, indices.contiguous(), *sorting, *gradients
     _run(native_search_backward, tensors, (*metric, adds_to_grad1), limits, indices.shape[-1])

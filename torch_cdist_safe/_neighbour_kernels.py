@@ -1,26 +1,16 @@
 """What the ops of the neighbour search do on real tensors."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _checks, _chosen_sums, _kernels, _limits, _long_lists, _native, _term_sums
+from . import _checks, _chosen_kernel, _chosen_sums, _kernels, _limits, _long_lists, _native, _term_sums
+from ._chosen_kernel import Chosen
 from ._native import Lengths, SearchOptions, allocate, convert_both, kernel_layout
 
 _MOST_NATIVE_NEIGHBOURS = 128
-# The kernel reads all indices once for every 128 numbers of the chosen side. Past this many reads, sorting is faster.
-_MOST_INDEX_READS = 2**30
-
-
-class Chosen(NamedTuple):
-    """The pairs that the rows of one side chose. Each tensor is (whole batch..., rows, k), with any strides."""
-
-    weights: Tensor  # in the computing type; in backward, the upstream gradient
-    distances: Tensor | None  # in the computing type; None where the gradient does not read them
-    indices: Tensor  # rows of the other side, distinct within a list; -1 in an empty slot
 
 
 def _for_each_matrix(lengths: Tensor | None, batch: Sequence[int]) -> Tensor | None:
@@ -107,12 +97,6 @@ def _fill_by_terms(
             _chosen_sums.subtract(terms, weights, gradient)
 
 
-def _suits_the_kernel(other: Tensor, chosen: Chosen | None, of_other: Tensor | None) -> bool:
-    if chosen is None or of_other is None:
-        return True
-    return math.prod(chosen.indices.shape[-2:]) * other.numel() <= 128 * _MOST_INDEX_READS
-
-
 def backward(
     x1: Tensor,
     x2: Tensor,
@@ -122,23 +106,15 @@ def backward(
     gradients: tuple[Tensor | None, Tensor | None],
 ) -> None:
     """Fills the first-order gradients, contiguous and perhaps of a half type. The points have kernel_layout."""
-    if not (
+    if (
         x1.is_cuda
         and x1.shape[:-2] == x2.shape[:-2]
-        and _suits_the_kernel(x2, lists[0], gradients[1])
-        and _suits_the_kernel(x1, lists[1], gradients[0])
+        and _chosen_kernel.serves(lists[0], x2, gradients[1])
+        and _chosen_kernel.serves(lists[1], x1, gradients[0])
     ):
+        _chosen_kernel.backward(x1, x2, lists, (p, squared), gradients)
+    else:
         _fill_by_terms((x1, x2), (None, None), lists, p, squared, gradients)
-        return
-    options = (p, squared), _limits.in_force()
-    if lists[1] is None:
-        _native.search_backward(x1, x2, lists[0], gradients, *options)
-        return
-    # Only the side that chose can add to a gradient, so each is first written as the side that was chosen.
-    grad1, grad2 = gradients
-    _native.search_backward(x1, x2, lists[0], (None, grad2), *options)
-    _native.search_backward(x2, x1, lists[1], (grad2, grad1), *options, adds_to_grad1=True)
-    _native.search_backward(x1, x2, lists[0], (grad1, None), *options, adds_to_grad1=True)
 
 
 def pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:

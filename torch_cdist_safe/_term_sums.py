@@ -13,7 +13,7 @@ from ._terms import Terms
 _CACHED_TERMS = 2**18  # larger blocks only leave a CPU's cache
 _OPERATIONS_PER_TERM = 256  # of the slowest step, a power
 _ADJACENT_FEATURES = 1024
-_SORT_BYTES = 64  # the most scratch that sorting takes for one chosen pair
+SORT_BYTES = 64  # the most scratch that sorting takes for one chosen pair
 
 
 def most_elements(device: torch.device, element_bytes: int) -> int:
@@ -24,7 +24,7 @@ def most_elements(device: torch.device, element_bytes: int) -> int:
 
 def capacity(terms: Terms) -> int:
     """The most terms in a block. Each may need a few temporaries and a float64 total."""
-    index_bytes = _condensed.INDEX_BYTES if terms.condensed else 0 if terms.indices is None else _SORT_BYTES
+    index_bytes = _condensed.INDEX_BYTES if terms.condensed else 0 if terms.indices is None else SORT_BYTES
     term_bytes = 4 * terms.x1.element_size() + 16 + index_bytes
     return most_elements(terms.x1.device, term_bytes)
 

@@ -1,8 +1,8 @@
 // The gradient of one side over just the pairs that a search chose.
 //
-// A thread owns a few features of one row. A row of x walks its own list. For the rows of y, a warp reads through the
-// indices of all lists, in order, and stops at those that name one of its rows; so nothing is sorted or added
-// atomically. Error: at most 4 roundings of the sum of the terms' sizes.
+// A thread owns a few features of one row. A row of x walks its own list. A row of y walks its part of the sorted
+// slots, if there are such. Or else its warp reads through the indices of all lists, in order, and stops at those that
+// name one of its rows. Error: at most 4 roundings of the sum of the terms' sizes.
 #include "cuda/launchers.cuh"
 #include "cuda/memory.cuh"
 #include "cuda/sums.cuh"
@@ -54,12 +54,25 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
     }
   };
 
+  const auto add_entry = [&](int64_t entry) {
+    const int64_t list = entry / search.k;
+    add_term(list, entry - list * search.k, list);
+  };
+
   const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.slice.begin;
   if (!of_y) {
 #pragma unroll 1
     for (int n = 0; n < place.slice.length && features > 0; ++n) {
       const int64_t chosen = indices[row * search.k + n];
       if (chosen >= 0 && chosen < problem.cols) add_term(row, place.slice.begin + n, chosen);
+    }
+  } else if (search.starts) {
+    const int64_t slots = problem.rows * search.k, *start = search.starts + place.batch * (problem.cols + 1) + row;
+    const int64_t end = features > 0 ? lesser(start[1], place.slice.begin + place.slice.length) : 0;
+#pragma unroll 1
+    for (int64_t n = features > 0 ? greater(start[0], place.slice.begin) : 0; n < end; ++n) {
+      const int64_t entry = search.sorted_slots[place.batch * slots + n];
+      if (entry >= 0 && entry < slots) add_entry(entry);
     }
   } else {
 #pragma unroll 1
@@ -83,8 +96,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
         const int64_t entry = place.slice.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
         if (!low) high &= high - 1;
         low &= low - 1;
-        const int64_t list = entry / search.k;
-        add_term(list, entry - list * search.k, list);
+        add_entry(entry);
       }
     }
   }

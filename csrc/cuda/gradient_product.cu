@@ -71,8 +71,8 @@ __device__ __forceinline__ unsigned doubted_columns(const Pairs<T, kOwn>& pairs,
 }
 
 // Adds the weights to their rows' sums, and then makes them those of the stored rows of y.
-template <class T, int kOwn>
-__device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, double (&weight_sums)[2]) {
+template <class T, int kOwn, class Sum>
+__device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, Sum (&weight_sums)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     T sum = pairs.weights[h][0];
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
 
   Products<kFormat> products;
   [[maybe_unused]] Totals<T, 1, kRun ? kWarpSums : 1> totals;
-  double weight_sums[2] = {};
+  std::conditional_t<kFormat == Format::single, float, double> weight_sums[2] = {};
   const auto take_step = [&](int step) {
     window_stages > 1 ? wait_for_all_groups_but<1>() : wait_for_all_groups_but<0>();
     __syncwarp();

@@ -37,7 +37,7 @@ class Ring {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
         initialise(filled(stage), 1);
-        initialise(emptied(stage), plan::kProductWarps);
+        initialise(emptied(stage), plan::kProductThreads);
         signals.departures[stage] = 0;
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -69,11 +69,11 @@ class Ring {
 
   __device__ __forceinline__ void release() {
 #if __CUDA_ARCH__ >= 900
-    __syncwarp();
-    // One lane signs the warp out. Not by atomicAdd, which the compiler would spread over the warp and wait for.
+    // Every lane arrives, as racecheck cannot see that one vouches for its warp. One counts the warp out, and not by
+    // atomicAdd, which the compiler would spread over the warp and wait for.
     asm volatile(
         "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
-        "@first mbarrier.arrive.shared::cta.b64 _, [%2];\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%2];\n"
         "@first atom.shared.inc.u32 %0, [%3], %4;\n}"
         : "+r"(departure_)
         : "r"(threadIdx.x % plan::kWarp), "r"(emptied(stage_)),

@@ -97,7 +97,7 @@ Pass small(const Pull& pull, int lanes, const Device& device) {
   return pass;
 }
 
-// Side 0 walks its own lists, and side 1 reads through all lists for the entries that name its rows.
+// Side 0 walks its own lists, and side 1 finds the slots that name its rows. At worst all name the same one.
 Pass chosen(const Search& search, const Pull& pull, int side, const Device& device) {
   const Problem& problem = pull.problem;
   Pass pass = gradient_pass(Kernel::gradient_chosen, pull, device);
@@ -112,18 +112,19 @@ Pass chosen(const Search& search, const Pull& pull, int side, const Device& devi
 
   const Rates rates(device, problem.real);
   const NormWork work = work_of(problem);
+  const bool scans = side == 1 && !search.starts;
   const auto cost = [&](const Work& per, double warps_with_term, double waits) {
     const double instructions = 100 + per.weigh + kSmallFeatures * (per.pull + 6);
     const double term = greater(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
-    const double reading = side * kFlatThreads / kWarp * greater(12 * rates.instruction_ns, 8 * rates.cache_ns);
+    const double reading = scans * kFlatThreads / kWarp * greater(12 * rates.instruction_ns, 8 * rates.cache_ns);
     return Cost{{kFlatThreads * (300 * rates.instruction_ns + 2 * kSectorBytes * rates.memory_ns),
                  warps_with_term * kWarp * term + reading},
                 {3 * kMemoryLatencyNs, waits * (kMemoryLatencyNs + instructions * rates.alone_ns)}};
   };
   const double share = lesser(1.0, double(pass.tile.rows) / double(problem.rows)), warps = kFlatThreads / kWarp;
-  const double waits = 1.0 / (4 * kWarp) + 2 / double(problem.rows);
+  const double waits = scans / (4.0 * kWarp) + 2 / double(problem.rows);
   pass.typical = side == 0 ? cost(work.typical, warps, 2) : cost(work.typical, share, waits);
-  pass.worst = with_margin(side == 0 ? cost(work.worst, warps, 2) : cost(work.worst, 1, 1.1));
+  pass.worst = with_margin(side == 0 ? cost(work.worst, warps, 2) : cost(work.worst, 1, scans ? 1.1 : 2));
   return pass;
 }
 
