@@ -84,9 +84,10 @@ py::dict plan_search(const TensorFacts& x1, const TensorFacts& x2, const TensorF
 
 py::dict plan_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
                               const Options& options, double launch_ms, int64_t workspace_bytes,
-                              const plan::Device& device, size_t most_launches) {
+                              const plan::Device& device, size_t most_launches, bool sorted) {
   const IntegerFacts indices{nullptr, upstream.sizes, upstream.strides};
-  const Search search = describe_search_backward(x1, x2, upstream, &upstream, indices, nullptr, nullptr, options);
+  Search search = describe_search_backward(x1, x2, upstream, &upstream, indices, nullptr, nullptr, options);
+  if (sorted) search.sorted_slots = search.starts = static_cast<const int64_t*>(upstream.data);
   return as_dict(plan::search_backward(search, describe_gradient(&x1, x1), describe_gradient(&x2, x2), false, device,
                                        checked_limits(launch_ms, workspace_bytes)),
                  most_launches);
@@ -137,7 +138,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("plan_search", &plan_search, "x1"_a, "x2"_a, "distances"_a, "options"_a, "launch_ms"_a,
              "workspace_bytes"_a, "device"_a, "most_launches"_a);
   module.def("plan_search_backward", &plan_search_backward, "x1"_a, "x2"_a, "upstream"_a, "options"_a, "launch_ms"_a,
-             "workspace_bytes"_a, "device"_a, "most_launches"_a);
+             "workspace_bytes"_a, "device"_a, "most_launches"_a, "sorted"_a);
   module.def("plan_call", &plan_call, "x1"_a, "x2"_a, "out"_a, "options"_a, "launch_ms"_a, "workspace_bytes"_a,
              "device"_a, "threads"_a, "most_launches"_a);
 }

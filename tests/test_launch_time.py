@@ -14,7 +14,7 @@ LAUNCH_MS = 5
 
 def in_short_launches(call):
     torch.cuda.synchronize()
-    with limits(launch_ms=LAUNCH_MS), profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with limits(launch_ms=LAUNCH_MS), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         found = call()
         torch.cuda.synchronize()
     # profiler.events() would spend many seconds on making a tree of these.

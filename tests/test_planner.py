@@ -1,5 +1,6 @@
 """The planner keeps its limits, on any card and at sizes that no machine holds. No GPU is needed."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -72,9 +73,11 @@ class Call(NamedTuple):
         device = C.Device(self.card.capability, *self.card)
         return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
 
-    def search_backward_plan(self, k, most_launches=LISTED):
+    def search_backward_plans(self, k, most_launches=LISTED):
         batch = max(self.batch1, self.batch2)
-        return self._replace(batch1=batch, batch2=batch).search_plan(k, most_launches, C.plan_search_backward)
+        call = self._replace(batch1=batch, batch2=batch)
+        ways = [functools.partial(C.plan_search_backward, sorted=is_sorted) for is_sorted in (False, True)]
+        return [call.search_plan(k, most_launches, way) for way in ways]
 
     def passes(self, most_launches=LISTED):
         return [step for plan in self.plans(most_launches) for step in plan["passes"]]
@@ -118,7 +121,7 @@ def is_preparing(step, launch):
 @seeded
 @given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128]))
 def test_no_launch_passes_a_limit(call, k):
-    for plan in (*call.plans(20), call.search_plan(k, 20), call.search_backward_plan(k, 20)):
+    for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20)):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
@@ -249,7 +252,7 @@ def test_an_empty_search_plans_only_what_it_must_write(batch, rows, cols, featur
     assert [math.prod(size[:2]) for size in written(call.search_plan(3))] == [batch * rows] * (batch * rows > 0)
     gradients = [(batch, count, features) for count in (rows, cols) if batch * count * features]
     for k in (0, 3):
-        assert written(call.search_backward_plan(k)) == gradients
+        assert [written(plan) for plan in call.search_backward_plans(k)] == [gradients] * 2
 
 
 def test_grids_spill_from_y_and_z_into_more_launches():
@@ -342,6 +345,11 @@ def test_a_search_selects_from_each_chunk_once(call, k):
 )
 def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
     assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
+
+
+def test_sorted_slots_take_few_launches():
+    scanned, by_sort = (plan["passes"][1] for plan in Call(1, 1, 25088, 20000, 1536).search_backward_plans(9))
+    assert by_sort["launch_count"] <= 10 < scanned["launch_count"]
 
 
 def test_a_batch_of_queries_against_one_set_is_one_matrix():

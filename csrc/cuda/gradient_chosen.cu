@@ -13,6 +13,11 @@ namespace {
 
 using plan::kSmallFeatures;
 
+template <class T>
+struct Pair {
+  T upstream, distance, other[kSmallFeatures];
+};
+
 template <class Norm>
 __global__ void __launch_bounds__(plan::kFlatThreads, 3)
     gradient_chosen(const __grid_constant__ Search search, const Launch launch, const Sink sink, const Norm norm,
@@ -38,25 +43,27 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   };
   T own[kSmallFeatures], sums[kSmallFeatures] = {}, totals[kSmallFeatures] = {};
   load_row(own, of_y, row);
-  const auto add_term = [&](int64_t list, int64_t slot, int64_t other_row) {
+  const auto fetch = [&](int64_t list, int64_t slot, int64_t other_row) {
     const auto read = [&](const PairMatrix& matrix, int64_t base) {
       return matrix.data ? __ldg(static_cast<const T*>(matrix.data) + base + list * matrix.row_stride +
                                  slot * matrix.col_stride)
                          : T(1);
     };
-    T other[kSmallFeatures];
-    load_row(other, !of_y, other_row);
-    const auto weight = norm.weigh(read(problem.upstream, at.upstream), read(problem.distances, at.distances));
+    Pair<T> pair{read(problem.upstream, at.upstream), read(problem.distances, at.distances)};
+    load_row(pair.other, !of_y, other_row);
+    return pair;
+  };
+  const auto fetch_entry = [&](int64_t entry) {
+    const int64_t list = entry / search.k;
+    return fetch(list, entry - list * search.k, list);
+  };
+  const auto add = [&](const Pair<T>& pair) {
+    const auto weight = norm.weigh(pair.upstream, pair.distance);
 #pragma unroll
     for (int k = 0; k < kSmallFeatures; ++k) {
-      sums[k] = norm.pull(sums[k], own[k], other[k], weight);
+      sums[k] = norm.pull(sums[k], own[k], pair.other[k], weight);
       fold(totals[k], sums[k]);
     }
-  };
-
-  const auto add_entry = [&](int64_t entry) {
-    const int64_t list = entry / search.k;
-    add_term(list, entry - list * search.k, list);
   };
 
   const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.slice.begin;
@@ -64,15 +71,26 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
 #pragma unroll 1
     for (int n = 0; n < place.slice.length && features > 0; ++n) {
       const int64_t chosen = indices[row * search.k + n];
-      if (chosen >= 0 && chosen < problem.cols) add_term(row, place.slice.begin + n, chosen);
+      if (chosen >= 0 && chosen < problem.cols) add(fetch(row, place.slice.begin + n, chosen));
     }
   } else if (search.starts) {
     const int64_t slots = problem.rows * search.k, *start = search.starts + place.batch * (problem.cols + 1) + row;
-    const int64_t end = features > 0 ? lesser(start[1], place.slice.begin + place.slice.length) : 0;
+    const int64_t begin = features > 0 ? greater<int64_t>(start[0], 0) + place.slice.begin : 0;
+    const int64_t end = features > 0 ? lesser(lesser(start[1], slots), begin + place.slice.length) : 0;
+    // Thousands of queries may choose one row, so it waits for several at a time.
 #pragma unroll 1
-    for (int64_t n = features > 0 ? greater(start[0], place.slice.begin) : 0; n < end; ++n) {
-      const int64_t entry = search.sorted_slots[place.batch * slots + n];
-      if (entry >= 0 && entry < slots) add_entry(entry);
+    for (int64_t n = begin; n < end; n += kInFlight) {
+      uint64_t entries[kInFlight];
+      Pair<T> pairs[kInFlight];
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u)
+        entries[u] = search.sorted_slots[place.batch * slots + lesser(n + u, end - 1)];
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) pairs[u] = fetch_entry(lesser<uint64_t>(entries[u], slots - 1));
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        if (n + u < end) add(pairs[u]);
+      }
     }
   } else {
 #pragma unroll 1
@@ -96,7 +114,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
         const int64_t entry = place.slice.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
         if (!low) high &= high - 1;
         low &= low - 1;
-        add_entry(entry);
+        add(fetch_entry(entry));
       }
     }
   }

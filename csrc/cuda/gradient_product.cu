@@ -9,6 +9,7 @@
 #include "cuda/grid.cuh"
 #include "cuda/operands.cuh"
 #include "cuda/pair_reader.cuh"
+#include "cuda/ranks.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/sums.cuh"
 #include "cuda/tensor_cores.cuh"
@@ -28,46 +29,61 @@ struct Pairs {
   RowFacts<T> y_facts[kOwn];
 };
 
-// The squared distance that a pair must exceed to be trusted.
+// A pair is trusted if its squared distance exceeds this share of the two norms, and its weight is in range.
 template <class T>
 struct Guard {
-  T share, of_x[2];
+  static constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
+  // The weight of an upstream gradient above this is a normal number, at any distance between stored rows.
+  static constexpr T kSafeUpstream = sizeof(T) == 4 ? 0x1p-70 : 0x1p-600;
 
-  __device__ __forceinline__ T bound(int h, RowFacts<T> y) const { return share * y.norm + of_x[h]; }
+  T share, of_x[2];
+  bool has_row[2];
 };
 
-// Gives the trusted pairs their weights, and all others 0. Returns whether one of those has an upstream gradient.
-template <bool kSquared, class T, int kOwn>
-__device__ __forceinline__ bool weigh(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
-  constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
-  bool leaves_out[2] = {};
-#pragma unroll
-  for (int e = 0; e < kOwn; ++e) {
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const T upstream = pairs.upstreams[h][e], distance = pairs.distances[h][e];
-      const T weight = kSquared ? 2 * upstream : quick_quotient(upstream, distance);
-      const bool trusted = ((kSquared ? distance : distance * distance) > guard.bound(h, pairs.y_facts[e])) &
-                           (magnitude(weight) <= kLargestWeight) & (magnitude(weight) >= RealTraits<T>::kMinNormal);
-      leaves_out[h] |= !trusted & (upstream != 0);
-      pairs.weights[h][e] = trusted ? weight : T(0);
-    }
-  }
-  return leaves_out[0] | leaves_out[1];
+template <bool kSquared, class T>
+__device__ __forceinline__ T weight_of(T upstream, T distance) {
+  return kSquared ? 2 * upstream : quick_quotient(upstream, distance);
 }
 
-// A bit for each column in which row h has a term, but no weight.
+// Weighs all pairs as if they were trusted, and returns whether they surely are.
+template <bool kSquared, class T, int kOwn>
+__device__ __forceinline__ bool weigh_all(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
+  // In the order of their sizes, but with 0 last.
+  const auto rank = [](T upstream) { return 2 * bits_of(upstream) - 1; };
+  bool trusts_all = true;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    bool trusts = true;
+    Rank<T> least = kNoRank<T>;
+#pragma unroll
+    for (int e = 0; e < kOwn; ++e) {
+      const T distance = pairs.distances[h][e];
+      pairs.weights[h][e] = weight_of<kSquared>(pairs.upstreams[h][e], distance);
+      trusts &= (kSquared ? distance : distance * distance) - guard.of_x[h] > guard.share * pairs.y_facts[e].norm;
+      trusts &= magnitude(pairs.weights[h][e]) <= guard.kLargestWeight;
+      least = min(least, rank(pairs.upstreams[h][e]));
+    }
+    trusts_all &= (trusts & (least >= rank(guard.kSafeUpstream))) | !guard.has_row[h];
+  }
+  return trusts_all;
+}
+
+// Takes back the weights of row h that are not trusted. Returns a bit for each of those columns that has a term.
 template <class T, int kOwn>
-__device__ __forceinline__ unsigned doubted_columns(const Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h,
-                                                    bool squared) {
+__device__ __forceinline__ unsigned doubt(Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h, bool squared) {
   unsigned columns = 0;
 #pragma unroll
   for (int e = 0; e < kOwn; ++e) {
+    const T distance = pairs.distances[h][e], size = magnitude(pairs.weights[h][e]);
+    const T bound = guard.share * pairs.y_facts[e].norm + guard.of_x[h];
+    const bool trusted = ((squared ? distance : distance * distance) > bound) & (size <= guard.kLargestWeight) &
+                         (size >= RealTraits<T>::kMinNormal);
     // A squared distance of 0 may have underflowed, unless both rows are the centre.
-    const bool apart = (squared ? guard.bound(h, pairs.y_facts[e]) : pairs.distances[h][e]) != 0;
-    if (apart & (pairs.upstreams[h][e] != 0) & (pairs.weights[h][e] == 0)) columns |= 1u << 4 * e;
+    const bool has_term = (pairs.upstreams[h][e] != 0) & ((squared ? bound : distance) != 0);
+    if (has_term & !trusted) columns |= 1u << 4 * e;
+    pairs.weights[h][e] = trusted ? pairs.weights[h][e] : T(0);
   }
-  return columns << own_column(0);
+  return guard.has_row[h] * columns << own_column(0);
 }
 
 // Adds the weights to their rows' sums, and then makes them those of the stored rows of y.
@@ -231,7 +247,9 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
   Window window{launch.origin.rows + top, at.col, int(lesser<int64_t>(launch.size.rows - top, kWarpRows)),
                 problem.batch.offsets(at.batch)};
   const RowFacts<T>* x_facts = operands.x.facts + blockIdx.z * operands.x.slots + top + sum_row(0);
-  const Guard<T> guard{guard_share, {guard_share * x_facts[0].norm, guard_share * x_facts[8].norm}};
+  const Guard<T> guard{guard_share,
+                       {guard_share * x_facts[0].norm, guard_share * x_facts[8].norm},
+                       {sum_row(0) < window.rows, sum_row(2) < window.rows}};
 
   const int window_stages = Layout::stages(planned_window_stages);
   const int upstream_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.upstream.dtype));
@@ -263,26 +281,23 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
       distance_reader.read(pairs.distances, window, problem.cols);
     };
     const bool squared = problem.metric.squared;
-    bool leaves_out;
+    bool trusts_all;
     // The usual case has a copy of its own, which is free of branches.
     if (Layout::kIsKnown && upstream_reader.is_staged() & distance_reader.is_staged() & !squared) {
       read();
-      leaves_out = weigh<false>(pairs, guard);
+      trusts_all = weigh_all<false>(pairs, guard);
     } else {
       read();
-      leaves_out = squared ? weigh<true>(pairs, guard) : weigh<false>(pairs, guard);
+      trusts_all = squared ? weigh_all<true>(pairs, guard) : weigh_all<false>(pairs, guard);
     }
     const auto take = [&] {
       sum_and_scale(pairs, weight_sums);
       products.take(pairs.weights);
     };
-    if (!__any_sync(kAllLanes, leaves_out)) {
+    if (__all_sync(kAllLanes, trusts_all)) {
       take();
     } else {
-      unsigned doubted[2];
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-        doubted[h] = doubted_columns(pairs, guard, h, squared) * (sum_row(2 * h) < window.rows);
+      unsigned doubted[2] = {doubt(pairs, guard, 0, squared), doubt(pairs, guard, 1, squared)};
       take();  // first, which frees the pairs' registers
       if (__any_sync(kAllLanes, doubted[0] | doubted[1]))
         direct.add(doubted, upstream_reader, distance_reader, problem, window, first_feature);

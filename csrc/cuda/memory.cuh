@@ -103,11 +103,12 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 
 // Sixteen aligned bytes, past the L1 cache. For sm_80 and up, as are the groups of copies. A predicate, unlike a
 // branch, lets the addresses of several copies be computed before the first one starts.
+template <int kPrefetchBytes = 128>
 __device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t shared, const char* global) {
   asm volatile(
       "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %2, 0;\n"
-      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(shared),
-      "l"(global), "r"(wanted)
+      "@wanted cp.async.cg.shared.global.L2::%3B [%0], [%1], 16;\n}" ::"r"(shared),
+      "l"(global), "r"(wanted), "n"(kPrefetchBytes)
       : "memory");
 }
 

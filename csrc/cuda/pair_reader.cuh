@@ -20,6 +20,7 @@ struct Window {
 // What a kernel knows of its pair matrices at compile time. Asking at run time takes a third of a step.
 struct AnyLayout {
   static constexpr bool kIsKnown = false;
+  static constexpr int kPrefetchBytes = 128;
 
   static __device__ __forceinline__ int stages(int planned) { return planned; }
   static __device__ __forceinline__ bool along_cols(const PairMatrix& matrix) { return matrix.col_stride == 1; }
@@ -33,6 +34,7 @@ template <class Stored, bool kAlongCols>
 struct KnownLayout {
   static constexpr bool kIsKnown = true;
   static constexpr int kStages = 2;
+  static constexpr int kPrefetchBytes = kAlongCols ? 256 : 128;  // a row's next step, which saves DRAM a page opening
 
   static __device__ __forceinline__ int stages(int) { return kStages; }
   static __device__ __forceinline__ bool along_cols(const PairMatrix&) { return kAlongCols; }
@@ -64,7 +66,7 @@ class PairReader {
     const char* line = corner_ + int64_t{lane >> shift} * line_stride();
     source_ = line - misalignment(line) + (lane & (chunks - 1)) * kChunk;
     destination_ = shared_address(stages_) + (lane >> shift) * pitch() + (lane & (chunks - 1)) * kChunk;
-    const int lines = along_cols() ? window.rows : kCols;
+    const int lines = along_cols() || window.rows <= 0 ? window.rows : kCols;
     const int rounds = lesser(greater(lines - (lane >> shift) + lines_at_once() - 1, 0) / lines_at_once(), +kRounds);
     const bool overhangs = misalignment(line) != 0 && (lane & (chunks - 1)) == chunks - 1;
     copies_ = ((1 << rounds) - 1) * (overhangs ? 1 + (1 << kRounds) : 1);
@@ -78,7 +80,7 @@ class PairReader {
     const bool exact = misalignment(corner_) == 0 && line_stride() % kChunk == 0 && window.rows == plan::kWarpRows;
     const bool has_lines = along_cols() || (matrix_.row_stride == 1 && matrix_.col_stride >= 8);
     const int64_t whole = (cols - window.first_col - (exact ? 0 : 8)) / kCols;
-    to_read_ = to_copy_ = has_lines && window.rows > 0 && stage_count_ > 0 ? int(lesser<int64_t>(whole, steps)) : 0;
+    to_read_ = to_copy_ = has_lines && stage_count_ > 0 ? int(lesser<int64_t>(whole, steps)) : 0;
     read_stage_ = copy_stage_ = 0;
   }
 
@@ -89,7 +91,7 @@ class PairReader {
       if (Layout::kIsKnown && u * plan::kWarp * kChunk >= plan::kWarpRows * kCols * bytes()) break;
       const uint32_t destination = destination_ + copy_stage_ + u * destination_jump_;
       const char* source = source_ + int64_t{source_jump_} * u;
-      copy_chunk_async_if(copies & 1 << u, destination, source);
+      copy_chunk_async_if<Layout::kPrefetchBytes>(copies & 1 << u, destination, source);
       copy_chunk_async_if(copies & 1 << (kRounds + u), destination + kChunk, source + kChunk);
     }
     source_ += step_bytes_;

@@ -1,4 +1,5 @@
 // Chooses the backward kernels: one fused pass for narrow Euclidean rows, or else one pass for each gradient.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -97,22 +98,22 @@ Pass small(const Pull& pull, int lanes, const Device& device) {
   return pass;
 }
 
-// Side 0 walks its own lists, and side 1 finds the slots that name its rows. At worst all name the same one.
+// Side 0 walks its own lists, and side 1 scans all slots for its rows, or walks their sorted slots: one a list at most.
 Pass chosen(const Search& search, const Pull& pull, int side, const Device& device) {
   const Problem& problem = pull.problem;
   Pass pass = gradient_pass(Kernel::gradient_chosen, pull, device);
   pass.task = side;
-  if (pass.depth > 0) pass.depth = side == 0 ? search.k : problem.cols * search.k;
+  const bool scans = side == 1 && !search.starts;
+  if (pass.depth > 0) pass.depth = side == 0 ? search.k : problem.cols * (scans ? search.k : 1);
   int row_threads = 1;
   while (row_threads < kWarp && row_threads * kSmallFeatures < problem.features) row_threads *= 2;
   pass.tile = {1, kFlatThreads / row_threads, row_threads * kSmallFeatures};
   pass.threads = kFlatThreads;
   pass.resident = 3;
-  pass.depth_granule = side == 0 ? 1 : 4 * kWarp;
+  pass.depth_granule = scans ? 4 * kWarp : 1;
 
   const Rates rates(device, problem.real);
   const NormWork work = work_of(problem);
-  const bool scans = side == 1 && !search.starts;
   const auto cost = [&](const Work& per, double warps_with_term, double waits) {
     const double instructions = 100 + per.weigh + kSmallFeatures * (per.pull + 6);
     const double term = greater(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
@@ -121,11 +122,32 @@ Pass chosen(const Search& search, const Pull& pull, int side, const Device& devi
                  warps_with_term * kWarp * term + reading},
                 {3 * kMemoryLatencyNs, waits * (kMemoryLatencyNs + instructions * rates.alone_ns)}};
   };
-  const double share = lesser(1.0, double(pass.tile.rows) / double(problem.rows)), warps = kFlatThreads / kWarp;
-  const double waits = scans / (4.0 * kWarp) + 2 / double(problem.rows);
-  pass.typical = side == 0 ? cost(work.typical, warps, 2) : cost(work.typical, share, waits);
-  pass.worst = with_margin(side == 0 ? cost(work.worst, warps, 2) : cost(work.worst, 1, scans ? 1.1 : 2));
+  const double rows = double(problem.rows), k = double(search.k), warps = kFlatThreads / kWarp;
+  const double share = lesser(1.0, double(pass.tile.rows) / rows);
+  if (side == 0) {
+    pass.typical = cost(work.typical, warps, 2);
+    pass.worst = cost(work.worst, warps, 2);
+  } else if (scans) {
+    pass.typical = cost(work.typical, share, 1.0 / (4 * kWarp) + 2 / rows);
+    pass.worst = cost(work.worst, 1, 1.1);
+  } else {
+    pass.typical = cost(work.typical, lesser(share * k, warps), 0.75 * lesser(k / rows, 1.0));
+    pass.worst = cost(work.worst, lesser(k, warps), 0.75);
+  }
+  pass.worst = with_margin(pass.worst);
   return pass;
+}
+
+// The blocks of a sorted pass share a known number of terms, so they cannot all meet their worst case. If those terms
+// fit half of the time limit, and the longest walk a quarter, the blocks are planned without them in the rest.
+Limits set_terms_aside(Pass& pass, int64_t k, const Device& device, const Limits& limits) {
+  const double term_ms = (pass.resident * pass.worst.busy.per_depth + pass.worst.waiting.per_depth) / 1e6;
+  const double terms =
+      double(pass.size.batches) * double(pass.depth) * double(k) * double(ceil_div(pass.size.cols, pass.tile.cols));
+  if (terms * term_ms / (device.multiprocessors * pass.resident) > limits.launch_ms / 2) return limits;
+  pass.longest_slice = int64_t(std::clamp(limits.launch_ms / 4 / term_ms, 1.0, double(kMostInLaunch)));
+  pass.worst.busy.per_depth = pass.worst.waiting.per_depth = 0;
+  return {limits.launch_ms / 4, limits.workspace_bytes};
 }
 
 Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& limits) {
@@ -263,7 +285,8 @@ Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool ad
     if (!plan.tasks[side].gradient.data) continue;
     Pass pass = chosen(search, plan.tasks[side], side, device);
     pass.adds = side == 0 && adds_to_x;
-    schedule(with_best_slices(pass, device, limits, !pass.adds).pass, plan, limits);
+    const Limits left = side == 1 && search.starts ? set_terms_aside(pass, search.k, device, limits) : limits;
+    schedule(with_best_slices(pass, device, left, !pass.adds).pass, plan, left);
   }
   return plan;
 }
