@@ -1,6 +1,8 @@
 """The Markdown table and the JSON file. Both grow row by row, so a run that is cut short keeps what it measured."""
 
 import json
+import platform
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -50,12 +52,19 @@ def _print_line(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def _processor() -> str:
+    facts = Path("/proc/cpuinfo")
+    name = re.search(r"^model name\s*: (.*)", facts.read_text(), re.MULTILINE) if facts.exists() else None
+    return name[1] if name else platform.machine()
+
+
 class Report:
     def __init__(self, json_path: Path | None) -> None:
         self._json_path = json_path
         self._machine = {
             "torch": torch.__version__,
             "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+            "CPU": _processor(),
             "CPU kernels": C.instruction_set(),
             "threads": torch.get_num_threads(),
         }

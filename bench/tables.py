@@ -68,14 +68,15 @@ def _section(title: str, rows: list[Row]) -> Iterator[str]:
         yield _table(("Peak MiB", *labels), ((_name(row), *_cells(row, labels, _memory)) for row in rows))
 
 
-def _losses(rows: list[Row]) -> Iterator[tuple[str, ...]]:
-    for row, (passes, words) in itertools.product(rows, _PASSES.items()):
+def _losses(run: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    for row, (passes, words) in itertools.product(run["rows"], _PASSES.items()):
         (_, ours), *peers = ((label, result[passes]) for label, result in row["results"].items())
         faster = [(found["ms"], label, found) for label, found in peers if found["ms"] and found["ms"] < ours["ms"]]
         if faster:
             ms, label, found = min(faster)
             errors = _error(row, passes, ours), _error(row, passes, found)
-            yield _name(row), words, _milliseconds(ours["ms"]), errors[0], label, _milliseconds(ms), errors[1]
+            device = run["machine"]["CPU" if ours["peak_mib"] is None else "GPU"]
+            yield _name(row), words, _milliseconds(ours["ms"]), errors[0], label, _milliseconds(ms), errors[1], device
 
 
 def markdown(runs: list[dict[str, Any]]) -> str:
@@ -85,8 +86,8 @@ def markdown(runs: list[dict[str, Any]]) -> str:
         for title, rows in itertools.groupby(run["rows"], lambda row: row["table"]):
             heading, *tables = _section(title, list(rows))
             parts += [heading, f"{machine}.", *tables]
-    losses = list(_losses([row for run in runs for row in run["rows"]]))
-    header = "Row", "Pass", "Our ms", "Our error", "Fastest peer", "Its ms", "Its error"
+    losses = [loss for run in runs for loss in _losses(run)]
+    header = "Row", "Pass", "Our ms", "Our error", "Fastest peer", "Its ms", "Its error", "On"
     return "\n\n".join(["### Rows that a peer wins", _table(header, losses) if losses else "None.", *parts])
 
 
