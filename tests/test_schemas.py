@@ -1,0 +1,30 @@
+"""Saved torch.export programs store the schemas of the ops. Add to this list, but never change or drop an entry."""
+
+import torch
+
+RELEASED = [
+    "_cdist_backward(Tensor upstream, Tensor x1, Tensor x2, Tensor? distances, float p, bool allow_mm, bool "
+    "squared, bool need1, bool need2) -> (Tensor, Tensor)",
+    "_cdist_widened(Tensor x1, Tensor x2, float p, bool allow_mm, bool squared) -> Tensor",
+    "_chosen_pull(Tensor x1, Tensor x2, Tensor? along1, Tensor? along2, Tensor weights1, Tensor? distances1, Tensor"
+    " indices1, Tensor? weights2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool "
+    "need2) -> (Tensor, Tensor)",
+    "_chosen_push(Tensor x1, Tensor x2, Tensor? distances, Tensor along1, Tensor along2, Tensor indices, float p, "
+    "bool squared) -> Tensor",
+    "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, bool "
+    "exclude_self) -> (Tensor, Tensor)",
+    "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) -> (Tensor, "
+    "Tensor, Tensor, Tensor)",
+    "_pdist(Tensor x, float p) -> Tensor",
+    "_pull(Tensor weights, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, bool squared, bool "
+    "need1, bool need2, Tensor? along1, Tensor? along2) -> (Tensor, Tensor)",
+    "_push(Tensor x1, Tensor? x2, Tensor? distances, Tensor along1, Tensor? along2, float p, bool allow_mm, bool "
+    "squared) -> Tensor",
+    "cdist(Tensor x1, Tensor x2, float p=2., bool allow_mm=True, bool squared=False) -> Tensor",
+]
+
+
+def test_the_ops_are_the_released_ones():
+    namespace = "torch_cdist_safe::"
+    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith(namespace)]
+    assert sorted(schemas) == sorted(namespace + schema for schema in RELEASED)
