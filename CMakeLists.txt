@@ -17,7 +17,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB planner_sources CONFIGURE_DEPENDS csrc/plan/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/ops.cpp csrc/describe.cpp csrc/problem.cpp ${planner_sources})
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/ops.cpp csrc/describe.cpp csrc/problem.cpp
+  csrc/recording.cpp ${planner_sources})
 
 # Only the stable ABI is used, so the module loads beside any torch from 2.10 on.
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

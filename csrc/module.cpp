@@ -1,4 +1,4 @@
-// pybind11 bindings: build facts and the planner. Importing the module also registers the ops of ops.cpp.
+// pybind11 bindings: build facts, the planner and recordings. Importing the module also registers the ops of ops.cpp.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -8,7 +8,8 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "describe.h"
-#include "plan/product.h"
+#include "plan/switches.h"
+#include "recording.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -127,13 +128,22 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("float64_slowdown", &plan::Device::float64_slowdown)
       .def_readonly("clock_ghz", &plan::Device::clock_ghz)
       .def_readonly("bytes_per_ns", &plan::Device::bytes_per_ns);
+  py::class_<Recording>(module, "Recording")
+      .def(py::init())
+      .def("record",
+           [](Recording& recording, const py::function& function, const py::tuple& arguments) {
+             const Recording::Scope scope(recording);
+             return function(*arguments);
+           })
+      .def("bind", &Recording::bind)
+      .def("replay", &Recording::replay, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("workspace_bytes", &Recording::workspace_bytes);
   module.def(
-      "switch_product",
-      [](bool preferred, bool unguarded) {
-        plan::product_switches().preferred = preferred;
-        plan::product_switches().unguarded = unguarded;
+      "switch_planner",
+      [](bool prefers_product, bool unguarded, int multiprocessors) {
+        plan::switches = {prefers_product, unguarded, multiprocessors};
       },
-      "preferred"_a, "unguarded"_a);
+      "prefers_product"_a = false, "unguarded"_a = false, "multiprocessors"_a = 0);
   module.def("device_facts", &device_facts, "index"_a);
   module.def("plan_search", &plan_search, "x1"_a, "x2"_a, "distances"_a, "options"_a, "launch_ms"_a,
              "workspace_bytes"_a, "device"_a, "most_launches"_a);

@@ -13,6 +13,7 @@
 #include "cpu/cpu.h"
 #include "cuda/cuda.h"
 #include "describe.h"
+#include "recording.h"
 
 namespace cdist {
 namespace {
@@ -109,21 +110,31 @@ void* current_stream(int32_t device) {
 
 #endif
 
+template <class Run, class... Job>
+int64_t perform(int64_t needed_bytes, const Workspace& workspace, Run run, const Job&... job) {
+  if (needed_bytes > workspace.bytes) return needed_bytes;
+  run(workspace.data, job...);
+  if (Recording* recording = Recording::in_progress()) recording->add(needed_bytes, run, job...);
+  return 0;
+}
+
 template <class MakePlan, class... Job>
 int64_t run_on_cuda([[maybe_unused]] const Tensor& x1, [[maybe_unused]] const MaybeTensor& scratch,
                     [[maybe_unused]] const Limits& limits, [[maybe_unused]] MakePlan make_plan,
                     [[maybe_unused]] const Job&... job) {
 #ifdef CDIST_WITH_CUDA
-  const Workspace workspace = workspace_of(scratch, x1);
   const int32_t device = x1.get_device_index();
+  const auto launch = [device](void* workspace, const plan::Plan& plan) {
+    const torch::stable::accelerator::DeviceGuard guard(device);
+    cuda::run(plan, workspace, device, current_stream(device));
+  };
   const torch::stable::accelerator::DeviceGuard guard(device);
   const plan::Plan plan = make_plan(job..., cuda::device_facts(device), limits);
-  if (plan.workspace_bytes > workspace.bytes) return plan.workspace_bytes;
-  cuda::run(plan, workspace.data, device, current_stream(device));
+  return perform(plan.workspace_bytes, workspace_of(scratch, x1), launch, plan);
 #else
   STD_TORCH_CHECK(false, cuda::kNotBuilt);
-#endif
   return 0;
+#endif
 }
 
 // Runs a job on the device of x1. The three functions all take the job's parts first.
@@ -131,12 +142,9 @@ template <class MakePlan, class Summarize, class RunOnCpu, class... Job>
 int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, MakePlan make_plan, Summarize summarize,
             RunOnCpu run_on_cpu, const Job&... job) {
   if (x1.is_cuda()) return run_on_cuda(x1, scratch, limits, make_plan, job...);
-  const Workspace workspace = workspace_of(scratch, x1);
   const cpu::Threads threads = torch_threads();
-  const int64_t needed = summarize(job..., limits, threads.count).workspace_bytes;
-  if (needed > workspace.bytes) return needed;
-  run_on_cpu(job..., limits, workspace.data, threads);
-  return 0;
+  const auto compute = [=](void* workspace, const Job&... parts) { run_on_cpu(parts..., limits, workspace, threads); };
+  return perform(summarize(job..., limits, threads.count).workspace_bytes, workspace_of(scratch, x1), compute, job...);
 }
 
 int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,

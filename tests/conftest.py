@@ -12,7 +12,7 @@ import torch
 
 import torch_cdist_safe
 from ranks import Ranks
-from torch_cdist_safe import _native
+from torch_cdist_safe import _native, _replay
 from torch_cdist_safe._extension import C
 
 pytest.register_assert_rewrite("formula", "neighbours", "oracle", "support")
@@ -61,6 +61,7 @@ def ranks(process_groups, device):
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)
+    _replay.forget()
     with torch_cdist_safe.limits():
         yield
 
@@ -71,6 +72,12 @@ def fresh_compiler():
     # The cache's key does not cover the Python rules of an op, so it would hide a change to them.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Makes the CPU pass for a device such as MPS."""
+    monkeypatch.setattr("torch_cdist_safe._checks.DEVICES_WITH_KERNELS", ())
 
 
 @pytest.fixture

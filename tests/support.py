@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import oracle
-from torch_cdist_safe import cdist, limits, pdist
+from torch_cdist_safe import _replay, cdist, limits, pdist
+from torch_cdist_safe._extension import C
 
 MIB, GIB = 2**20, 2**30
 NORMS = (0.0, 0.5, 1.0, 2.0, 3.0, math.inf)
@@ -20,6 +21,12 @@ MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", NO_MM)
 def tiny_limits():
     """Under these, small inputs drive the chunk loops that huge ones do."""
     return limits(launch_ms=1, workspace_bytes=MIB)
+
+
+def switch_planner(**switches):
+    """Those that are not named go back to their defaults."""
+    C.switch_planner(**switches)
+    _replay.forget()
 
 
 def points(device, m, n, d, dtype=torch.float32, batch=()):

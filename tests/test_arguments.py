@@ -8,7 +8,7 @@ import torch
 
 import oracle
 from support import NO_MM, check, points
-from torch_cdist_safe import cdist
+from torch_cdist_safe import cdist, knn
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -90,11 +90,18 @@ def test_sparse_inputs_are_refused(device):
         cdist(x.to_sparse(), x)
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_devices_without_kernels_go_to_torch(monkeypatch):
-    monkeypatch.setattr("torch_cdist_safe._checks.DEVICES_WITH_KERNELS", ())
     monkeypatch.setattr(
         "torch_cdist_safe._fallback._torch_cdist", lambda x1, x2, p, mode: torch.tensor(p + (mode == NO_MM))
     )
     x = torch.zeros(2, 3)
     assert cdist(x, x, 4, NO_MM) == 5
     assert cdist(x, x, 2, NO_MM, squared=True) == 9
+
+
+@pytest.mark.parametrize("function", [cdist, torch.ops.torch_cdist_safe.cdist, knn], ids=["cdist", "op", "knn"])
+def test_sparse_inputs_are_refused_by_name(device, function):
+    x = torch.eye(3, device=device)
+    with pytest.raises(RuntimeError, match=r"must be dense.*sparse_coo"):
+        function(x, x.to_sparse())

@@ -103,6 +103,14 @@ def test_the_host_does_not_wait_between_blocks(gpu):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def test_large_host_inputs_arrive_whole(gpu):
+    x1, x2 = points("cpu", 3, 300_007, 23)
+    for other in (x2, x2.mT.contiguous().mT, x2[:100_003].expand(3, -1, -1), x2.clone().requires_grad_()):
+        result = joined(cdist_chunks(x1, other, device=gpu))
+        assert result.requires_grad == other.requires_grad
+        oracle.assert_values(result.detach(), x1.to(gpu), other.detach().to(gpu))
+
+
 @pytest.mark.huge
 def test_a_matrix_of_360_gb_from_host_inputs(gpu):
     require_gpu_memory(4 * GIB)

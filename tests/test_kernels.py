@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from regimes import FAMILIES, REGIMES, regime_points
-from support import FULL_TYPES, MODES, NORMS, check, check_sample, points, tiny_limits
+from regimes import FAMILIES, FEW_MULTIPROCESSORS, MINIATURES, REGIMES, regime_points
+from support import FULL_TYPES, MODES, NORMS, check, check_sample, points, switch_planner, tiny_limits
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
@@ -52,19 +52,26 @@ def test_every_compute_mode(device, mode):
             check(*points(device, *shape), p, compute_mode=mode)
 
 
+@pytest.fixture
+def miniature(device):
+    switch_planner(multiprocessors=FEW_MULTIPROCESSORS)
+    yield lambda name, dtype=torch.float32: regime_points(name, device, dtype, MINIATURES)
+    switch_planner()
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("dtype", "p"), [(torch.float32, 1), (torch.float64, 3)], ids=str)
-@pytest.mark.parametrize("regime", REGIMES)
-def test_sample_of_every_kernel(device, regime, dtype, p):
-    x1, x2 = regime_points(regime, device, dtype)
+@pytest.mark.parametrize("name", MINIATURES)
+def test_sample_of_every_kernel(miniature, name, dtype, p):
+    x1, x2 = miniature(name, dtype)
     check_sample(x1, x2, p, oracle_device="cpu")
     check_sample(x1, x2, 2, oracle_device="cpu")
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("regime", FAMILIES)
-def test_sample_of_the_rare_paths(device, regime):
-    x1, x2 = regime_points(regime, device)
+@pytest.mark.parametrize("name", [*FAMILIES, "large-tiles"])
+def test_sample_of_the_rare_paths(miniature, name):
+    x1, x2 = miniature(name)
     check_sample(x1 * 1e-25, x2 * 1e-25, 2, oracle_device="cpu")
     with tiny_limits():
         check_sample(x1.half(), x2.half(), math.inf, oracle_device="cpu")

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 import formula
 from neighbours import assert_chosen_gradients, assert_neighbours, check_knn, check_nearest_both
 from support import HALF_TYPES, points
-from torch_cdist_safe import _checks, knn, nearest_both
+from torch_cdist_safe import knn, nearest_both
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -107,8 +107,7 @@ def test_inference_mode(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_a_device_without_kernels_gets_torch_cdist(monkeypatch, dtype):
-    monkeypatch.setattr(_checks, "DEVICES_WITH_KERNELS", ())
+def test_a_device_without_kernels_gets_torch_cdist(without_kernels, dtype):
     x1, x2 = points("cpu", 5, 6, 3, dtype, (3,))
     lengths = torch.tensor([0, 4, 9])
     x2[1, 4:] = math.nan

@@ -58,8 +58,8 @@ def test_someone_elses_replacement_comes_back(monkeypatch):
     assert torch.cdist is print
 
 
-def test_fallbacks_do_not_recurse(monkeypatch):
-    monkeypatch.setattr("torch_cdist_safe._checks.DEVICES_WITH_KERNELS", ())
+@pytest.mark.usefixtures("without_kernels")
+def test_fallbacks_do_not_recurse():
     x = torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
     with patch():
         found = torch.cdist(x, x, 3), torch.pdist(x[0], 3), torch.pdist(x, 3)

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from regimes import FEW_MULTIPROCESSORS, MINIATURES, REGIMES
 from torch_cdist_safe import limits
 from torch_cdist_safe._explain import plans
 from torch_cdist_safe._extension import C
@@ -282,6 +283,22 @@ def test_each_regime_gets_its_kernel(sizes, p, forward, backward):
     first, second, *_ = Call(*sizes, p=p).passes()
     assert (first["kernel"], first["tile"]) == forward
     assert second["kernel"] == backward
+
+
+def test_the_miniatures_reach_all_that_the_regimes_do():
+    def reached(shapes, card):
+        found = set()
+        for (b, m, n, d), (dtype, p) in itertools.product(shapes.values(), metrics):
+            for step in Call(b, b, m, n, d, p, dtype, card).passes():
+                kernel = step["kernel"]
+                found.add((dtype, kernel, step["tile"] if kernel == "distance_tiles" else None))
+                found |= {(kernel, "sliced", step["slices"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
+        return found
+
+    metrics = (torch.float32, 1), (torch.float32, 2), (torch.float64, 2), (torch.float64, 3)
+    share = FEW_MULTIPROCESSORS / H100.multiprocessors
+    small = H100._replace(multiprocessors=FEW_MULTIPROCESSORS, bytes_per_ns=share * H100.bytes_per_ns)
+    assert reached(REGIMES, H100) - reached(MINIATURES, small) == set()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)

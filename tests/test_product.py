@@ -8,9 +8,8 @@ import torch
 from sklearn import datasets
 
 import oracle
-from support import HALF_TYPES, NO_MM, both_passes, check, described, kernels_of, points, tiny_limits
+from support import HALF_TYPES, NO_MM, both_passes, check, described, kernels_of, points, switch_planner, tiny_limits
 from torch_cdist_safe import cdist, explain, limits
-from torch_cdist_safe._extension import C
 
 DTYPES = (torch.float32, torch.float64, *HALF_TYPES)
 GUARD = 0.25
@@ -22,16 +21,16 @@ def _prefer_the_product(gpu, monkeypatch):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the product needs sm_80")
     monkeypatch.setattr("torch_cdist_safe._kernels._LEAST_GUARDED_WORK", 0)
-    C.switch_product(preferred=True, unguarded=False)
+    switch_planner(prefers_product=True)
     yield
-    C.switch_product(preferred=False, unguarded=False)
+    switch_planner()
 
 
 @contextlib.contextmanager
 def unguarded():
-    C.switch_product(preferred=True, unguarded=True)
+    switch_planner(prefers_product=True, unguarded=True)
     yield
-    C.switch_product(preferred=True, unguarded=False)
+    switch_planner(prefers_product=True)
 
 
 def check_product(x1, x2, upstream=None):

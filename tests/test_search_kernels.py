@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from neighbours import assert_neighbours, check_knn, check_nearest_both
-from support import FULL_TYPES, NORMS, kernels_of, points, tiny_limits
+from support import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
 from torch_cdist_safe import knn, limits
-from torch_cdist_safe._extension import C
 
 
 @pytest.fixture
 def minima(gpu):
     """Left alone, the planner would write the distances themselves for these small inputs."""
-    C.switch_product(preferred=True, unguarded=False)
+    switch_planner(prefers_product=True)
     yield gpu
-    C.switch_product(preferred=False, unguarded=False)
+    switch_planner()
 
 
 @pytest.fixture
@@ -91,11 +90,11 @@ def test_the_keys_do_not_change_the_result(gpu, d):
     x1, x2 = points(gpu, 3000, 5000, d)
     x2[2500:] = x2[:2500]
     plain = knn(x1, x2, 5, p=1)
-    C.switch_product(preferred=True, unguarded=False)
+    switch_planner(prefers_product=True)
     try:
         assert all(map(torch.equal, knn(x1, x2, 5, p=1), plain))
     finally:
-        C.switch_product(preferred=False, unguarded=False)
+        switch_planner()
 
 
 @pytest.mark.sanitize
@@ -126,7 +125,7 @@ def test_slices_of_one_row_are_merged(gpu):
 )
 @pytest.mark.parametrize("preferred", [False, True])
 def test_lists_continue_from_chunk_to_chunk(minima, preferred, m, n, d, k):
-    C.switch_product(preferred=preferred, unguarded=False)
+    switch_planner(prefers_product=preferred)
     x1, x2 = points(minima, m, n, d)
     x2[-(n // 3) :] = x2[: n // 3]
     x2[n // 2 :: 2], x1[::200] = 5 + 1e-5 * x2[n // 2 :: 2], 5
@@ -139,7 +138,7 @@ def test_the_product_misses_neighbours_without_its_error_bound(product):
     x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=product))
     x2[400:] *= 2
     check_knn(x1, x2, 1)
-    C.switch_product(preferred=True, unguarded=True)
+    switch_planner(prefers_product=True, unguarded=True)
     with pytest.raises(AssertionError, match="omitted"):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from neighbours import check_knn, check_nearest_both
-from support import FULL_TYPES, HALF_TYPES, MIB, MODES, NORMS, check, check_pdist
+from support import FULL_TYPES, HALF_TYPES, MIB, MODES, NORMS, check, check_pdist, switch_planner
 from torch_cdist_safe import limits
-from torch_cdist_safe._extension import C
 
 MOST_WORK = {"cpu": 2**16, "cuda": 2**24}  # B x M x N x D, which the oracle must walk
 MOST_PAIRS = 2**21
@@ -147,7 +146,7 @@ def sweep(monkeypatch):
         failures = []
         for number in numbers:
             draw = Draw(f"{name} {number}", device, for_product=device == "cuda" and number % 3 == 0)
-            C.switch_product(preferred=draw.for_product, unguarded=False)
+            switch_planner(prefers_product=draw.for_product)
             launch_ms, workspace = draw.pick("limits", ((100, 256 * MIB), (1, MIB), (1, 256 * MIB), (100, 3 * MIB)))
             try:
                 with limits(launch_ms=launch_ms, workspace_bytes=workspace):
@@ -160,7 +159,7 @@ def sweep(monkeypatch):
 
     monkeypatch.setattr("torch_cdist_safe._kernels._LEAST_GUARDED_WORK", 0)
     yield run
-    C.switch_product(preferred=False, unguarded=False)
+    switch_planner()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -45,7 +45,7 @@ def cdist(
     device_type = "cuda" if x1.is_cuda else "cpu" if x1.is_cpu else x1.device.type
     if device_type not in _checks.DEVICES_WITH_KERNELS or _registration.is_exporting_onnx():
         return _fallback.cdist(x1, x2, p, compute_mode, squared)
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+    if _registration.any_autocast_is_on() and device_type != "meta" and torch.is_autocast_enabled(device_type):
         # torch.func.grad bypasses the op's own autocast rule.
         return _ops.autocast_cdist(x1, x2, p, allow_mm, bool(squared))
     return _ops.cdist(x1, x2, p, allow_mm, bool(squared))

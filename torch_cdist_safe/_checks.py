@@ -1,7 +1,7 @@
 """Checks of arguments. Every message names the bad value."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,13 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a Tensor, but is of type {type(value).__name__}")
+
+
+def check_dense(arguments: Iterable[object]) -> None:
+    for tensor in arguments:
+        if isinstance(tensor, Tensor) and (tensor.is_nested or tensor.layout != torch.strided):
+            kind = "nested" if tensor.is_nested else tensor.layout
+            raise RuntimeError(f"the inputs must be dense, but one is {kind}")
 
 
 def allows_mm(compute_mode: str) -> bool:

@@ -10,13 +10,9 @@ from torch import Tensor
 from . import _checks
 from ._cdist import cdist
 from ._native import computing_type
+from ._transfer import moved
 
 _WHOLE_TILES = 128
-
-
-def _moved(x: Tensor, device: torch.device | None) -> Tensor:
-    # Waiting for each copy to a GPU would leave it idle between blocks. A copy to the host must be waited for.
-    return x if device is None else x.to(device, non_blocking=x.is_cpu and device.type == "cuda")
 
 
 class Chunks:
@@ -37,10 +33,10 @@ class Chunks:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        x2 = _moved(self._x2, self._device)
+        x2 = moved(self._x2, self._device)
         for start in self._starts:
             rows = slice(start, min(start + self._starts.step, self._starts.stop))
-            yield rows, self._distances(_moved(self._x1[..., rows, :], self._device), x2)
+            yield rows, self._distances(moved(self._x1[..., rows, :], self._device), x2)
 
 
 def _matrix_shape(x1: Tensor, x2: Tensor, device: torch.device | None) -> tuple[int, ...]:
@@ -77,6 +73,7 @@ def cdist_chunks(
     """
     _checks.check_tensor("x1", x1)
     _checks.check_tensor("x2", x2)
+    _checks.check_dense((x1, x2))
     _checks.allows_mm(compute_mode)
     p = _checks.exponent(p)
     _checks.check_metric(p, squared)

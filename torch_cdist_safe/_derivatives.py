@@ -57,7 +57,7 @@ class Site(NamedTuple):
             return Site(points, None, options, recomputed=False)
         if distances is not None and distances.dtype not in HALF_TYPES:
             return Site(points, distances, options, recomputed=False)
-        distances = OPS._pdist.default(*points, p) if x2 is None else OPS.cdist.default(*points, *options)
+        distances = OPS._pdist(*points, p) if x2 is None else OPS.cdist(*points, *options)
         return Site(points, distances, options, recomputed=True)
 
     @staticmethod
@@ -67,16 +67,16 @@ class Site(NamedTuple):
     def push(self, directions: Sequence[Sides]) -> Tensor:
         if self.indices is not None:
             tensors = *self.points, self.distances, *_stacked(directions), self.indices
-            return OPS._chosen_push.default(*tensors, self.options[0], self.options[2])
-        return OPS._push.default(*padded(self.points), self.distances, *_stacked(directions), *self.options)
+            return OPS._chosen_push(*tensors, self.options[0], self.options[2])
+        return OPS._push(*padded(self.points), self.distances, *_stacked(directions), *self.options)
 
     def pull(self, weights: Tensor, directions: Sequence[Sides], needs: Sequence[bool]) -> Sides:
         """A side that is not needed comes back empty."""
         if self.indices is not None:
             tensors = *self.points, *_stacked(directions), weights, self.distances, self.indices, None, None, None
-            return OPS._chosen_pull.default(*tensors, self.options[0], self.options[2], *needs)
+            return OPS._chosen_pull(*tensors, self.options[0], self.options[2], *needs)
         arguments = weights, *padded(self.points), self.distances, *self.options, *needs, *_stacked(directions)
-        return OPS._pull.default(*arguments)[: len(self.points)]
+        return OPS._pull(*arguments)[: len(self.points)]
 
     def rate(self, order: int) -> float:
         """0 where the terms of this order are piecewise constant."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _checks, _limits, _native, _products, _recompute, _term_sums
 from ._limits import Limits
 from ._native import HALF_TYPES, Options, allocate, convert_both, kernel_layout
+from ._replay import replayed
 from ._terms import Terms
 
 _LEAST_GUARDED_WORK = 2**32
@@ -21,6 +22,7 @@ def _options(p: float, allow_mm: bool, squared: bool, condensed: bool) -> Option
     return Options(p, allow_mm, squared, condensed)
 
 
+@replayed(2)
 def cdist(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: bool, dtype: torch.dtype | None = None) -> Tensor:
     options = _options(p, allow_mm, squared, False)
     out = allocate(x1, _checks.distance_shape(x1, x2), dtype)
@@ -33,6 +35,7 @@ def cdist_widened(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, squared: boo
     return cdist(x1, x2, p, allow_mm, squared, torch.promote_types(x1.dtype, torch.float32))
 
 
+@replayed(1)
 def pdist(x: Tensor, p: float) -> Tensor:
     options = _options(p, True, False, True)
     shape = _checks.condensed_shape(x)
@@ -75,6 +78,7 @@ def _product_is_worth_distances(upstream: Tensor, x1: Tensor, x2: Tensor, option
     )
 
 
+@replayed(4)
 def cdist_backward(
     upstream: Tensor,
     x1: Tensor,

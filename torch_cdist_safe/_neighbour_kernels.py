@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _checks, _chosen_kernel, _chosen_sums, _kernels, _limits, _long_lists, _native, _term_sums
 from ._chosen_kernel import Chosen
 from ._native import Lengths, SearchOptions, allocate, convert_both, kernel_layout
+from ._replay import replayed
 
 _MOST_NATIVE_NEIGHBOURS = 128
 
@@ -21,6 +22,7 @@ def _lists(x1: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     return allocate(x1, shape), allocate(x1, shape, torch.int64)
 
 
+@replayed(4)
 def knn(
     x1: Tensor,
     x2: Tensor,
@@ -49,6 +51,7 @@ def _nearest(
     return distances, indices
 
 
+@replayed(4)
 def nearest_both(
     x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None, p: float, squared: bool
 ) -> tuple[Tensor, ...]:
@@ -117,7 +120,7 @@ def backward(
         _fill_by_terms((x1, x2), (None, None), lists, p, squared, gradients)
 
 
-def pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+def _pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     p, squared, need1, need2 = rest[6:]
     lists = Chosen(*rest[:3]), None if rest[3] is None else Chosen(*rest[3:6])
     # The two directions reach a gradient in turn. In float16 the first could overflow where their sum does not.
@@ -131,3 +134,16 @@ def pull(x1: Tensor, x2: Tensor, along1: Tensor | None, along2: Tensor | None, *
     else:
         _fill_by_terms((x1, x2), (along1, along2), lists, p, squared, wanted)
     return (grad1, grad2) if stored == dtype else (grad1.to(dtype), grad2.to(dtype))
+
+
+pull = replayed(10)(_pull)
+
+
+@replayed(8)
+def nearest_both_backward(x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """A pull from the weights, distances and indices of both directions, in the shapes that nearest_both has."""
+    return _pull(x1, x2, None, None, *as_lists(*rest[:6]), *rest[6:])
+
+
+def as_lists(*nearest: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.unsqueeze(-1) for tensor in nearest]

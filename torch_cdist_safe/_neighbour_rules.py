@@ -7,7 +7,8 @@ from torch import Tensor
 
 from . import _kernels, _rules
 from ._derivatives import Changes, Site, filled
-from ._registration import OPS, Saved
+from ._neighbour_kernels import as_lists, nearest_both_backward
+from ._registration import OPS, Saved, is_watched, needs_derivatives
 from ._rules import Gradients
 
 T = TypeVar("T")
@@ -25,17 +26,13 @@ def _save_search(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor], p:
 def pulled(x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool]) -> Gradients:
     """`lists` holds the weights, distances and indices of one direction or of both."""
     need1, need2 = needs
-    grad1, grad2 = OPS._chosen_pull.default(x1, x2, None, None, *lists, *(None,) * (6 - len(lists)), *metric, *needs)
+    grad1, grad2 = OPS._chosen_pull(x1, x2, None, None, *lists, *(None,) * (6 - len(lists)), *metric, *needs)
     return grad1 if need1 else None, grad2 if need2 else None
 
 
 def _pushed(x1: Tensor, x2: Tensor, found: Sequence[Any], metric: Sequence[Any], tangents: Changes) -> Tensor:
     site = Site.chosen(x1, x2, found[0], found[1], *metric)
     return site.push([filled(tangents, site.points)])
-
-
-def _as_lists(*nearest: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.unsqueeze(-1) for tensor in nearest]
 
 
 class Knn:
@@ -65,8 +62,13 @@ class NearestBoth:
     def backward(ctx: Any, *upstream: Tensor | None) -> Gradients:
         x1, x2, *found = ctx.saved_tensors
         needs = ctx.needs_input_grad[:2]
-        lists1 = [] if upstream[0] is None else _as_lists(upstream[0], *found[:2])
-        lists2 = [] if upstream[2] is None else _as_lists(upstream[2], *found[2:])
+        # The op takes lists, and making those six views would outlast the kernels of a chamfer loss.
+        args = x1, x2, upstream[0], *found[:2], upstream[2], *found[2:], *ctx.metric, *needs
+        may_skip_the_op = not (upstream[0] is None or upstream[2] is None or is_watched() or needs_derivatives(*args))
+        if may_skip_the_op and (function := nearest_both_backward.ready_for(args)):
+            return *_rules.needed(function(*args), needs), *(None,) * 4
+        lists1 = [] if upstream[0] is None else as_lists(upstream[0], *found[:2])
+        lists2 = [] if upstream[2] is None else as_lists(upstream[2], *found[2:])
         if lists1:
             return *pulled(x1, x2, lists1 + lists2, ctx.metric, needs), *(None,) * 4
         if lists2:
@@ -76,8 +78,8 @@ class NearestBoth:
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
         x1, x2, *found = saved
-        of_x1 = _pushed(x1, x2, _as_lists(*found[:2]), ctx.metric, tangents)
-        of_x2 = _pushed(x2, x1, _as_lists(*found[2:]), ctx.metric, tangents[1::-1])
+        of_x1 = _pushed(x1, x2, as_lists(*found[:2]), ctx.metric, tangents)
+        of_x2 = _pushed(x2, x1, as_lists(*found[2:]), ctx.metric, tangents[1::-1])
         return of_x1.squeeze(-1), None, of_x2.squeeze(-1), None
 
 

@@ -45,7 +45,7 @@ def _prepared(
     if device_type not in _checks.DEVICES_WITH_KERNELS:
         _checks.search_shape(x1, x2, lengths1, lengths2)
         return widened(x1), widened(x2), p, False, x1.dtype in HALF_TYPES
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    if device_type == "meta" or not _registration.any_autocast_is_on() or not torch.is_autocast_enabled(device_type):
         return x1, x2, p, True, x1.dtype in HALF_TYPES
     if x1.dtype != x2.dtype:
         x1, x2 = widened(x1), widened(x2)

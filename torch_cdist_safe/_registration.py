@@ -4,6 +4,7 @@
 compile and export. What works needs a few of torch's internals, and they are all in this file.
 """
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,35 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
+from . import _checks
+from ._replay import Replayed
+
 NAMESPACE = "torch_cdist_safe"
 library = torch.library.Library(NAMESPACE, "DEF")
-OPS = getattr(torch.ops, NAMESPACE)
+OPS = types.SimpleNamespace()  # what `define` returned, by name, for the rules that it is given
 
 Saved = tuple[Any, ...]  # tensors, and None
 
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch.DispatchKey.AutocastCPU).add(torch.DispatchKey.AutocastCUDA)
 _verdicts: dict[int, bool] = {}
+
+any_autocast_is_on = torch._C._is_any_autocast_enabled
+
+
+def is_watched() -> bool:
+    """Whether a compiler, tracer, mode, transform or profiler must see each op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def needs_derivatives(*args: Any) -> bool:
+    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
 
 
 def _only_the_kernel_is_left(keys: Any) -> bool:
@@ -67,15 +89,15 @@ def define(
     fake: Callable[..., Any],
     rules: Any,
     vmap: Callable[..., Any],
-) -> Any:
-    """Registers the op and returns it.
+) -> Callable[..., Any]:
+    """Registers the op, and returns a way to call it that wants all arguments, in the schema's types, and no autocast.
 
     `rules` has three functions: `save(ctx, inputs, output)` returns the tensors to save, `backward` is that of an
     autograd.Function, and `jvp(ctx, saved, tangents)` gets those tensors without their own tangents.
     `vmap(op, size, dims, *inputs)` returns the output and its mapped dimensions.
     """
     library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(OPS, name).default
+    op = getattr(getattr(torch.ops, NAMESPACE), name).default
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
     def completed(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -109,13 +131,9 @@ def define(
         jvp = staticmethod(nestable_jvp)
         vmap = staticmethod(mapped)
 
-    def below_autograd(keys: Any, args: tuple[Any, ...]) -> Any:
-        # Dispatching again only to arrive at the kernel would cost as much as a small call's own work.
-        return kernel(*args) if _only_the_kernel_is_left(keys) else compute(*args)
-
-    def eager_forward(ctx: Any, *args_and_keys: Any) -> Any:
-        args = args_and_keys[:-1]
-        result = below_autograd(args_and_keys[-1], args)
+    def eager_forward(ctx: Any, *args_and_function: Any) -> Any:
+        args = args_and_function[:-1]
+        result = args_and_function[-1](*args)
         if forward_ad._current_level >= 0:
             save_for_both_modes(ctx, args, result)
         else:
@@ -133,13 +151,27 @@ def define(
     apply_eagerly = base.apply
 
     def with_autograd(keys: Any, *given: Any) -> Any:
-        args = completed(given)
-        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return apply_eagerly(*args, keys)
-        return below_autograd(keys, args)
+        args, function = completed(given), kernel if _only_the_kernel_is_left(keys) else compute
+        return apply_eagerly(*args, function) if needs_derivatives(*args) else function(*args)
 
-    library.impl(name, lambda *args: kernel(*completed(args)), "CompositeExplicitAutograd")
+    def on_any_backend(*args: Any) -> Any:
+        _checks.check_dense(args)
+        return kernel(*completed(args))
+
+    library.impl(name, on_any_backend, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args: fake(*completed(args)), lib=library)
     library.impl(name, with_autograd, "Autograd", with_keyset=True)
     library.impl(name, lambda *args: Transformable.apply(*completed(args)), "FuncTorchDynamicLayerFrontMode")
-    return op
+    if not isinstance(kernel, Replayed):
+        setattr(OPS, name, op)
+        return op
+
+    def call(*args: Any) -> Any:
+        # With nothing unusual about, the dispatcher would only pass the call on, and take as long as a small one.
+        function = None if is_watched() else kernel.ready_for(args)
+        if function is None:
+            return op(*args)
+        return apply_eagerly(*args, function) if needs_derivatives(*args) else function(*args)
+
+    setattr(OPS, name, call)
+    return call

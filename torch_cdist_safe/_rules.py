@@ -134,7 +134,7 @@ class Cdist:
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         need1, need2 = ctx.needs_input_grad[:2]
-        grad1, grad2 = OPS._cdist_backward.default(upstream, *ctx.saved_tensors, *ctx.options, need1, need2)
+        grad1, grad2 = OPS._cdist_backward(upstream, *ctx.saved_tensors, *ctx.options, need1, need2)
         return grad1 if need1 else None, grad2 if need2 else None, None, None, None
 
     @staticmethod
@@ -152,7 +152,7 @@ class Pdist:
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
-        return OPS._pull.default(upstream, *ctx.saved_tensors, *ctx.options, True, False, None, None)[0], None
+        return OPS._pull(upstream, *ctx.saved_tensors, *ctx.options, True, False, None, None)[0], None
 
     jvp = staticmethod(Cdist.jvp)
 

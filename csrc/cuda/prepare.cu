@@ -66,8 +66,8 @@ __device__ __forceinline__ float unit_for(float largest) { return power_of_two(u
 __device__ __forceinline__ double unit_for(double) { return 1; }
 
 template <Format kFormat, class T>
-__device__ __forceinline__ Stored<kFormat> stored(T coordinate, T centre, T inverse_unit) {
-  return Stored<kFormat>(inverse_unit == 0 ? T(0) : (coordinate - centre) * inverse_unit);
+__device__ __forceinline__ Stored<kFormat> stored(T centred, T inverse_unit) {
+  return Stored<kFormat>(inverse_unit == 0 ? T(0) : centred * inverse_unit);
 }
 
 template <class T>
@@ -75,15 +75,48 @@ __device__ __forceinline__ T inverse_of(T unit) {
   return unit == 0 ? T(0) : 1 / unit;
 }
 
-// A warp takes one slot. It writes the row's facts and, if there are images, its lines.
+// What one lane holds of a row at a time: a few vectors, with those of the row's other lanes between them.
+template <class T>
+struct Portion {
+  static constexpr int kVectors = plan::kPrepareVectors, kWidth = kVectorWidth<T>;
+  T centred[kVectors][kWidth];
+
+  // Features that do not exist are 0.
+  __device__ __forceinline__ Portion(const T* row, const T* centre, int first, int apart, int features) {
+    const auto address_bits = reinterpret_cast<uintptr_t>(row) | reinterpret_cast<uintptr_t>(centre);
+    if (address_bits % plan::kVectorBytes == 0 && features % kWidth == 0) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        T own[kWidth] = {}, middle[kWidth] = {};
+        if (const int k = first + v * apart; k < features) {
+          load_vector<kWidth>(own, row + k);
+          load_vector<kWidth>(middle, centre + k);
+        }
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) centred[v][e] = own[e] - middle[e];
+      }
+    } else {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+        for (int e = 0, k = first + v * apart; e < kWidth; ++e, ++k)
+          centred[v][e] = (k < features ? row[k] : T(0)) - (k < features ? centre[k] : T(0));
+      }
+    }
+  }
+};
+
+// A few lanes take one slot. They write the row's facts and, if there are images, its lines.
 template <Format kFormat, class T>
-__global__ void __launch_bounds__(plan::kFlatThreads)
+__global__ void __launch_bounds__(plan::kPrepareThreads)
     prepare_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand,
                  bool for_minima) {
-  constexpr int kLine = plan::line_features(kFormat);
+  using Number = decltype(Stored<kFormat>::high);
+  constexpr int kLine = plan::line_features(kFormat), kWidth = kVectorWidth<T>;
   const Problem& problem = pull.problem;
-  const int lane = threadIdx.x % kWarp, features = int(problem.features);
-  const int64_t slot = int64_t{blockIdx.x} * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp;
+  const int lane = threadIdx.x & (launch.lanes - 1), features = int(problem.features);
+  const int apart = launch.lanes * kWidth, span = apart * Portion<T>::kVectors;
+  const int64_t slot = group_index(launch);
   const int64_t kept = launch.origin.batches + blockIdx.z;
   const T* row = nullptr;
   if (launch.kernel == plan::Kernel::prepare_x) {
@@ -98,35 +131,49 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
     if (j < problem.cols) row = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, j);
   }
   const T* centre = centres + blockIdx.z * problem.features;
+  const int present = row ? features : 0;
 
   T largest[1] = {};
-  if (row) {
-#pragma unroll 8
-    for (int k = lane; k < features; k += kWarp)
-      largest[0] = max_keeping_nan(largest[0], magnitude(row[k] - centre[k]));
+#pragma unroll 1
+  for (int first = lane * kWidth; first < present; first += span) {
+    const Portion<T> portion(row, centre, first, apart, present);
+#pragma unroll
+    for (const auto& vector : portion.centred) {
+#pragma unroll
+      for (const T coordinate : vector) largest[0] = max_keeping_nan(largest[0], magnitude(coordinate));
+    }
   }
-  merge_lanes<false>(largest, kWarp);
+  merge_lanes<false>(largest, launch.lanes);
   const T unit = is_moderate(largest[0]) ? unit_for(largest[0]) : T(0), inverse = inverse_of(unit);
 
   const int lines = (features + kLine - 1) / kLine, in_tile = int(slot % plan::kProductTile);
   const int line = for_minima && launch.kernel == plan::Kernel::prepare_y ? line_for_adjacent(in_tile) : in_tile;
   char* images = operand.images + (blockIdx.z * operand.slots + slot) / plan::kProductTile * lines * plan::kImageBytes;
   double norm[1] = {};
-#pragma unroll 4
-  for (int k = lane; k < lines * kLine; k += kWarp) {
-    const Stored<kFormat> number =
-        row && k < features ? stored<kFormat>(row[k], centre[k], inverse) : Stored<kFormat>(0);
-    norm[0] += double(number.value()) * double(number.value());
-    if (!operand.images) continue;
-    const auto put = [&](int position, auto part) {
-      const int byte = position * sizeof(part);
-      *reinterpret_cast<decltype(part)*>(images + int64_t{k / kLine} * plan::kImageBytes +
-                                         chunk_offset(line, byte / 16) + byte % 16) = part;
-    };
-    put(k % kLine, number.high);
-    if constexpr (kFormat == Format::split) put(kLine + k % kLine, number.low);
+  const auto put = [&](int k, int position, const Number* numbers) {
+    if (!operand.images || k >= lines * kLine) return;
+    const int byte = position * sizeof(Number);
+    char* chunk = images + int64_t{k / kLine} * plan::kImageBytes + chunk_offset(line, byte / 16);
+    store_vector<kWidth>(reinterpret_cast<Number*>(chunk + byte % 16), numbers);
+  };
+#pragma unroll 1
+  for (int first = lane * kWidth; first < lines * kLine; first += span) {
+    const Portion<T> portion(row, centre, first, apart, present);
+#pragma unroll
+    for (int v = 0, k = first; v < Portion<T>::kVectors; ++v, k += apart) {
+      Number high[kWidth], low[kWidth];
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        const Stored<kFormat> number = stored<kFormat>(portion.centred[v][e], inverse);
+        norm[0] += double(number.value()) * double(number.value());
+        high[e] = number.high;
+        if constexpr (kFormat == Format::split) low[e] = number.low;
+      }
+      put(k, k % kLine, high);
+      if constexpr (kFormat == Format::split) put(k, kLine + k % kLine, low);
+    }
   }
-  merge_lanes<true>(norm, kWarp);
+  merge_lanes<true>(norm, launch.lanes);
   if (lane == 0) {
     const bool usable = unit != 0 || largest[0] == 0;
     operand.facts[blockIdx.z * operand.slots + slot] = {usable ? T(norm[0] * unit * unit) : T(NAN), unit};
@@ -165,7 +212,7 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
   Number high[kStep], low[kStep];
 #pragma unroll
   for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
-    const Stored<kFormat> number = stored<kFormat>(j < rows ? *source : centre, centre, inverse_units[j]);
+    const Stored<kFormat> number = stored<kFormat>(j < rows ? *source - centre : T(0), inverse_units[j]);
     const int position = kFormat == Format::wide ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
     high[position] = number.high;
     if constexpr (kFormat == Format::split) low[position] = number.low;

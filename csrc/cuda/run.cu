@@ -6,6 +6,7 @@
 
 #include "cuda/cuda.h"
 #include "cuda/launchers.cuh"
+#include "plan/switches.h"
 
 namespace cdist::cuda {
 namespace {
@@ -128,7 +129,12 @@ plan::Device device_facts(int device) {
   static std::map<int, plan::Device> known;
   const std::lock_guard lock(mutex);
   const auto found = known.find(device);
-  return found != known.end() ? found->second : known[device] = query(device);
+  plan::Device facts = found != known.end() ? found->second : known[device] = query(device);
+  if (const int pretended = plan::switches.multiprocessors) {
+    facts.bytes_per_ns *= double(pretended) / facts.multiprocessors;
+    facts.multiprocessors = pretended;
+  }
+  return facts;
 }
 
 void run(const plan::Plan& plan, void* workspace, int device, void* stream) {

@@ -6,6 +6,7 @@
 #include "plan/product_shapes.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
+#include "plan/switches.h"
 
 namespace cdist::plan {
 namespace {
@@ -27,7 +28,7 @@ bool may_serve(const Problem& problem, const Device& device) {
 
 // The share of |a|^2 + |b|^2 that a squared distance must exceed to be trusted.
 double guard_for(Format format, const Problem& problem, const Device& device) {
-  if (product_switches().unguarded) return -1;
+  if (switches.unguarded) return -1;
   if (format == Format::wide) return greater(0.25, double(problem.features + 128) * 0x1p-53 / 1e-12);
   // Tensor cores before Hopper's keep one bit fewer when they add.
   return format == Format::split && device.capability < 90 ? 0.4375 : 0.25;
@@ -164,7 +165,7 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
   const double bytes = 3 * double(pass.size.batches) * slots * double(pass.product.features) * pass.element_bytes;
   const double time = candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs +
                       (4 + launches) * kLaunchNs + (pass.selection.k ? selection_ns(pass, device) : 0);
-  return {pass, product_switches().preferred ? 0 : time};
+  return {pass, switches.prefers_product ? 0 : time};
 }
 
 // What the kernels that multiply a tile of x by a tile of y have in common.
@@ -201,11 +202,6 @@ Format tile_format(const Problem& problem, bool may_be_coarse) {
 
 }  // namespace
 
-ProductSwitches& product_switches() {
-  static ProductSwitches switches;
-  return switches;
-}
-
 Candidate distance_product(const Pull& task, const Device& device, const Limits& limits) {
   const Problem& problem = task.problem;
   if (!may_serve(problem, device)) return {{}, INFINITY};
@@ -234,7 +230,7 @@ Candidate minima_product(const Search& search, const Device& device, const Limit
   const Format format = tile_format(problem, true);
   Pass pass = tile_product_pass(Kernel::minima_product, format, problem, device);
   if (pass.product.stages < 2) return {{}, INFINITY};
-  if (!product_switches().unguarded) {
+  if (!switches.unguarded) {
     const double features = double(problem.features);
     pass.product.row_error = format == Format::single ? 0x1.1p-11 : format == Format::split ? 0x1p-21 : 0x1p-52;
     pass.product.square_error = format == Format::single  ? (features + 32) * 0x1.2p-23
@@ -329,7 +325,10 @@ int preparations(const Pass& pass, const Launch& launch, const Launch* previous,
                               added.end_block * added.grid_z, 0, device);
   };
   const auto add_rows = [&](Kernel kernel, int64_t slots) {
-    add(kernel, slots / kWarps, 1, kFlatThreads, 3 * kWarps * (features + 64), 3 + features / 64);
+    const double portions = features * pass.element_bytes / (kPrepareVectors * kVectorBytes);
+    const int lanes = portions <= 8 ? 8 : portions <= 16 ? 16 : kWarp, rows = kPrepareThreads / lanes;
+    add(kernel, slots / rows, 1, kPrepareThreads, 3 * rows * (features + 64), 5 + 4 * portions / lanes);
+    result[count - 1].lanes = lanes;
   };
 
   const bool new_batch = !previous || previous->origin.batches != launch.origin.batches;

@@ -1,18 +1,9 @@
 // Plans the guarded matrix product: whether it can serve, what it costs, and the launches that prepare its operands.
 #pragma once
 
-#include <atomic>
-
 #include "plan/schedule.h"
 
 namespace cdist::plan {
-
-// For tests: they reach the product, and a search's minima, with small inputs, and show that their data breaks the
-// product without the guard.
-struct ProductSwitches {
-  std::atomic<bool> preferred{false}, unguarded{false};
-};
-ProductSwitches& product_switches();
 
 // All come back with their chunks chosen, or with an infinite time.
 Candidate distance_product(const Pull& task, const Device& device, const Limits& limits);

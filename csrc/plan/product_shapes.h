@@ -26,6 +26,9 @@ inline constexpr int kMostStages = 6;
 CDIST_INLINE constexpr int real_bytes(Format format) { return format == Format::wide ? 8 : 4; }
 CDIST_INLINE constexpr int row_facts_bytes(Format format) { return 2 * real_bytes(format); }
 
+// prepare_rows: from 8 to 32 lanes share a row, each with so many vectors in flight.
+inline constexpr int kPrepareThreads = 128, kPrepareVectors = 4;
+
 // Forward: a line is a few features of one row. A stage has an image of x and one of y.
 CDIST_INLINE constexpr int line_features(Format format) {
   return format == Format::split ? 32 : format == Format::single ? 64 : 16;

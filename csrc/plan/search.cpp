@@ -5,6 +5,7 @@
 #include "plan/product.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
+#include "plan/switches.h"
 
 namespace cdist::plan {
 namespace {
@@ -94,7 +95,7 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
   const Rates rates(device, problem.real);
   const double key_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
   const int group = best_group(search, key_ns, least, kMostGroup, device);
-  if (product_switches().preferred) best.expected_ns *= 1e9;
+  if (switches.prefers_product) best.expected_ns *= 1e9;
   keep_faster(best, with_selection(with_best_slices(minima_tiles(search, group, device), device, limits, false),
                                    selection_for(search, group, false, device, limits), reserved, device, limits));
   return best;

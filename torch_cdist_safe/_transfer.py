@@ -1,0 +1,37 @@
+"""Moves the inputs of cdist_chunks to the device that computes."""
+
+import collections
+
+import torch
+from torch import Tensor
+
+from . import _registration
+from ._blocks import blocks
+
+_PIECE_BYTES = 8 * 2**20
+_PIECES_IN_FLIGHT = 2
+
+
+def _uploaded_in_pieces(x: Tensor, gpu: torch.device) -> Tensor:
+    """The driver stages pageable memory on one thread. Here all of torch's stage a piece while the last one travels."""
+    result = torch.empty(x.shape, dtype=x.dtype, device=gpu)
+    stream = torch.cuda.current_stream(gpu)
+    arrivals: collections.deque[torch.cuda.Event] = collections.deque()
+    for block in blocks(x.shape, _PIECE_BYTES // x.element_size()):
+        if len(arrivals) == _PIECES_IN_FLIGHT:
+            arrivals.popleft().synchronize()
+        piece = x[block]
+        result[block].copy_(piece.new_empty(piece.shape, pin_memory=True).copy_(piece), non_blocking=True)
+        arrivals.append(stream.record_event())
+    return result
+
+
+def moved(x: Tensor, device: torch.device | None) -> Tensor:
+    if device is None:
+        return x
+    if not x.is_cpu or device.type != "cuda":
+        return x.to(device)
+    is_plain = type(x) is Tensor and not _registration.is_watched() and not _registration.needs_derivatives(x)
+    if is_plain and x.nbytes > _PIECES_IN_FLIGHT * _PIECE_BYTES and not x.is_pinned():
+        return _uploaded_in_pieces(x, device)
+    return x.to(device, non_blocking=True)  # waiting for each copy would leave the GPU idle between blocks
