@@ -7,8 +7,8 @@ import torch
 
 import oracle
 from regimes import FAMILIES, regime_points
-from support import FULL_TYPES, NORMS, check, points
-from torch_cdist_safe import cdist
+from support import FULL_TYPES, NORMS, both_passes, check, points
+from torch_cdist_safe import cdist, explain
 
 EXTREMES = {torch.float32: (1e20, 1e-25), torch.float64: (1e170, 1e-180)}
 
@@ -43,6 +43,26 @@ def test_tiny_difference_beside_ordinary_equal_coordinates(device, dtype):
         x[:, -1] = torch.randn_like(x[:, -1]) * EXTREMES[dtype][1]
         for p in NORMS:
             check(x[:25], x[20:], p)
+
+
+@pytest.mark.parametrize("weight", [2.0**-120, 1, 2.0**21, 2.0**22, 2.0**60])
+def test_manhattan_terms_are_whole_however_close_the_coordinates(device, weight):
+    """Each case has one size of coordinate on each side, and every sum is exact."""
+    m, n, d = (517, 650, 131) if device == "cuda" else (17, 19, 5)
+    assert device == "cpu" or "gradient_tiles" in str(explain(*points(device, m, n, d), 1))
+    upstream = torch.randint(-1, 2, (m, n), device=device) * float(weight)
+
+    def coordinates(rows, exponent):
+        nearby = 1 + torch.randint(3, (rows, d), device=device) * 2.0**-23
+        return nearby * torch.randint(-1, 2, (rows, d), device=device) * 2.0**exponent
+
+    sizes = (-140, -100, -58, -57, -56, 0, 26, 27, 28, 29, 100)
+    for first, second in (*zip(sizes, sizes, strict=True), (0, -100), (0, -140), (26, 100), (26, 28)):
+        x1, x2 = coordinates(m, first), coordinates(n, second)
+        terms = upstream[..., None] * (x1[:, None].double() - x2.double()).sign()
+        grad1, grad2 = both_passes(x1, x2, 1, upstream)[2]
+        assert torch.equal(grad1.double(), terms.sum(1)), (first, second)
+        assert torch.equal(grad2.double(), -terms.sum(0)), (first, second)
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import NORMS, check
+from support import FULL_TYPES, NORMS, check
 from torch_cdist_safe import cdist
 
 
@@ -23,9 +23,14 @@ def test_every_width_with_unaligned_rows(device, p):
         assert torch.equal(with_grad, cdist(x1, x2, p)), f"requires_grad changed the values at D={width}"
 
 
-def test_every_narrow_width_on_large_tiles(gpu):
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+def test_every_narrow_width_on_large_tiles(gpu, dtype):
     for width in range(1, 19):
-        check(unaligned(1155, width, gpu, torch.float32), unaligned(2051 + width, width, gpu, torch.float32))
+        x1, x2 = unaligned(1155, width, gpu, dtype), unaligned(2051 + width, width, gpu, dtype)
+        check(x1, x2)
+        if width % 3 == 1:
+            x1[::100] *= 1e-15 if dtype == torch.float32 else 1e-150  # too small for the quick terms
+            check(x1, x2)
 
 
 def test_contiguous_rows_at_every_alignment(device):

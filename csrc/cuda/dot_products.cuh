@@ -68,11 +68,22 @@ __device__ __forceinline__ void dot_products(Stages& ring, int steps, float (&do
 }
 
 // Blocks that run together take a patch of tiles, not a row of them, so that their operands stay in the L2 cache.
-__device__ __forceinline__ uint2 tile_of_block() {
-  constexpr unsigned kPatchRows = 16;
-  const unsigned top = blockIdx.y / kPatchRows * kPatchRows, rows = lesser(+kPatchRows, gridDim.y - top);
-  const unsigned index = (blockIdx.y - top) * gridDim.x + blockIdx.x;
-  return {index / rows, top + index % rows};
+struct Patch {
+  static constexpr unsigned kMostRows = 16;
+  unsigned top = blockIdx.y / kMostRows * kMostRows, rows = lesser(+kMostRows, gridDim.y - top);
+  unsigned index = (blockIdx.y - top) * gridDim.x + blockIdx.x, col = index / rows, row = index % rows;
+};
+
+// The blocks of a patch's column start together, and would all wait for their tile of y to come from memory.
+template <class T>
+__device__ __forceinline__ void prefetch_later_tile(const Operand<T>& y, int steps) {
+  constexpr unsigned kBlocksAhead = 128;
+  const Patch patch;
+  const unsigned col = patch.col + kBlocksAhead / patch.rows;
+  if (threadIdx.x != plan::kProductThreads - 1 || patch.row != 0 || col >= gridDim.x) return;
+  const int64_t slot = blockIdx.z * y.slots + int64_t{col} * kProductTile;
+  prefetch_chunks(y.facts + slot, kProductTile * sizeof(RowFacts<T>));
+  prefetch_chunks(y.images + slot * steps * plan::kLineBytes, lesser(steps, 4) * plan::kImageBytes);
 }
 
 // A block's tile, counted from the corner of the launch's box.
@@ -80,7 +91,7 @@ struct ProductTile {
   int64_t top, left;
 
   __device__ __forceinline__ ProductTile()
-      : top(int64_t{tile_of_block().y} * kProductTile), left(int64_t{tile_of_block().x} * kProductTile) {}
+      : top(int64_t{Patch().top + Patch().row} * kProductTile), left(int64_t{Patch().col} * kProductTile) {}
 
   // Leaves the facts of the thread's two rows in x_facts, and hands those of column threadIdx.x to take_y_facts. The
   // whole block must call it, and may use the dynamic shared memory afterwards.
@@ -94,6 +105,7 @@ struct ProductTile {
     const int64_t row_bytes = int64_t{steps} * plan::kLineBytes;
     Stages ring(shared, signals, stages, steps,
                 {operands.x.images + x_slot * row_bytes, operands.y.images + y_slot * row_bytes});
+    prefetch_later_tile(operands.y, steps);
     const RowFacts<T>* own = operands.x.facts + x_slot + threadIdx.x / kWarp * kWarpRows + sum_row(0);
     x_facts[0] = own[0];
     x_facts[1] = own[8];

@@ -1,7 +1,7 @@
 // Both Euclidean gradients of narrow rows, in one read of the upstream gradient. Distances are computed again.
 //
-//   term[i][j] = upstream[i][j] * (x[i] - y[j]) / |x[i] - y[j]|,   gradient of x[i] = sum over j,   of y[j] = -sum over
-//   i
+//   term[i][j] = upstream[i][j] * (x[i] - y[j]) / |x[i] - y[j]|
+//   gradient of x[i] = sum over j,   of y[j] = -sum over i
 //
 // A block owns a tile of pairs and leaves both partial gradients in the workspace. A thread keeps a few rows of y and
 // their sums in registers and walks down the tile; the sums for x go across the warp through shared memory. A tile that
@@ -85,13 +85,15 @@ __device__ __forceinline__ T sum_of_lanes(const T* values) {
 template <class T, int kWidth, int kCols>
 struct NarrowTile {
   static constexpr int kPitch = round_up(kWidth, kVectorWidth<T>);
-  static constexpr int kBand = kWidth * sizeof(T) > 48 ? kGradientRun / 2 : kGradientRun;
-  static constexpr int kMostRowsAtOnce = QuickTerm<T>::kRowsAtOnce;
+  // The wider the rows, the fewer fit shared memory.
+  static constexpr int kRowBytes = kWidth * sizeof(T);
+  static constexpr int kBand = kGradientRun / (kRowBytes <= 48 ? 1 : kRowBytes <= 64 ? 2 : 4);
+  static constexpr int kMostRowsSummed = kRowBytes <= 64 ? 4 : 2;
 
   // Shared memory holds a band of x, and then one of these for each warp.
   using Band = T[kBand][kPitch];
   struct alignas(plan::kVectorBytes) WarpSums {
-    T by_lane[kMostRowsAtOnce * kWidth][kWarp + kVectorWidth<T>];
+    T by_lane[kMostRowsSummed * kWidth][kWarp + kVectorWidth<T>];
     T of_band[kBand * kWidth];
   };
   static constexpr int shared_bytes(int warps) { return sizeof(Band) + warps * sizeof(WarpSums); }
@@ -133,7 +135,7 @@ struct NarrowTile {
   // Returns whether the term served everything that this thread saw.
   template <class Term>
   __device__ __forceinline__ bool run(const Term term) const {
-    constexpr int kCount = Term::kRowsAtOnce;
+    constexpr int kCount = Term::kRowsAtOnce, kSummed = lesser(kCount, +kMostRowsSummed);
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
     bool served = true;
     T y[kCols][kWidth], y_sums[kCols][kWidth] = {};
@@ -189,14 +191,17 @@ struct NarrowTile {
         T upstream[kCount][kCols];
         memcpy(upstream, next, sizeof(next));
         load_upstream(next, top + row + kCount);
-        __syncwarp();
 #pragma unroll
-        for (int r = 0; r < kCount; ++r) add_row(row + r, r, upstream[r]);
-        __syncwarp();
+        for (int done = 0; done < kCount; done += kSummed) {
+          __syncwarp();
 #pragma unroll
-        for (int first = 0; first < kCount * kWidth; first += kWarp) {
-          if (first + lane < kCount * kWidth)
-            warp_sums[warp].of_band[row * kWidth + first + lane] = sum_of_lanes(lane_sums[first + lane]);
+          for (int r = 0; r < kSummed; ++r) add_row(row + done + r, r, upstream[done + r]);
+          __syncwarp();
+#pragma unroll
+          for (int first = 0; first < kSummed * kWidth; first += kWarp) {
+            if (first + lane < kSummed * kWidth)
+              warp_sums[warp].of_band[(row + done) * kWidth + first + lane] = sum_of_lanes(lane_sums[first + lane]);
+          }
         }
       }
       __syncthreads();
@@ -273,9 +278,7 @@ void launch_for(const Job& job, const Sink& x_parts, const Sink& y_parts) {
     if constexpr (plan::narrow_has_one_col(kRowBytes)) {
       if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_parts, y_parts);
     }
-    if constexpr (kRowBytes <= plan::kNarrowMostBytes) {
-      launch_instance<T, kWidth, plan::narrow_thread_cols(kRowBytes)>(job, x_parts, y_parts);
-    }
+    launch_instance<T, kWidth, plan::narrow_thread_cols(kRowBytes)>(job, x_parts, y_parts);
   });
 }
 

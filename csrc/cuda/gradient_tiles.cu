@@ -87,8 +87,8 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
 #pragma unroll
       for (T& distance : distances) distance = 1;
     }
-    // The items of a step between them touch every sector of the next one.
-    if (kQuick && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
+    // The items of a step between them touch every sector of the next one. float64 is slower for it.
+    if (kQuick && sizeof(T) == 4 && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
       const int64_t next_row = i + (along_cols ? lesser(col % kRows, window.rows - row - 1) : 0);
       prefetch(problem.upstream, window.at.upstream, next_row, j + kStep<T>);
       if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
@@ -113,25 +113,36 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
   return serves;
 }
 
-// A thread copies its own features of every layout.groups-th row, of the `rows` that start at `source`.
+// A thread copies its own features of every layout.groups-th row, of the `rows` that start at `source`. The tile's last
+// feature stands in for those past it.
 template <class T>
 __device__ __forceinline__ void stage_others(T* destination, const T* source, int64_t row_stride, Layout layout,
-                                             int rows, int features) {
-  constexpr int kWidth = kVectorWidth<T>;
+                                             int rows, int vector, int features) {
   const int64_t source_step = layout.groups * row_stride;
   const uint32_t step = layout.groups * layout.vectors * plan::kVectorBytes;
   uint32_t address = shared_address(destination);
-  const T* sources[kWidth];
-#pragma unroll
-  for (int k = 0; k < kWidth; ++k) sources[k] = source + k * layout.vectors;
 #pragma unroll 1
-  for (; rows > 0; rows -= layout.groups, address += step) {
+  for (; rows > 0; rows -= layout.groups, address += step, source = opaque(source + source_step)) {
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) {
-      if (k < features) copy_async(address + k * sizeof(T), sources[k]);
-      sources[k] += source_step;
-    }
+    for (int k = 0; k < kVectorWidth<T>; ++k)
+      copy_async(address + k * sizeof(T), source + lesser(vector + k * layout.vectors, features - 1));
   }
+}
+
+// Whether the rule serves all that this thread's stage_others has brought.
+template <class Rule, class T>
+__device__ __forceinline__ bool serves_others(const T* staged, Layout layout, int rows) {
+  constexpr int kWidth = kVectorWidth<T>;
+#pragma unroll 1
+  for (; rows > 0; rows -= layout.groups, staged += layout.groups * layout.vectors * kWidth) {
+    T y[kWidth];
+    load_vector<kWidth>(y, staged);
+    bool serves = true;
+#pragma unroll
+    for (const T coordinate : y) serves &= Rule::serves_y(coordinate);
+    if (!serves) return false;
+  }
+  return true;
 }
 
 // Adds the terms of `count` columns. The pointers are the thread's own rows and features.
@@ -208,6 +219,13 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
       x[r][k] = r < own_rows && k < own_features ? __ldg(own + k * layout.vectors) : T(0);
   }
 
+  const Quick<Norm> quick{norm};
+  bool may_be_quick = quick.applies();
+  if constexpr (kLimitsCoordinates<Quick<Norm>>) {
+#pragma unroll
+    for (int e = 0; e < kRows * kWidth; ++e) may_be_quick &= quick.serves_x(x[e / kWidth][e % kWidth]);
+  }
+
   const auto add = [&](auto unroll, const auto& rule, int first, int count) {
     if (own_rows <= 0) return;
     add_terms<decltype(unroll)::value>(rule, x, sums, staged.weights + group * kRows, staged.pitch,
@@ -226,13 +244,16 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     }
     __syncthreads();
     if (group < layout.groups) {
-      const T* y = row_of<T>(problem.y, walk.at.y, walk.col + group) + own_feature;
-      stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, own_features);
+      const T* y = row_of<T>(problem.y, walk.at.y, walk.col + group) + launch.origin.cols + left;
+      stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, vector, features);
     }
 
-    const Quick<Norm> quick{norm};
-    const bool serves = quick.applies() && stage_weights<true>(quick, problem, window, staged);
+    bool serves = may_be_quick && stage_weights<true>(quick, problem, window, staged);
     wait_for_copies();
+    if constexpr (kLimitsCoordinates<Quick<Norm>>) {
+      if (group < layout.groups)
+        serves &= serves_others<Quick<Norm>>(others + threadIdx.x * kWidth, layout, count - group);
+    }
     if (__syncthreads_and(serves)) {
       add(std::integral_constant<int, kUnroll>(), quick, 0, count);
     } else {

@@ -112,6 +112,13 @@ __device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t sh
       : "memory");
 }
 
+// Starts to bring whole aligned chunks into the L2 cache, on sm_90 and up.
+__device__ __forceinline__ void prefetch_chunks([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

@@ -1,7 +1,7 @@
 // Reads a pair matrix for gradient_product, a window at a time, into the registers where the pairs are weighed.
 //
 // A warp copies its own windows to shared memory, up to two steps ahead. Lines are copied as the aligned 16-byte
-// chunks that hold them, so every alignment and dtype takes the same path. What cannot be copied so, a matrix with no
+// chunks that hold them, so any alignment and dtype will do. What cannot be copied so, a matrix with no
 // adjacent entries or its last columns, is read when it is needed.
 #pragma once
 

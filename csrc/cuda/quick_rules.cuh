@@ -40,6 +40,38 @@ struct Quick<Manhattan<T>> : Manhattan<T> {
   }
 };
 
+// Whether a rule also asks serves_x and serves_y of each coordinate.
+template <class Rule>
+inline constexpr bool kLimitsCoordinates = false;
+
+#if __CUDA_ARCH__ >= 860
+
+// One instruction gives the lesser of two sizes with the product of their signs. That is exactly the term, once the
+// difference is lifted above the weight. Unequal coordinates that are served lie at least 2^-79 apart.
+template <>
+struct Quick<Manhattan<float>> : Manhattan<float> {
+  static constexpr float kLift = 0x1p100f, kHeaviest = 0x1p21f, kSmallest = 0x1p-56f, kLargest = 0x1p27f;
+
+  __device__ __forceinline__ bool applies() const { return true; }
+  __device__ __forceinline__ bool serves(PairWeight, float upstream, float) const {
+    return fabsf(upstream) <= kHeaviest;
+  }
+  // A y that overflows when it is lifted is still beyond every x.
+  static __device__ __forceinline__ bool serves_y(float y) { return (fabsf(y) >= kSmallest) | (y == 0); }
+  static __device__ __forceinline__ bool serves_x(float x) { return serves_y(x) & (fabsf(x) <= kLargest); }
+
+  __device__ __forceinline__ float pull(float sum, float x, float y, PairWeight weight) const {
+    float term = __fmaf_rn(x, kLift, __fmul_rn(y, -kLift));
+    asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(term) : "f"(weight.part[0]));
+    return sum + term;
+  }
+};
+
+template <>
+inline constexpr bool kLimitsCoordinates<Quick<Manhattan<float>>> = true;
+
+#endif
+
 template <class T>
 struct Quick<Euclidean<T>> : Euclidean<T> {
   using PairWeight = Weight<T, 1>;

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "cuda/memory.cuh"
-#include "cuda/ranks.cuh"
 #include "cuda/sums.cuh"
 #include "norms.h"
 
@@ -45,17 +44,7 @@ class Rescan {
     return norm.finish(sum);
   }
 
-  __device__ __forceinline__ bool is_narrow() const { return features_ <= kUnstaged; }
-
-  // The key of a group of just this column. It needs narrow rows, and no other lane.
-  template <class Norm>
-  __device__ __forceinline__ T key(const Norm& norm, int col) const {
-    return key_of(norm, narrow_sweep(row(col), [&](T sum, T t) { return norm.step(sum, t); }));
-  }
-
  private:
-  __device__ __forceinline__ const T* row(int col) const { return opaque(y_ + greater(col, 0) * y_stride_); }
-
   template <class Step>
   __device__ __forceinline__ T narrow_sweep(const T* own, Step step) const {
     T sum = 0;
@@ -66,8 +55,8 @@ class Rescan {
 
   template <int kRun, class Step>
   __device__ __forceinline__ T sweep(int col, Step step) const {
-    const T* own = row(col);
-    if (is_narrow()) return narrow_sweep(own, step);
+    const T* own = opaque(y_ + greater(col, 0) * y_stride_);
+    if (features_ <= kUnstaged) return narrow_sweep(own, step);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;

@@ -1,8 +1,8 @@
 // Streams operand images from the workspace through a ring of stages in shared memory, for sm_80 and up.
 //
-// Every warp calls acquire, refill and release for each step in turn; refill is best placed where the warp would wait
-// anyway. From sm_90 on, the copy engine fills the stages and no barrier holds the warps together, so that one's
-// arithmetic overlaps another's products.
+// In each step, every warp calls acquire and refill, in either order, and then release. refill is best placed where the
+// warp would wait anyway. From sm_90 on, the copy engine fills the stages and no barrier holds the warps together, so
+// that one's arithmetic overlaps another's products.
 #pragma once
 
 #include <cstddef>

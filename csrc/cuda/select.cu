@@ -14,7 +14,7 @@ namespace {
 
 using plan::kBuckets;
 using plan::kSelectWarps;
-constexpr int kOwnBuckets = kBuckets / kWarp, kScreened = 4;
+constexpr int kOwnBuckets = kBuckets / kWarp;
 
 // What keys from the matrix product need. Null facts stand for direct keys.
 template <class T>
@@ -124,18 +124,6 @@ __device__ __forceinline__ int queue_others(const RowKeys<T>& row, const Picks<T
   return count;
 }
 
-// A lane has every 32nd column from `col` on, kScreened of them. Gives a bit for each of them that
-// may be within `bound`. Narrow rows would otherwise wait for memory once a turn, and mostly for nothing.
-template <class Norm, class T>
-__device__ __forceinline__ unsigned screen(const Rescan<T>& rescan, const Norm& norm, int col, int cols,
-                                           Rank<T> bound) {
-  unsigned turns = 0;
-#pragma unroll
-  for (int turn = 0; turn < kScreened; ++turn)
-    turns |= unsigned(rank_of(rescan.key(norm, lesser(col + turn * kWarp, cols - 1))) <= bound) << turn;
-  return turns;
-}
-
 // A warp's row, and the number of its list in the result.
 struct RowPlace : ItemPlace<1> {
   unsigned item;
@@ -208,21 +196,16 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   const Rank<T> ceiling = vouched ? picks.last_key : kNoRank<T>;
   const int itself =
       search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
-  const bool screens = rescan.is_narrow() && group >= kScreened * kWarp;
   for (int next = 0; queued > 0;) {
     if ((most_rescans -= queued) < 0) {
       flags.at(place.batch, place.row, 0) = true;
       return;
     }
     __syncwarp();
-    unsigned turns = ~0u;
 #pragma unroll 1
     for (int slot = lane; slot - lane < queued << group_bits; slot += kWarp) {
       int col =
           slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
-      const int turn = slot / kWarp % kScreened;
-      if (screens && turn == 0) turns = screen(rescan, norm, col, cols, min(ceiling, list.farthest().rank));
-      if (!__any_sync(kAllLanes, turns >> turn & 1)) continue;
       if (col >= cols || col == itself) col = -1;
       const T distance = group == 1 ? row.keys[greater(col, 0)] : rescan.distance(norm, col);
       const bool hopeful = col >= 0 && rank_of(distance) <= min(ceiling, list.farthest().rank);

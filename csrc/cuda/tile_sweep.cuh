@@ -144,8 +144,10 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
   sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
 }
 
-// The power function is too long to unroll.
+// The power function is long, and in float64 a call.
 template <class Norm>
-inline constexpr int kSweepUnroll = Norm::kKind == NormKind::minkowski ? 1 : 8;
+inline constexpr int kSweepUnroll = Norm::kKind != NormKind::minkowski ? 8
+                                    : sizeof(typename Norm::Real) == 4 ? 4
+                                                                       : 1;
 
 }  // namespace cdist::cuda

@@ -144,8 +144,10 @@ Limits set_terms_aside(Pass& pass, int64_t k, const Device& device, const Limits
   const double term_ms = (pass.resident * pass.worst.busy.per_depth + pass.worst.waiting.per_depth) / 1e6;
   const double terms =
       double(pass.size.batches) * double(pass.depth) * double(k) * double(ceil_div(pass.size.cols, pass.tile.cols));
-  if (terms * term_ms / (device.multiprocessors * pass.resident) > limits.launch_ms / 2) return limits;
+  const double shared_ms = terms * term_ms / (device.multiprocessors * pass.resident);
+  if (shared_ms > limits.launch_ms / 2) return limits;
   pass.longest_slice = int64_t(std::clamp(limits.launch_ms / 4 / term_ms, 1.0, double(kMostInLaunch)));
+  pass.set_aside_ms = shared_ms + term_ms * double(lesser(pass.longest_slice, pass.depth));
   pass.worst.busy.per_depth = pass.worst.waiting.per_depth = 0;
   return {limits.launch_ms / 4, limits.workspace_bytes};
 }
@@ -174,7 +176,7 @@ struct Fused {
 
 Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device& device, const Limits& limits) {
   const int element_bytes = size_of(problem.real);
-  if (problem.metric.kind != NormKind::euclidean || problem.features * element_bytes > kNarrowMostBytes) return {};
+  if (problem.metric.kind != NormKind::euclidean || problem.features > narrow_width(kNarrowWidthCount - 1)) return {};
   if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.upstream.condensed_rows) return {};
   for (int d = 0; d < problem.batch.rank; ++d) {
     const BatchDim& dim = problem.batch.dims[d];

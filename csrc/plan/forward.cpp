@@ -50,9 +50,11 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   const double working =
       shape.is_short() ? lesser(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;
   const double setup = 600 / own;
+  // Memory takes short pieces of rows slowly.
+  const double scattering = problem.cols > shape.cols() ? 0.9 + 48.0 / (shape.cols() * pass.element_bytes) : 1;
   const auto cost = [&](const Work& per, double share, double read_ns, double sweeps) {
     const BlockTime arithmetic{entries * (per.finish + setup), entries * (share * per.step + sweeps * staging)};
-    const BlockTime memory{rows * cols * rates.memory_ns, sweeps * (rows + cols) * read_ns};
+    const BlockTime memory{rows * cols * greater(scattering, 1.0) * rates.memory_ns, sweeps * (rows + cols) * read_ns};
     // A small register tile waits on its own chain of sums.
     const double alone = own < 16 ? (own * per.step + 16) * rates.alone_ns : 0;
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, pass.element_bytes)),

@@ -136,6 +136,7 @@ struct Pass {
   int row_phases = 1;  // distance_tiles: a block takes every so-manyth row, and shifts its columns to align stores
 
   Cost typical{}, worst{};
+  double set_aside_ms = 0;    // the worst time of work that all blocks of a launch share, and `worst` leaves out
   BlockTime combine_worst{};  // one entry's share of a combining block, by number of parts
   int element_bytes = 4;
 

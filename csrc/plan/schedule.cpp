@@ -278,7 +278,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     launch.items_across = int(tiles.cols);
     if (launch.end_block == 0) launch.end_block = launch.grid_x * launch.grid_y;
     const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z;
-    launch.worst_ms = worst_ms(pass.worst, pass.resident, blocks, pass.slice_length, device);
+    launch.worst_ms = worst_ms(pass.worst, pass.resident, blocks, pass.slice_length, device) + pass.set_aside_ms;
     if (pass.product.features && !prepare(launch)) return false;
     return visit(launch) && (pass.slices == 1 || visit(combining(pass, launch, device)));
   };

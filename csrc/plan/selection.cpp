@@ -96,10 +96,9 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 
   // At worst every column is rescanned, rescaled, and nearer than all before it.
   const double inserted = group >= kWarp ? lesser(k / kWarp, 1.0) : 1;
-  const Price col =
-      insert * inserted + (group > 1 ? rescan(problem, work_of(problem).worst.step,
-                                              (rescales(problem) ? 3 : 1) + (problem.features <= 4), 1, device)
-                                     : Price{0, kMemoryLatencyNs / kWarp});
+  const Price col = insert * inserted +
+                    (group > 1 ? rescan(problem, work_of(problem).worst.step, rescales(problem) ? 3 : 1, 1, device)
+                               : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
       has_budget ? block_cost(start + col * double(selection.budget * group), key * 2 + col * (1.0 / kBudgetShare))

@@ -62,18 +62,18 @@ inline constexpr int kSmallFeatures = 4;
 // gradient_narrow: rows are padded to one of these widths.
 inline constexpr int kNarrowWidthCount = 8;
 inline constexpr int kNarrowThreads = 128;
-inline constexpr int kNarrowMostBytes = 64;
 
 CDIST_INLINE constexpr int narrow_width(int index) {
   constexpr int kWidths[kNarrowWidthCount] = {2, 3, 4, 6, 8, 10, 12, 16};
   return kWidths[index];
 }
 
-CDIST_INLINE constexpr int narrow_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : 2; }
+CDIST_INLINE constexpr int narrow_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : row_bytes <= 96 ? 2 : 1; }
 // Matrices no wider than a warp get one column a thread.
 CDIST_INLINE constexpr bool narrow_has_one_col(int row_bytes) { return row_bytes <= 16; }
 CDIST_INLINE constexpr int narrow_resident(int row_bytes, int thread_cols) {
-  return thread_cols == 1 ? 6 : row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
+  if (thread_cols == 1) return row_bytes <= 16 ? 6 : 3;
+  return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
 }
 
 // minima_tiles: the largest tile has a loop of its own for each of these numbers of features.
