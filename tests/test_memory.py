@@ -186,8 +186,9 @@ def test_search_in_the_smallest_workspace(device, shape1, shape2, k, dtype):
 
 
 @pytest.mark.parametrize("batch", [(), (4,)], ids=str)
-def test_search_whose_sort_just_fits(gpu, batch):
-    with limits(workspace_bytes=16 * MIB * math.prod(batch)):
+@pytest.mark.parametrize("workspace", [16 * MIB, 8 * MIB], ids=["whole", "in-parts"])
+def test_search_whose_sort_just_fits(gpu, batch, workspace):
+    with limits(workspace_bytes=workspace * math.prod(batch)):
         check_search_memory(*points(gpu, 15000, 40000, 8, batch=batch), 8)
 
 

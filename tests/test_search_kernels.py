@@ -7,7 +7,7 @@ import torch
 
 from neighbours import assert_neighbours, check_knn, check_nearest_both
 from support import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
-from torch_cdist_safe import knn, limits
+from torch_cdist_safe import _chosen_kernel, knn, limits
 
 
 @pytest.fixture
@@ -163,6 +163,20 @@ def test_rows_that_all_choose_are_summed_in_slices(gpu, sorts):
     x1, x2 = points(gpu, 20000, 300, 5)
     with limits(launch_ms=1):
         check_knn(x1 + 100, x2, 3)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+def test_lists_too_long_for_one_sort_are_sorted_in_parts(gpu, monkeypatch, batch):
+    monkeypatch.setattr(_chosen_kernel, "_READS_WORTH_A_SORT", 0)
+    sizes, sort = [], _chosen_kernel._sorted_slots
+    monkeypatch.setattr(_chosen_kernel, "_sorted_slots", lambda *args: sizes.append(args[0].shape[-2]) or sort(*args))
+    x1, x2 = points(gpu, 9001, 700, 3, batch=batch)
+    with tiny_limits():
+        check_knn(x1, x2, 4, lengths1=torch.tensor(8000, device=gpu))
+        assert len(sizes) > 3
+        assert sum(sizes) == 9001
+        check_nearest_both(x1, x2, p=3)
+        check_knn(x1.bfloat16(), x2.bfloat16(), 4)
 
 
 def test_these_cases_reach_their_kernels(gpu, sorts):

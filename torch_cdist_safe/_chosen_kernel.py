@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _limits, _native
 from ._limits import Limits
+from ._native import HALF_TYPES, allocate
 from ._term_sums import SORT_BYTES
 
 # Without a sort, the kernel reads all indices once for every 128 numbers of the chosen side.
@@ -15,6 +16,7 @@ _READS_WORTH_A_SORT = 2**27
 _MOST_READS = 2**30
 # With one, the time limit cuts the sorted pairs into slices, and each slice writes all of the chosen side.
 _MOST_SORTED_ROWS_PER_MS = 20_000
+_MOST_PARTS = 32  # of a sort that is too large; each rounds the gradient once more
 
 
 class Chosen(NamedTuple):
@@ -29,15 +31,24 @@ def _reads(chosen: Chosen, other: Tensor) -> int:
     return math.prod(chosen.indices.shape[-2:]) * other.numel() // 128
 
 
-def _can_sort(chosen: Chosen, other: Tensor, limits: Limits) -> bool:
-    scratch = SORT_BYTES * chosen.indices.numel() + 2 * 8 * math.prod(other.shape[:-2]) * (other.shape[-2] + 1)
-    return scratch <= limits.workspace_bytes // 2 and other.shape[-2] <= _MOST_SORTED_ROWS_PER_MS * limits.launch_ms
+def _rows_in_a_sort(chosen: Chosen, other: Tensor, of_other: Tensor, limits: Limits) -> int:
+    """How many rows' lists to sort at a time, or 0 if sorting is out of reach. It may take half of the workspace."""
+    if other.shape[-2] > _MOST_SORTED_ROWS_PER_MS * limits.launch_ms:
+        return 0
+    *batch, rows, k = chosen.indices.shape
+    row_bytes = SORT_BYTES * math.prod(batch) * k
+    room = limits.workspace_bytes // 2 - 2 * 8 * math.prod(batch) * (other.shape[-2] + 1)
+    if rows * row_bytes <= room:
+        return rows
+    # Each part then leaves a whole gradient to add, and its lists may have to be copied.
+    part = max(0, room - of_other.nbytes) // max(1, row_bytes * 5 // 4)
+    return part if rows <= part * _MOST_PARTS and of_other.dtype not in HALF_TYPES else 0
 
 
 def serves(chosen: Chosen | None, other: Tensor, of_other: Tensor | None) -> bool:
     if chosen is None or of_other is None:
         return True
-    return _reads(chosen, other) <= _MOST_READS or _can_sort(chosen, other, _limits.in_force())
+    return _reads(chosen, other) <= _MOST_READS or _rows_in_a_sort(chosen, other, of_other, _limits.in_force()) > 0
 
 
 def _sorted_slots(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -45,6 +56,21 @@ def _sorted_slots(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     named, slots = indices.reshape(math.prod(indices.shape[:-2]), -1).sort(stable=True)
     every_row = torch.arange(rows + 1, device=indices.device).expand(len(named), -1)
     return slots.contiguous(), torch.searchsorted(named.contiguous(), every_row.contiguous())
+
+
+def _pull_on_chosen_rows(
+    own: Tensor, other: Tensor, chosen: Chosen, gradient: Tensor, step: int, metric: tuple[float, bool], limits: Limits
+) -> None:
+    """Sorts the lists of `step` rows at a time."""
+    term = allocate(gradient, gradient.shape) if step < own.shape[-2] else gradient
+    for start in range(0, own.shape[-2], step):
+        rows = ..., slice(start, start + step), slice(None)
+        part = chosen.weights[rows], None if chosen.distances is None else chosen.distances[rows], chosen.indices[rows]
+        sorting = _sorted_slots(part[2], other.shape[-2])
+        _native.search_backward(own[rows], other, part, sorting, (None, term if start else gradient), metric, limits)
+        if start:
+            gradient += term
+        del sorting
 
 
 def _pull(
@@ -56,13 +82,15 @@ def _pull(
     adds_to_own: bool = False,
 ) -> None:
     limits = _limits.in_force()
-    sorts = (
-        gradients[1] is not None and _reads(chosen, other) > _READS_WORTH_A_SORT and _can_sort(chosen, other, limits)
-    )
-    if sorts:
+    of_own, of_other = gradients
+    is_worth_a_sort = _reads(chosen, other) > _READS_WORTH_A_SORT
+    step = _rows_in_a_sort(chosen, other, of_other, limits) if of_other is not None and is_worth_a_sort else 0
+    if of_own is not None or step == 0:
+        unsorted = of_own, None if step else of_other
+        _native.search_backward(own, other, chosen, (None, None), unsorted, metric, limits, adds_to_own)
+    if of_other is not None and step:
         limits = limits._replace(workspace_bytes=limits.workspace_bytes // 2)
-    sorting = _sorted_slots(chosen.indices, other.shape[-2]) if sorts else (None, None)
-    _native.search_backward(own, other, chosen, sorting, gradients, metric, limits, adds_to_own)
+        _pull_on_chosen_rows(own, other, chosen, of_other, step, metric, limits)
 
 
 def backward(

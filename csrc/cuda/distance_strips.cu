@@ -92,26 +92,40 @@ __device__ __forceinline__ void redo_rescaled(const Norm& norm, const Strip<T>& 
   }
 }
 
+struct Columns {
+  int64_t first;
+  int step, count;
+};
+
+// Short rows that cannot be stored as vectors are dealt out in turn, so that adjacent lanes store adjacent entries.
+__device__ __forceinline__ Columns columns_of(const ItemPlace<kStripCols>& item, const Launch& launch, bool may_deal) {
+  const int across = launch.items_across;
+  if (!may_deal || launch.size.cols % kStripCols == 0 || across > kWarp) return {item.col, 1, item.cols};
+  const int strip = int(item.col - launch.origin.cols) / kStripCols;
+  return {launch.origin.cols + strip, across, (int(launch.size.cols) - strip + across - 1) / across};
+}
+
 template <class T>
-__device__ __forceinline__ void store_strip(const Sink& sink, int64_t base, int64_t row, int64_t col, int cols,
+__device__ __forceinline__ void store_strip(const Sink& sink, int64_t base, int64_t row, const Columns& cols,
                                             const T (&distances)[kStripCols]) {
   constexpr int kWidth = kVectorWidth<T>;
   const PairMatrix& out = sink.matrix;
   if (out.dtype != RealTraits<T>::kDtype || out.condensed_rows) {
 #pragma unroll
     for (int c = 0; c < kStripCols; ++c) {
-      if (c < cols && sink.keeps(row, col + c)) store(out, base + out.offset(row, col + c), distances[c]);
+      const int64_t col = cols.first + c * cols.step;
+      if (c < cols.count && sink.keeps(row, col)) store(out, base + out.offset(row, col), distances[c]);
     }
     return;
   }
-  T* first = static_cast<T*>(out.data) + base + row * out.row_stride + col;
-  if (cols == kStripCols && reinterpret_cast<uintptr_t>(first) % plan::kVectorBytes == 0) {
+  T* first = static_cast<T*>(out.data) + base + row * out.row_stride + cols.first;
+  if (cols.count == kStripCols && cols.step == 1 && reinterpret_cast<uintptr_t>(first) % plan::kVectorBytes == 0) {
 #pragma unroll
     for (int c = 0; c < kStripCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
   } else {
 #pragma unroll
     for (int c = 0; c < kStripCols; ++c) {
-      if (c < cols) first[c] = distances[c];
+      if (c < cols.count) first[c * cols.step] = distances[c];
     }
   }
 }
@@ -123,13 +137,15 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
                     int item_rows) {
   using T = typename Norm::Real;
   const ItemPlace<kStripCols> item(launch, group_index(launch));
+  const Columns cols = columns_of(item, launch, kTiny);
   const Slice slice(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
   Strip<T> strip;
   strip.x = row_of<T>(problem.x, at.x, item.row) + slice.begin;
-  strip.y[0] = row_of<T>(problem.y, at.y, item.col) + slice.begin;
+  strip.y[0] = row_of<T>(problem.y, at.y, cols.first) + slice.begin;
 #pragma unroll
-  for (int c = 1; c < kStripCols; ++c) strip.y[c] = strip.y[c - 1] + (c < item.cols ? problem.y.row_stride : 0);
+  for (int c = 1; c < kStripCols; ++c)
+    strip.y[c] = strip.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
   strip.features = slice.length;
   strip.lanes = kTiny ? 1 : launch.lanes;
   strip.lane = threadIdx.x & (strip.lanes - 1);
@@ -163,7 +179,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
     for (int c = 0; c < kStripCols; ++c) distances[c] = norm.finish(sums[c]);
     if constexpr (Norm::kRescales) redo_rescaled(norm, strip, sums, distances);
-    if (exists) store_strip(sink, base, row, item.col, item.cols, distances);
+    if (exists) store_strip(sink, base, row, cols, distances);
 
     // Past the last row, a thread repeats it.
     if (row + item.row_step < launch.origin.rows + launch.size.rows) {

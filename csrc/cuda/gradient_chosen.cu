@@ -31,19 +31,25 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   const int64_t top = place.row_tile * (plan::kFlatThreads / row_threads) + threadIdx.x / kWarp * warp_rows;
   if (top >= launch.size.rows) return;
   const int64_t first_row = launch.origin.rows + top, row = first_row + lane / row_threads;
-  const int64_t left = (place.col_tile * row_threads + lane % row_threads) * kSmallFeatures;
+  // A thread's features lie row_threads apart, so that rows are read and written whole at any alignment.
+  const int64_t left = place.col_tile * row_threads * kSmallFeatures + lane % row_threads;
   const int64_t feature = launch.origin.cols + left;
-  const int features =
-      row < launch.origin.rows + launch.size.rows ? int(lesser<int64_t>(launch.size.cols - left, kSmallFeatures)) : 0;
+  const int reach = row < launch.origin.rows + launch.size.rows
+                        ? int(lesser<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))
+                        : 0;
 
   const auto load_row = [&](T(&to)[kSmallFeatures], bool is_y, int64_t index) {
     const T* from = is_y ? row_of<T>(problem.y, at.y, index) : row_of<T>(problem.x, at.x, index);
 #pragma unroll
-    for (int k = 0; k < kSmallFeatures; ++k) to[k] = k < features ? __ldg(from + feature + k) : T(0);
+    for (int k = 0; k < kSmallFeatures; ++k)
+      to[k] = k * row_threads < reach ? __ldg(from + feature + k * row_threads) : T(0);
   };
-  T own[kSmallFeatures], sums[kSmallFeatures] = {}, totals[kSmallFeatures] = {};
-  load_row(own, of_y, row);
+  T own[kSmallFeatures] = {}, sums[kSmallFeatures] = {}, totals[kSmallFeatures] = {};
+  bool has_own = false;
   const auto fetch = [&](int64_t list, int64_t slot, int64_t other_row) {
+    // Most rows of a large y are never chosen, and need not be read.
+    if (!has_own) load_row(own, of_y, row);
+    has_own = true;
     const auto read = [&](const PairMatrix& matrix, int64_t base) {
       return matrix.data ? __ldg(static_cast<const T*>(matrix.data) + base + list * matrix.row_stride +
                                  slot * matrix.col_stride)
@@ -69,14 +75,14 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.slice.begin;
   if (!of_y) {
 #pragma unroll 1
-    for (int n = 0; n < place.slice.length && features > 0; ++n) {
+    for (int n = 0; n < place.slice.length && reach > 0; ++n) {
       const int64_t chosen = indices[row * search.k + n];
       if (chosen >= 0 && chosen < problem.cols) add(fetch(row, place.slice.begin + n, chosen));
     }
   } else if (search.starts) {
     const int64_t slots = problem.rows * search.k, *start = search.starts + place.batch * (problem.cols + 1) + row;
-    const int64_t begin = features > 0 ? greater<int64_t>(start[0], 0) + place.slice.begin : 0;
-    const int64_t end = features > 0 ? lesser(lesser(start[1], slots), begin + place.slice.length) : 0;
+    const int64_t begin = reach > 0 ? greater<int64_t>(start[0], 0) + place.slice.begin : 0;
+    const int64_t end = reach > 0 ? lesser(lesser(start[1], slots), begin + place.slice.length) : 0;
     // Thousands of queries may choose one row, so it waits for several at a time.
 #pragma unroll 1
     for (int64_t n = begin; n < end; n += kInFlight) {
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
         }
       }
       uint64_t low = entries[0] | uint64_t{entries[1]} << kWarp, high = entries[2] | uint64_t{entries[3]} << kWarp;
-      while ((low | high) && features > 0) {
+      while ((low | high) && reach > 0) {
         const int64_t entry = place.slice.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
         if (!low) high &= high - 1;
         low &= low - 1;
@@ -122,8 +128,9 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   const int64_t first = sink.offset(place.slice.index, place.batch, row, feature);
 #pragma unroll
   for (int k = 0; k < kSmallFeatures; ++k) {
-    if (k < features)
-      store(sink.matrix, first + k, sums[k] + totals[k] + (adds ? load<T>(sink.matrix, first + k) : T(0)));
+    const int64_t offset = first + k * row_threads;
+    if (k * row_threads < reach)
+      store(sink.matrix, offset, sums[k] + totals[k] + (adds ? load<T>(sink.matrix, offset) : T(0)));
   }
 }
 

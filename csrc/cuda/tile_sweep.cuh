@@ -144,10 +144,8 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
   sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
 }
 
-// The power function is long, and in float64 a call.
+// In float64 the power function is a call.
 template <class Norm>
-inline constexpr int kSweepUnroll = Norm::kKind != NormKind::minkowski ? 8
-                                    : sizeof(typename Norm::Real) == 4 ? 4
-                                                                       : 1;
+inline constexpr int kSweepUnroll = Norm::kKind == NormKind::minkowski && sizeof(typename Norm::Real) == 8 ? 1 : 8;
 
 }  // namespace cdist::cuda

@@ -47,7 +47,8 @@ Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device
 
   const Rates rates(device, problem.real);
   const NormWork work = work_of(problem);
-  const double own = kGradientRows * width, entries = warps * kWarp * own;
+  // A block's warps keep step, so it takes as long as the scheduler that has most of them.
+  const double own = kGradientRows * width, entries = double(warps > 4 ? round_up(warps, 4) : warps) * kWarp * own;
   const double rows = double(lesser(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
   // A short matrix fills only part of each step, yet waits as long.
   const double step_rows = double(lesser<int64_t>(step, greater<int64_t>(problem.cols, 1)));
