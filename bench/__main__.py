@@ -53,6 +53,11 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument(option, type=_names_among(known), help=f"{', '.join(known)} (default: {default})")
     parser.add_argument("--budget", type=float, metavar="SECONDS", help=f"for each timing (default: {_BUDGET_SECONDS})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the table to this file")
+    parser.add_argument(
+        "--one-thread",
+        action="store_true",
+        help="run backward on the calling thread, to show what waking another costs",
+    )
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--kernels", action="store_true", help="instead list the GPU kernels of each row, with their times")
     mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
@@ -124,7 +129,8 @@ def main(argv: list[str] | None = None) -> None:
     elif options.widths:
         report_widths("cuda", options.budget or _BUDGET_SECONDS["cuda"])
     elif compares:
-        _compare(jobs, options.peers, options.budget, options.json)
+        with torch.autograd.set_multithreading_enabled(not options.one_thread):
+            _compare(jobs, options.peers, options.budget, options.json)
     else:
         for table, workload, size in jobs:
             print(f"{workload.name}, {size}: {workload.sizes}", flush=True)

@@ -24,7 +24,7 @@ py::dict as_dict(const plan::Launch& launch) {
                   "size"_a = as_tuple(launch.size), "first_slice"_a = launch.first_slice, "slices"_a = launch.slices,
                   "grid"_a = py::make_tuple(launch.grid_x, launch.grid_y, launch.grid_z),
                   "first_block"_a = launch.first_block, "end_block"_a = launch.end_block, "threads"_a = launch.threads,
-                  "lanes"_a = launch.lanes, "worst_ms"_a = launch.worst_ms);
+                  "lanes"_a = launch.lanes, "overlaps"_a = launch.overlaps, "worst_ms"_a = launch.worst_ms);
 }
 
 // Lists only the first launches of each pass: a plan can have billions.

@@ -44,7 +44,8 @@ enum class Access { read, write };
 void* data_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
   require_device(tensor, x1, name);
   void* data = access == Access::write ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  STD_TORCH_CHECK(data || tensor.numel() == 0, name, " has no storage");
+  const bool is_only_an_offset = reinterpret_cast<uintptr_t>(data) == tensor.storage_offset() * tensor.element_size();
+  STD_TORCH_CHECK((data && !is_only_an_offset) || tensor.numel() == 0, name, " has no storage");
   return data;
 }
 

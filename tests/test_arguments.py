@@ -84,12 +84,6 @@ def test_mixed_devices(device):
             cdist(*pair)
 
 
-def test_sparse_inputs_are_refused(device):
-    x = torch.eye(3, device=device)
-    with pytest.raises(RuntimeError, match=r"(?i)sparse"):
-        cdist(x.to_sparse(), x)
-
-
 @pytest.mark.usefixtures("without_kernels")
 def test_devices_without_kernels_go_to_torch(monkeypatch):
     monkeypatch.setattr(

@@ -285,6 +285,14 @@ def test_each_regime_gets_its_kernel(sizes, p, forward, backward):
     assert second["kernel"] == backward
 
 
+def test_launches_overlap_only_where_no_display_waits():
+    call = Call(1, 1, 8192, 8192, 10000, p=3)
+    for step in call.passes():
+        assert [launch["overlaps"] for launch in step["launches"]] == [False] + [True] * (step["launch_count"] - 1)
+    for card in (A100, RTX_4090, RTX_4090._replace(capability=120)):
+        assert not any(launch["overlaps"] for step in call._replace(card=card).passes() for launch in step["launches"])
+
+
 def test_the_miniatures_reach_all_that_the_regimes_do():
     def reached(shapes, card):
         found = set()

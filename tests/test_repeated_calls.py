@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oracle
@@ -100,12 +101,52 @@ def test_new_limits_are_planned_for(device, planned):
         assert planned
 
 
-def test_a_tensor_whose_storage_was_freed_is_still_refused(device):
-    x1, x2 = points(device, 5, 7, 3)
+def test_a_new_thread_count_is_planned_for(planned):
+    x1, x2 = points("cpu", 5, 7, 3)
+    threads = torch.get_num_threads()
+    cdist(x1, x2)
+    planned.clear()
+    torch.set_num_threads(threads + 1)
+    try:
+        cdist(x1, x2)
+    finally:
+        torch.set_num_threads(threads)
+    assert planned
+
+
+@pytest.mark.parametrize("first_row", [0, 2])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, first_row):
+    x1, x2 = (x[first_row:] for x in points(device, 5, 7, 3))
     cdist(x1, x2)
     x2.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage"):
         cdist(x1, x2)
+
+
+def test_views_of_tensors_without_memory_take_the_usual_way(device):
+    x1, x2 = (x.requires_grad_() for x in points(device, 4, 5, 3))
+    for loss in (torch.square, torch.sgn):  # the gradient of sgn is a zero tensor that has no memory
+        gradients = torch.autograd.grad(loss(torch.cat([cdist(x1, x2), cdist(x1, x2)])).sum(), (x1, x2))
+    assert not any(gradient.any() for gradient in gradients)
+
+    x = torch.empty(9, 3, device="meta")
+    assert cdist(x[1:], x[2:]).shape == (8, 7)
+    assert knn(x[1:], x[1:], 2).indices.shape == (8, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}], ids=str)
+def test_a_tracer_records_the_op(device, options):
+    x1, x2 = points(device, 4, 5, 3)
+    cdist(x1, x2)
+    graph = make_fx(lambda a, b: cdist(a, b), **options)(x1, x2)
+    oracle.assert_values(graph(2 * x1, x2), 2 * x1, x2)
+
+
+def test_inference_mode_records_no_gradient_even_if_asked(device):
+    x1, x2 = (torch.nn.Parameter(x) for x in points(device, 4, 5, 3))
+    with torch.inference_mode(), torch.enable_grad():
+        for p in (1, 2, 2):
+            assert not cdist(x1, x2, p).requires_grad
 
 
 def test_ever_new_shapes_do_not_pile_up(monkeypatch):

@@ -9,8 +9,8 @@ import formula
 import oracle
 from neighbours import assert_chosen_gradients, assert_neighbours
 from regimes import FAMILIES, regime_points
-from support import both_passes, check, points, tiny_limits
-from torch_cdist_safe import cdist, knn, pdist
+from support import assert_sample, both_passes, check, points, tiny_limits
+from torch_cdist_safe import cdist, explain, knn, limits, pdist
 
 
 def assert_right(x1, x2, p, result, upstream, gradients):
@@ -48,6 +48,25 @@ def test_graph_replays_on_new_data(gpu, regime, dtype, p):
             x.normal_().mul_(scale)
         graph.replay()
         assert_right(x1, x2, p, *found)
+
+
+@pytest.mark.parametrize("shape", [(4099, 4101, 129), (200_003, 65, 127)], ids=str)
+def test_overlapping_launches_all_end_before_later_work(gpu, shape):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("these shapes overlap on sm_90")
+    x1, x2 = points(gpu, *shape)
+    # Pairs of these rows are redone, which makes the last blocks of the last launch but one the slowest.
+    x1[-400:-270] *= 1e-25
+    x2[::64] *= 1e-25
+    upstream, graph = torch.randn(shape[:2], device=gpu), torch.cuda.CUDAGraph()
+    with limits(launch_ms=2):
+        assert "overlapping" in str(explain(x1, x2, 3))
+        eager = both_passes(x1, x2, 3, upstream)
+        with torch.cuda.graph(graph):
+            captured = both_passes(x1, x2, 3, upstream)
+    graph.replay()
+    assert_sample(x1, x2, 3, *eager)
+    assert all(map(torch.equal, (eager[0], *eager[2]), (captured[0], *captured[2])))
 
 
 @pytest.mark.parametrize("p", [2, 3])

@@ -69,10 +69,11 @@ def _pass_line(step: Plan) -> str:
     first = next(launch for launch in step["launches"] if launch["kernel"] == step["kernel"])
     slices = f", {step['slices']} slices of {step['slice_length']} terms" if step["slices"] > 1 else ""
     count = step["launch_count"]
+    overlapping = " overlapping" * any(launch["overlaps"] for launch in step["launches"])
     where = ", only where the product flags a tile" if step["redoes"] else ""
     return (
         f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{slices}{where}: "
-        f"{count} launch{'es' * (count > 1)}; the first has grid {first['grid']}, {first['threads']} threads "
+        f"{count}{overlapping} launch{'es' * (count > 1)}; the first has grid {first['grid']}, {first['threads']} threads "
         f"and at most {first['worst_ms']:.3g} ms"
     )
 

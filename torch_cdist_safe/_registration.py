@@ -23,6 +23,7 @@ OPS = types.SimpleNamespace()  # what `define` returned, by name, for the rules 
 Saved = tuple[Any, ...]  # tensors, and None
 
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch.DispatchKey.AutocastCPU).add(torch.DispatchKey.AutocastCUDA)
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 _verdicts: dict[int, bool] = {}
 
 any_autocast_is_on = torch._C._is_any_autocast_enabled
@@ -34,6 +35,7 @@ def is_watched() -> bool:
         torch.compiler.is_compiling()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._len_torch_dispatch_stack()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
@@ -171,7 +173,9 @@ def define(
         function = None if is_watched() else kernel.ready_for(args)
         if function is None:
             return op(*args)
-        return apply_eagerly(*args, function) if needs_derivatives(*args) else function(*args)
+        if needs_derivatives(*args) and not torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+            return apply_eagerly(*args, function)
+        return function(*args)
 
     setattr(OPS, name, call)
     return call

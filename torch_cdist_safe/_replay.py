@@ -36,7 +36,7 @@ def forget() -> None:
 
 
 def _record(key: tuple[Any, ...], kernel: Kernel, addresses: list[int], *args: Any) -> Any:
-    recording = C.Recording()
+    recording, limits = C.Recording(), key[0]
     found = recording.record(kernel, args)
     results = (found,) if isinstance(found, Tensor) else found
     replay = None
@@ -45,7 +45,8 @@ def _record(key: tuple[Any, ...], kernel: Kernel, addresses: list[int], *args: A
         replay = _Replay(recording.replay, layouts, recording.workspace_bytes)
     if len(_replays) >= _MOST_REMEMBERED:
         forget()
-    _replays[key] = replay
+    if _limits.in_force() is limits:  # or else another thread has changed them meanwhile
+        _replays[key] = replay
     return found
 
 
@@ -75,14 +76,18 @@ class Replayed:
 
     def ready_for(self, args: tuple[Any, ...]) -> Kernel | None:
         """What to call, once, with these arguments. None unless each tensor is an ordinary one that holds its data."""
-        facts = [self, args[self._tensor_count :], _limits.in_force()]
+        facts = [_limits.in_force(), self, args[self._tensor_count :]]
         addresses = []
         try:
             for tensor in args[: self._tensor_count]:
                 if tensor is None:
                     facts.append(None)
                     continue
-                if type(tensor) not in _ORDINARY_TYPES or not (address := tensor.data_ptr()) or tensor.is_neg():
+                if type(tensor) not in _ORDINARY_TYPES or tensor.is_neg():
+                    return None
+                # Meta, zero, functional and freed tensors give their offset for an address.
+                address, offset = tensor.data_ptr(), tensor.storage_offset()
+                if not address or (offset and address == offset * tensor.element_size()):
                     return None
                 addresses.append(address)
                 # The index tells which tensors share their data.

@@ -236,6 +236,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
   __shared__ typename Whole::Stage stages[2];
 
   if (block_is_idle(launch)) return;
+  admit_next_launch(launch);
   if (Norm::kKind == NormKind::euclidean && flags.data) {
     const plan::Extent& at = launch.origin;
     if (!flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
@@ -243,12 +244,15 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
       return;
   }
   const TileView<T> view = locate<Whole>(problem, launch, sink, phases);
-  if (problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row) return;
+  if (problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row)
+    return outlast_previous_launch(launch);
 
   typename Whole::Sums sums;
-  sweep<Whole, Norm::kRun, kSweepUnroll<Norm>>(view.x, view.y, view.features, stages, sums,
-                                               [&](T sum, T t, int, int) { return norm.step(sum, t); });
+  with_quickest_step(norm, [&](auto step) {
+    sweep<Whole, Norm::kRun, kSweepUnroll<Norm>>(view.x, view.y, view.features, stages, sums, step);
+  });
 
+  outlast_previous_launch(launch);
   Doubts doubts;
   if constexpr (Norm::kRescales) doubts = find_doubts<Whole>(norm, sums, view, problem.same_points);
   finish_all(norm, sums);

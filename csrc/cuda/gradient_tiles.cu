@@ -193,6 +193,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
+  admit_next_launch(launch);
   const Problem& problem = pull.problem;
   const TilePlace place = TilePlace::of(launch);
   const int tile_rows = layout.groups * kRows, tile_features = layout.vectors * kWidth;
@@ -273,6 +274,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     walk.advance(problem, count);
   }
   if (folded) totals.add_to(sums);
+  outlast_previous_launch(launch);
 
   with_elements<T>(sink.matrix, [&](auto* out) {
     out +=

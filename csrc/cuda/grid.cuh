@@ -22,6 +22,20 @@ __device__ __forceinline__ bool block_is_idle(const plan::Launch& launch) {
   return block < launch.first_block || block >= launch.end_block;
 }
 
+// For kernels whose launches may overlap. Once every block has begun so, the next launch can start.
+__device__ __forceinline__ void admit_next_launch([[maybe_unused]] const plan::Launch& launch) {
+#if __CUDA_ARCH__ >= 900
+  if (launch.is_overlapped) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Later work waits only for the last launch, so none may end before the one that it overlaps.
+__device__ __forceinline__ void outlast_previous_launch([[maybe_unused]] const plan::Launch& launch) {
+#if __CUDA_ARCH__ >= 900
+  if (launch.overlaps) asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // A tiled kernel's block. Tiles count from the corner of the launch's box.
 struct TilePlace {
   int64_t batch, row_tile, col_tile;

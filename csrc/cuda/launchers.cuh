@@ -86,7 +86,11 @@ void start(void (*kernel)(Parameters...), const Job& job, int shared_bytes, cons
   if (shared_bytes > plan::kPlainSharedBytes) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   }
-  kernel<<<grid, launch.threads, shared_bytes, job.stream>>>(arguments...);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,     dim3(launch.threads), size_t(shared_bytes), job.stream,
+                                  &overlap, launch.overlaps};
+  cudaLaunchKernelEx(&config, kernel, arguments...);  // the caller reads the error
 }
 
 template <class Visit, int... kIndices>

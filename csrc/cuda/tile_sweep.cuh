@@ -6,6 +6,7 @@
 
 #include "cuda/memory.cuh"
 #include "cuda/sums.cuh"
+#include "norms.h"
 #include "plan/shapes.h"
 
 namespace cdist::cuda {
@@ -144,8 +145,22 @@ __device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y
   sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
 }
 
-// In float64 the power function is a call.
+// Calls visit with a step for sweep() that gives the bits of the norm's own.
+template <class Norm, class Visit>
+__device__ __forceinline__ void with_quickest_step(const Norm& norm, Visit visit) {
+  using T = typename Norm::Real;
+  if constexpr (std::is_same_v<Norm, Minkowski<float>>) {
+    // From p = 1 up, the power of a subnormal difference is dropped anyway, so its logarithm needs no care.
+    if (norm.p >= 1)
+      return visit([&](T sum, T t, int, int) { return sum + exp_two(norm.p * log_two_of_normal(fabsf(t))); });
+  }
+  visit([&](T sum, T t, int, int) { return norm.step(sum, t); });
+}
+
+// The power function is long, and in float64 a call.
 template <class Norm>
-inline constexpr int kSweepUnroll = Norm::kKind == NormKind::minkowski && sizeof(typename Norm::Real) == 8 ? 1 : 8;
+inline constexpr int kSweepUnroll = Norm::kKind != NormKind::minkowski ? 8
+                                    : sizeof(typename Norm::Real) == 4 ? 4
+                                                                       : 1;
 
 }  // namespace cdist::cuda

@@ -67,6 +67,8 @@ struct Launch {
   int threads;
   int lanes;                     // flat kernels: the threads that share an item
   int items_down, items_across;  // flat kernels: in each matrix of the box
+  // A launch that overlaps may start during the last wave of the one before it, which its worst time includes.
+  bool overlaps, is_overlapped;
   double worst_ms;
 };
 
@@ -145,6 +147,7 @@ struct Pass {
   Extent chunk{};
   int64_t chunk_slices = 1;
   int64_t most_blocks = 0;
+  bool overlaps = false;  // see Launch
   Parts parts;
   int64_t workspace_bytes = 0;
 

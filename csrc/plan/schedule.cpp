@@ -108,6 +108,16 @@ void make_ragged(Pass& pass) {
   }
 }
 
+// A multiprocessor is part idle while its last block ends, which costs a long job a few percent. So the next launch may
+// move in. Not on a card that can drive a display, which must get its turn between the two.
+void overlap_launches(Pass& pass, const Device& device) {
+  const int64_t wave = int64_t{device.multiprocessors} * pass.resident;
+  const bool can = device.compiled_capability >= 90 && device.float64_slowdown <= 2 &&
+                   (pass.kernel == Kernel::distance_tiles || pass.kernel == Kernel::gradient_tiles);
+  pass.overlaps = can && is_ragged(pass) && pass.flags_offset < 0 && pass.most_blocks >= 2 * wave;
+  if (pass.overlaps) pass.most_blocks -= wave;
+}
+
 void choose_sliced_chunks(Pass& pass, const Device& device, const Limits& limits) {
   const int64_t room = lesser(limits.workspace_bytes, kMostInLaunch * pass.element_bytes) - 2 * kWorkspaceAlignment;
   const int64_t tile_entries = box_of(pass, 1, 1).count();
@@ -234,6 +244,7 @@ void schedule(Pass pass, Plan& plan, const Limits& limits) {
   if (pass.chunk.batches == 0) {
     choose_boxes(pass, plan.device, limits);
     make_ragged(pass);
+    overlap_launches(pass, plan.device);
   }
   plan.workspace_bytes = greater(plan.workspace_bytes, pass.workspace_bytes);
   plan.passes.push_back(pass);
@@ -277,7 +288,8 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     launch.items_down = int(tiles.rows);
     launch.items_across = int(tiles.cols);
     if (launch.end_block == 0) launch.end_block = launch.grid_x * launch.grid_y;
-    const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z;
+    const int64_t shared_wave = launch.overlaps ? int64_t{device.multiprocessors} * pass.resident : 0;
+    const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z + shared_wave;
     launch.worst_ms = worst_ms(pass.worst, pass.resident, blocks, pass.slice_length, device) + pass.set_aside_ms;
     if (pass.product.features && !prepare(launch)) return false;
     return visit(launch) && (pass.slices == 1 || visit(combining(pass, launch, device)));
@@ -292,6 +304,8 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
       launch.size.rows = lesser(ceil_div(end, across) * pass.tile.rows, whole.size.rows) - top * pass.tile.rows;
       launch.first_block = first - top * across;
       launch.end_block = end - top * across;
+      launch.overlaps = pass.overlaps && first > 0;
+      launch.is_overlapped = pass.overlaps && end < blocks;
       if (!issue(launch)) return false;
     }
     return true;
