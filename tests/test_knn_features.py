@@ -49,6 +49,8 @@ def test_k_is_a_whole_number():
             knn(x1, x2, k)
     with pytest.raises(torch.OutOfMemoryError):
         knn(x1, x2, 2**50)
+    with pytest.raises(RuntimeError, match=f"k .*{2**63}"):
+        knn(x1, x2, 2**63)
 
 
 def test_fields_and_defaults():
