@@ -73,8 +73,8 @@ def _pass_line(step: Plan) -> str:
     where = ", only where the product flags a tile" if step["redoes"] else ""
     return (
         f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{slices}{where}: "
-        f"{count}{overlapping} launch{'es' * (count > 1)}; the first has grid {first['grid']}, {first['threads']} threads "
-        f"and at most {first['worst_ms']:.3g} ms"
+        f"{count}{overlapping} launch{'es' * (count > 1)}; the first has grid {first['grid']}, "
+        f"{first['threads']} threads and at most {first['worst_ms']:.3g} ms"
     )
 
 
