@@ -107,11 +107,10 @@ def neighbour_count(k: Any) -> Any:
         raise TypeError(f"k must be an integer, but is {k!r}")
     if k < 0:
         raise ValueError(f"k must not be negative, but is {k}")
-    if isinstance(k, torch.SymInt):
-        return k
-    if k >= 2**63:
+    count = k if isinstance(k, (int, torch.SymInt)) else int(k)
+    if isinstance(count, int) and count >= 2**63:
         raise RuntimeError(f"k is too large to index: {k}")
-    return k if isinstance(k, int) else int(k)
+    return count
 
 
 def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torch.device) -> None:
