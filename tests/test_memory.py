@@ -16,10 +16,11 @@ from torch_cdist_safe import cdist, knn, limits, nearest_both, pdist
 
 
 @pytest.fixture(autouse=True)
-def _no_collection():
-    """Garbage of earlier tests that is freed during a call would hide some of its memory."""
+def _nothing_freed_late():
+    """Earlier tensors that the collector or autograd's thread frees during a call would hide some of its memory."""
     gc.disable()
-    yield
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
     gc.enable()
 
 
