@@ -105,6 +105,30 @@ def _compare(jobs: list[Job], peers: list[str] | None, budget: float | None, jso
         report.add(table.title, workload, size, results)
 
 
+def _run(options: argparse.Namespace, jobs: list[Job], best_device: str) -> None:
+    if options.launch_limit:
+        report_launch_limit(SIGNALS, "cuda")
+    elif options.overhead:
+        report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
+    elif options.penalty:
+        report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
+    elif options.chunks:
+        report_chunks(WALKS[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
+    elif options.widths:
+        report_widths("cuda", options.budget or _BUDGET_SECONDS["cuda"])
+    elif not (options.kernels or options.once):
+        _compare(jobs, options.peers, options.budget, options.json)
+    else:
+        for table, workload, size in jobs:
+            print(f"{workload.name}, {size}: {workload.sizes}", flush=True)
+            if options.kernels:
+                print("\n".join(kernel_times(workload)))
+            else:
+                passes.both(OURS.make(workload), workload.inputs(table.device))()
+        if any(job.table.device == "cuda" for job in jobs):
+            torch.cuda.synchronize()
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(argv)
@@ -117,29 +141,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("this needs a GPU and a build with CUDA")
     if options.kernels and "cpu" in devices:
         parser.error("--kernels is for the rows that run on a GPU")
-
-    if options.launch_limit:
-        report_launch_limit(SIGNALS, "cuda")
-    elif options.overhead:
-        report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
-    elif options.penalty:
-        report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
-    elif options.chunks:
-        report_chunks(WALKS[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
-    elif options.widths:
-        report_widths("cuda", options.budget or _BUDGET_SECONDS["cuda"])
-    elif compares:
-        with torch.autograd.set_multithreading_enabled(not options.one_thread):
-            _compare(jobs, options.peers, options.budget, options.json)
-    else:
-        for table, workload, size in jobs:
-            print(f"{workload.name}, {size}: {workload.sizes}", flush=True)
-            if options.kernels:
-                print("\n".join(kernel_times(workload)))
-            else:
-                passes.both(OURS.make(workload), workload.inputs(table.device))()
-        if "cuda" in devices:
-            torch.cuda.synchronize()
+    with torch.autograd.set_multithreading_enabled(not options.one_thread):
+        _run(options, jobs, best_device)
 
 
 if __name__ == "__main__":

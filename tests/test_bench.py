@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from bench import __main__ as command
 from bench.peers import PEERS, Peer
@@ -82,6 +83,14 @@ def test_penalty_report(monkeypatch, capsys):
     monkeypatch.setattr(command, "PENALTY_SHAPES", dict.fromkeys(("cpu", "cuda"), (30, 31, 5)))
     command.main(["--penalty", "--budget=0.001"])
     assert capsys.readouterr().out.count(" ms |") == 4
+
+
+@pytest.mark.parametrize("one_thread", [False, True])
+def test_one_thread_holds_for_other_measurements(monkeypatch, one_thread):
+    seen = []
+    monkeypatch.setattr(command, "report_overhead", lambda *_: seen.append(torch._C._is_multithreading_enabled()))
+    command.main(["--overhead"] + ["--one-thread"] * one_thread)
+    assert seen == [not one_thread]
 
 
 def test_rows_have_names_of_their_own():
