@@ -17,12 +17,15 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB planner_sources CONFIGURE_DEPENDS csrc/plan/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/ops.cpp csrc/describe.cpp csrc/problem.cpp
-  csrc/recording.cpp ${planner_sources})
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/describe.cpp csrc/problem.cpp csrc/recording.cpp
+  ${planner_sources})
 
-# Only the stable ABI is used, so the module loads beside any torch from 2.10 on.
-target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_include_directories(_C SYSTEM PRIVATE ${TORCH_ROOT}/include)
+# Only the stable ABI is used, so the module loads beside any torch from 2.10 on. No other file may see torch's
+# headers, since some releases ship a pybind11 among them that would hide ours.
+add_library(cdist_torch OBJECT csrc/ops.cpp)
+target_compile_definitions(cdist_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_include_directories(cdist_torch SYSTEM PRIVATE ${TORCH_ROOT}/include)
+target_link_libraries(_C PRIVATE cdist_torch)
 target_link_directories(_C PRIVATE ${TORCH_ROOT}/lib)
 target_link_libraries(_C PRIVATE torch_cpu ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
@@ -43,6 +46,7 @@ if(CDIST_CUDA_ARCHITECTURES)
   target_compile_options(cdist_cuda PRIVATE -Xfatbin=-compress-all)
   target_link_libraries(_C PRIVATE cdist_cuda)
   target_compile_definitions(_C PRIVATE CDIST_WITH_CUDA)
+  target_compile_definitions(cdist_torch PRIVATE CDIST_WITH_CUDA)
 endif()
 
 string(REPLACE ";" " " architectures "${CDIST_CUDA_ARCHITECTURES}")
