@@ -16,13 +16,12 @@ include_directories(csrc)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB planner_sources CONFIGURE_DEPENDS csrc/plan/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/describe.cpp csrc/problem.cpp csrc/recording.cpp
-  ${planner_sources})
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp csrc/plan/*.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/recording.cpp ${host_sources})
 
 # Only the stable ABI is used, so the module loads beside any torch from 2.10 on. No other file may see torch's
 # headers, since some releases ship a pybind11 among them that would hide ours.
-add_library(cdist_torch OBJECT csrc/ops.cpp)
+add_library(cdist_torch OBJECT csrc/bindings/ops.cpp)
 target_compile_definitions(cdist_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(cdist_torch SYSTEM PRIVATE ${TORCH_ROOT}/include)
 target_link_libraries(_C PRIVATE cdist_torch)
@@ -40,7 +39,7 @@ if(CDIST_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES ${CDIST_CUDA_ARCHITECTURES})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   add_library(cdist_cuda STATIC ${cuda_sources})
   set_target_properties(cdist_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(cdist_cuda PRIVATE -Xfatbin=-compress-all)
@@ -50,5 +49,5 @@ if(CDIST_CUDA_ARCHITECTURES)
 endif()
 
 string(REPLACE ";" " " architectures "${CDIST_CUDA_ARCHITECTURES}")
-set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(csrc/bindings/module.cpp PROPERTIES COMPILE_DEFINITIONS
   "CDIST_CUDA_VERSION=\"${CMAKE_CUDA_COMPILER_VERSION}\";CDIST_CUDA_ARCHITECTURES=\"${architectures}\"")

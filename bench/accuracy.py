@@ -13,7 +13,7 @@ from . import searches
 from .workloads import Inputs, Workload
 
 # By path, since an installed package may have taken the name "tests".
-_ORACLE = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "oracle.py"))
+_ORACLE = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "support" / "oracle.py"))
 _SAMPLED_ROWS = 6
 _SAMPLED_PAIRS = {"cpu": 2**24, "cuda": 2**28}
 _TOLERANCE = 1e-5

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import torch_cdist_safe
-from ranks import Ranks
+from support.ranks import Ranks
 from torch_cdist_safe import _native, _replay
 from torch_cdist_safe._extension import C
 
-pytest.register_assert_rewrite("formula", "neighbours", "oracle", "support")
+pytest.register_assert_rewrite("support.checks", "support.formula", "support.neighbours", "support.oracle")
 
 _HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
 _NO_INDEX = -123456789

@@ -11,7 +11,7 @@
 #include "cpu/prefetch.h"
 #include "cpu/runs.h"
 #include "cpu/storage.h"
-#include "cpu/vector_norms.h"
+#include "cpu/vector_metrics.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 

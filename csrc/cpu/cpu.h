@@ -1,7 +1,7 @@
 // The CPU kernels, as the ops see them.
 #pragma once
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace cdist::cpu {
 

@@ -5,7 +5,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/backward.h"
-#include "cpu/forward.h"
+#include "cpu/pairwise.h"
 #include "cpu/search.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {

@@ -1,7 +1,7 @@
 // Long sums, kept in memory between runs as a total and what the total could not hold (see fold() in real.h).
 #pragma once
 
-#include "cpu/vector.h"
+#include "simd/vector.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 

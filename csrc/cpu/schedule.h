@@ -2,7 +2,7 @@
 // change them (the kernel, slices and parts) follows the problem's shape alone.
 #pragma once
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace cdist::cpu {
 

@@ -5,8 +5,8 @@
 // distance does not depend on its block, so no cut changes the result.
 #pragma once
 
-#include "cpu/forward.h"
-#include "cpu/nearest.h"
+#include "cpu/neighbour_heap.h"
+#include "cpu/pairwise.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 

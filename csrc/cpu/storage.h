@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/schedule.h"
-#include "cpu/vector.h"
+#include "simd/vector.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 

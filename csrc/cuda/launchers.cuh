@@ -6,8 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "plan/gemm_shapes.h"
 #include "plan/plan.h"
-#include "plan/product_shapes.h"
 #include "plan/shapes.h"
 
 namespace cdist::cuda {

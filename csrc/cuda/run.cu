@@ -4,9 +4,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/switches.h"
 #include "cuda/cuda.h"
 #include "cuda/launchers.cuh"
-#include "plan/switches.h"
 
 namespace cdist::cuda {
 namespace {

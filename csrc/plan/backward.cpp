@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "plan/product.h"
+#include "plan/gemm.h"
 #include "plan/schedule.h"
 #include "plan/shapes.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "plan/product.h"
+#include "plan/gemm.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace cdist::plan {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 
-#include "plan/product.h"
+#include "plan/gemm.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
 

@@ -1,11 +1,11 @@
 // Chooses how a search makes its keys: distances, minima of distances, or minima of the matrix product.
 #include <cmath>
 
+#include "core/switches.h"
 #include "plan/forward.h"
-#include "plan/product.h"
+#include "plan/gemm.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
-#include "plan/switches.h"
 
 namespace cdist::plan {
 namespace {

@@ -1,7 +1,7 @@
 // The tuning constants that the planner and the kernels must agree on.
 #pragma once
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace cdist::plan {
 

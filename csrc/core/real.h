@@ -1,0 +1,195 @@
+// Scalar arithmetic that the norms share. On a GPU the float versions are single special-function instructions.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "core/problem.h"
+
+namespace cdist {
+
+template <class T>
+struct RealTraits;
+
+template <>
+struct RealTraits<float> {
+  static constexpr Dtype kDtype = Dtype::float32;
+  static constexpr int kMaxExponent = 126;
+  static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f, kInfinity = __builtin_huge_valf();
+  // A sum this large has lost nothing that matters to terms that underflowed.
+  static constexpr float kLeastSafeSum = 0x1p-100f;
+  // Unequal numbers that are zero or at least this large have a difference whose square is not zero.
+  static constexpr float kTinyInput = 0x1p-50f;
+};
+
+template <>
+struct RealTraits<double> {
+  static constexpr Dtype kDtype = Dtype::float64;
+  static constexpr int kMaxExponent = 1022;
+  static constexpr double kMinNormal = 0x1p-1022, kMax = 0x1.fffffffffffffp1023, kInfinity = __builtin_huge_val();
+  static constexpr double kLeastSafeSum = 0x1p-960;
+  static constexpr double kTinyInput = 0x1p-480;
+};
+
+CDIST_INLINE float magnitude(float a) { return fabsf(a); }
+CDIST_INLINE double magnitude(double a) { return fabs(a); }
+CDIST_INLINE float with_sign_of(float a, float sign) { return copysignf(a, sign); }
+CDIST_INLINE double with_sign_of(double a, double sign) { return copysign(a, sign); }
+CDIST_INLINE float times_power_of_two(float a, int exponent) { return ldexpf(a, exponent); }
+CDIST_INLINE double times_power_of_two(double a, int exponent) { return ldexp(a, exponent); }
+
+// For exponents of normal numbers.
+CDIST_INLINE float power_of_two(int exponent, float) {
+  const uint32_t bits = uint32_t(exponent + 127) << 23;
+  float power;
+  memcpy(&power, &bits, sizeof(power));
+  return power;
+}
+CDIST_INLINE double power_of_two(int exponent, double) {
+  const uint64_t bits = uint64_t(exponent + 1023) << 52;
+  double power;
+  memcpy(&power, &bits, sizeof(power));
+  return power;
+}
+
+template <class T>
+CDIST_INLINE bool is_finite(T a) {
+  return magnitude(a) <= RealTraits<T>::kMax;
+}
+
+template <class T>
+CDIST_INLINE T max_keeping_nan(T a, T b) {
+  return (b > a || b != b) ? b : a;
+}
+
+// a = mantissa * 2^exponent, with the mantissa in [1, 2), for positive finite a.
+template <class T>
+struct Unpacked {
+  T mantissa;
+  int exponent;
+};
+
+CDIST_INLINE Unpacked<double> unpack(double a) {
+  int exponent;
+  const double half = frexp(a, &exponent);
+  return {2 * half, exponent - 1};
+}
+
+#ifdef __CUDA_ARCH__
+
+CDIST_INLINE Unpacked<float> unpack(float a) {
+  const bool subnormal = a < RealTraits<float>::kMinNormal;
+  const int bits = __float_as_int(subnormal ? a * 0x1p24f : a);
+  return {__int_as_float((bits & 0x007fffff) | 0x3f800000), (bits >> 23) - (subnormal ? 151 : 127)};
+}
+
+#if __CUDA_ARCH__ >= 800
+CDIST_INLINE float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+CDIST_INLINE float log_two(float a) { return __log2f(a); }
+
+CDIST_INLINE float log_two_of_normal(float a) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+CDIST_INLINE float exp_two(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// Out of line: unrolled over a register tile, these would be most of the binary.
+static __device__ __noinline__ double log_two(double a) { return log2(a); }
+static __device__ __noinline__ double exp_two(double a) { return exp2(a); }
+
+// For normal a.
+CDIST_INLINE float reciprocal_root(float a) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+CDIST_INLINE double reciprocal_root(double a) { return rsqrt(a); }
+
+// For a that is not subnormal.
+CDIST_INLINE float root(float a) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// Gives 0, inf or NaN where b or 1 / b is subnormal.
+CDIST_INLINE float quick_quotient(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+}
+
+CDIST_INLINE double quick_quotient(double a, double b) {
+  double guess;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(b));
+  const double error = fma(-b, guess, 1.0);  // about 2^-20, so its cube is below rounding
+  return a * fma(guess, fma(error, error, error), guess);
+}
+
+// An integer below 2^22 in size, without the conversion instruction, which shares its unit with log_two.
+CDIST_INLINE float small_to_real(int a, float) { return __int_as_float(a + 0x4b400000) - 0x1.8p23f; }
+
+#else
+
+CDIST_INLINE Unpacked<float> unpack(float a) {
+  int exponent;
+  const float half = frexpf(a, &exponent);
+  return {2 * half, exponent - 1};
+}
+
+CDIST_INLINE float log_two(float a) { return log2f(a); }
+CDIST_INLINE float log_two_of_normal(float a) { return log2f(a); }
+CDIST_INLINE float exp_two(float a) { return exp2f(a); }
+CDIST_INLINE double log_two(double a) { return log2(a); }
+CDIST_INLINE double exp_two(double a) { return exp2(a); }
+CDIST_INLINE float reciprocal_root(float a) { return 1 / sqrtf(a); }
+CDIST_INLINE double reciprocal_root(double a) { return 1 / sqrt(a); }
+CDIST_INLINE float root(float a) { return sqrtf(a); }
+CDIST_INLINE float quick_quotient(float a, float b) { return a / b; }
+CDIST_INLINE double quick_quotient(double a, double b) { return a / b; }
+CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
+
+#endif
+
+CDIST_INLINE double log_two_of_normal(double a) { return log_two(a); }
+CDIST_INLINE double root(double a) { return sqrt(a); }
+CDIST_INLINE double small_to_real(int a, double) { return a; }
+
+// log2(a) in two parts, so that the logarithm of a ratio is accurate however large or small its two sides are.
+template <class T>
+struct SplitLog {
+  T whole, fraction;
+
+  static CDIST_INLINE SplitLog of(T a) {
+    const Unpacked<T> parts = unpack(a);
+    return {small_to_real(parts.exponent, a), log_two_of_normal(parts.mantissa)};
+  }
+  // log2(this / larger). Rounding may not push it above 0, since a large p would blow that up.
+  CDIST_INLINE T below(SplitLog larger) const {
+    return lesser((whole - larger.whole) + (fraction - larger.fraction), T(0));
+  }
+};
+
+// Moves a short run's sum into the total. What the total cannot hold stays behind and starts the next run, so the
+// error of a sum is that of one run, however many runs there are.
+template <class T>
+CDIST_INLINE void fold_finite(T& total, T& run) {
+  const T sum = total + run;
+  run -= sum - total;
+  total = sum;
+}
+
+// The same where the total may be infinite, and must then stay so.
+template <class T>
+CDIST_INLINE void fold(T& total, T& run) {
+  fold_finite(total, run);
+  if (!is_finite(total)) run = 0;
+}
+
+}  // namespace cdist

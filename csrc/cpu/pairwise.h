@@ -1,0 +1,161 @@
+// distances[b, i, j] = finish(sums[b, i, j]), with the sums and their error bound from pair_sums.h.
+//
+// A task owns one block of one matrix (see ForwardSchedule). A pair whose sum may have over- or underflowed is redone
+// from the inputs, rescaled by its largest difference.
+#pragma once
+
+#include "cpu/mainloop.h"
+
+namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+
+template <class Norm, class T>
+CDIST_NOINLINE T redo_rescaled(const Norm& norm, const T* x, const T* y, int64_t features) {
+  T largest, sum = 0;
+  sweep<1>(vector_form(Chebyshev<T>()), x, y, 0, features, &largest);
+  if (largest > 0 && is_finite(largest)) sweep<1>(norm.rescaled(largest), x, y, 0, features, &sum);
+  return rescaled_distance(norm.scalar, largest, sum);
+}
+
+template <class T>
+CDIST_NOINLINE bool has_nonzero_below(const Rows<T> rows, T bound) {
+  Mask<Vector<T>> found{};
+  for (int64_t i = 0; i < rows.count; ++i) {
+    for (int64_t k = 0; k < rows.features; k += kLanes<T>) {
+      const Vector<T> size = absolute(load_up_to(rows[i] + k, rows.features - k));
+      found |= (size > 0) & (size < bound);
+    }
+  }
+  return any(found);
+}
+
+// Whether a block's sums of 0 are exact. Its inputs are read once, and only if such a sum turns up.
+template <class T>
+struct ZeroCheck {
+  const Rows<T>&x, &y;
+  bool known = false, exact = true;
+
+  template <class Norm>
+  CDIST_INLINE bool zeros_are_exact(const Norm& norm) {
+    const T tiny = norm.tiny_input();
+    if (!known && tiny > 0) exact = !has_nonzero_below(x, tiny) && !has_nonzero_below(y, tiny);
+    known = true;
+    return exact;
+  }
+};
+
+// The distances from row i of a block to one vector of its columns, from j on.
+template <class Norm, class T>
+CDIST_INLINE Vector<T> finish_vector(const Norm& norm, Vector<T> sums, ZeroCheck<T>& block, int64_t i, int64_t j) {
+  using V = Vector<T>;
+  V distances = norm.finish(sums);
+  if constexpr (Norm::kRescales) {
+    Mask<V> doubted = (sums < norm.lowest()) | (sums > norm.scalar.highest);
+    if (block.y.count - j < kLanes<T>) doubted &= first_lanes<V>(static_cast<int>(block.y.count - j));
+    if (__builtin_expect(!any(doubted), true)) return distances;
+    if (block.zeros_are_exact(norm)) doubted &= sums != 0;
+    if (!any(doubted)) return distances;
+    T redone[kLanes<T>] = {};
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      if (doubted[lane]) redone[lane] = redo_rescaled(norm, block.x[i], block.y[j + lane], block.x.features);
+    }
+    distances = doubted ? load(redone) : distances;
+  }
+  return distances;
+}
+
+struct PairBlock {
+  BatchOffsets at;
+  Range rows, cols;
+};
+
+// `stride` is a whole number of vectors.
+template <class Norm, class T>
+CDIST_NOINLINE void finish_block(const Norm norm, const Problem& problem, const PairBlock& block, T* sums,
+                                 int64_t stride, bool zeros_are_exact) {
+  const Range features{0, problem.features};
+  const Rows<T> x(problem.x, block.at.x, block.rows, features), y(problem.y, block.at.y, block.cols, features);
+  const PairMatrix out = problem.distances;
+  ZeroCheck<T> check{x, y, zeros_are_exact};
+  for (int64_t i = 0; i < x.count; ++i, sums += stride) {
+    const int64_t row = block.rows.begin + i;
+    const Range cols{out.condensed_rows ? greater(block.cols.begin, row + 1) : block.cols.begin, block.cols.end};
+    if (cols.size() <= 0) return;
+    const Line line = line_of(out, block.at.distances, row, cols);
+    const bool in_place = line.count == y.count && line.is_array_of<T>();
+    T* const to = in_place ? line.start<T>() : sums;
+    for (int64_t j = 0; j < y.count; j += kLanes<T>) {
+      store_up_to(to + j, finish_vector(norm, load_up_to(sums + j, y.count - j), check, i, j), y.count - j);
+    }
+    if (!in_place) write(line, sums + (y.count - line.count));
+  }
+}
+
+// A 0 that may be an underflow is saved as a number that is negligible in any trusted sum, and doubted by itself.
+template <class Norm, class T>
+CDIST_NOINLINE void save_slice(const Norm norm, const Rows<T> x, const Rows<T> y, const T* sums, int64_t stride,
+                               T* saved, int64_t saved_stride) {
+  [[maybe_unused]] ZeroCheck<T> check{x, y};
+  for (int64_t i = 0; i < x.count; ++i) {
+    for (int64_t j = 0; j < y.count; ++j) {
+      T sum = sums[i * stride + j];
+      if constexpr (Norm::kRescales) {
+        if (sum == 0 && x[i] != y[j] && !check.zeros_are_exact(norm)) sum = RealTraits<T>::kMinNormal;
+      }
+      saved[i * saved_stride + j] = sum;
+    }
+  }
+}
+
+template <class Norm>
+CDIST_NOINLINE void sum_distances(const Norm norm, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Norm::Real;
+  const Problem& problem = schedule.problem;
+  alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)];
+  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+    int64_t digits = task;
+    const Range cols = schedule.cols.take(digits), rows = schedule.rows.take(digits);
+    const int64_t slice = schedule.slices.take_index(digits), batch = digits;
+    if (problem.distances.condensed_rows && cols.end <= rows.begin + 1 && schedule.slices.count == 1) continue;
+
+    const BatchOffsets at = problem.batch.offsets(batch);
+    const Range features = schedule.slices.at(slice);
+    const Rows<T> x(problem.x, at.x, rows, features), y(problem.y, at.y, cols, features);
+    const int64_t stride = round_up(y.count, kLanes<T>);
+    if (schedule.lanes_hold_features) {
+      sum_by_row_sweeps(norm, x, y, sums, stride);
+    } else {
+      sum_by_column_tiles(norm, x, y, sums, stride);
+    }
+    if (schedule.slices.count == 1) {
+      finish_block(norm, problem, {at, rows, cols}, sums, stride, false);
+    } else {
+      const int64_t row = (slice * problem.batch.count + batch) * problem.rows + rows.begin;
+      save_slice(norm, x, y, sums, stride, static_cast<T*>(workspace) + row * problem.cols + cols.begin, problem.cols);
+    }
+  }
+}
+
+template <class Norm>
+CDIST_NOINLINE void merge_slices(const Norm norm, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Norm::Real;
+  const Problem& problem = schedule.problem;
+  const int64_t slice_stride = schedule.merge_tasks * problem.cols;
+  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+    const BatchOffsets at = problem.batch.offsets(task / problem.rows);
+    const int64_t i = task % problem.rows;
+    for (int64_t j = 0; j < problem.cols; j += kLanes<T>) {
+      const T* saved = static_cast<const T*>(workspace) + task * problem.cols + j;
+      Vector<T> total{}, run{};
+      for (int64_t slice = 0; slice < schedule.slices.count; ++slice) {
+        const Vector<T> sum = load_up_to(saved + slice * slice_stride, problem.cols - j);
+        run = Norm::kAdds ? run + sum : norm.step(run, sum);
+        if (Norm::kAdds) fold_lanes(total, run);
+      }
+      T sums[kLanes<T>];
+      store(sums, total + run);
+      finish_block(norm, problem, {at, {i, i + 1}, {j, lesser(j + kLanes<T>, problem.cols)}}, sums, kLanes<T>, true);
+    }
+  }
+}
+
+}  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -1,0 +1,162 @@
+// Streams operand images from the workspace through a ring of stages in shared memory, for sm_80 and up.
+//
+// In each step, every warp calls acquire and refill, in either order, and then release. refill is best placed where the
+// warp would wait anyway. From sm_90 on, the copy engine fills the stages and no barrier holds the warps together, so
+// that one's arithmetic overlaps another's products.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/arch/memory.cuh"
+#include "plan/gemm_shapes.h"
+
+#if __CUDA_ARCH__ >= 800
+
+namespace cdist::cuda {
+
+struct RingSignals {
+  uint64_t filled[plan::kMostStages], emptied[plan::kMostStages], departures[plan::kMostStages];
+};
+
+__device__ __forceinline__ char* aligned_for_images(char* shared) {
+  return shared + (-shared_address(shared) & (plan::kImageAlignment - 1));
+}
+
+// A step is kPieceBytes from each source, and the pieces of one source follow each other.
+template <int kSources, int kPieceBytes, int kStageBytes>
+class Ring {
+ public:
+  // The whole block must construct it.
+  __device__ __forceinline__ Ring(char* memory, RingSignals& signals, int stages, int steps,
+                                  const char* const (&sources)[kSources])
+      : memory_(memory), signals_(uniform(shared_address(&signals))), stages_(stages), steps_(steps) {
+#pragma unroll
+    for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+#pragma unroll 1
+      for (int stage = 0; stage < stages; ++stage) {
+        initialise(filled(stage), 1);
+        initialise(emptied(stage), plan::kProductThreads);
+        signals.departures[stage] = 0;
+      }
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#pragma unroll 1
+      for (int step = 0; step < lesser(stages, steps); ++step) fill(step, step);
+    }
+    __syncthreads();
+#else
+    for (int step = 0; step < stages - 1; ++step) fill(step, step);
+#endif
+  }
+
+  __device__ __forceinline__ const char* acquire(int step) {
+#if __CUDA_ARCH__ >= 900
+    wait(filled(stage_), lap_);
+#else
+    if (stages_ > 3) {
+      wait_for_all_groups_but<2>();
+    } else if (stages_ == 3) {
+      wait_for_all_groups_but<1>();
+    } else {
+      wait_for_copies();
+    }
+    __syncthreads();
+    fill(step + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
+#endif
+    return memory_ + stage_ * kStageBytes;
+  }
+
+  __device__ __forceinline__ void release() {
+#if __CUDA_ARCH__ >= 900
+    // Every lane arrives, as racecheck cannot see that one vouches for its warp. One counts the warp out, and not by
+    // atomicAdd, which the compiler would spread over the warp and wait for.
+    asm volatile(
+        "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%2];\n"
+        "@first atom.shared.inc.u32 %0, [%3], %4;\n}"
+        : "+r"(departure_)
+        : "r"(threadIdx.x % plan::kWarp), "r"(emptied(stage_)),
+          "r"(uint32_t(filled(stage_) + offsetof(RingSignals, departures))), "n"(plan::kProductWarps - 1)
+        : "memory");
+#endif
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  // The warp that left the previous step last starts the copy into its stage.
+  __device__ __forceinline__ void refill([[maybe_unused]] int step) {
+#if __CUDA_ARCH__ >= 900
+    if (__any_sync(~0u, departure_ == plan::kProductWarps - 1) && step - 1 + stages_ < steps_) {
+      const int stage = (stage_ == 0 ? stages_ : stage_) - 1;
+      wait(emptied(stage), lap_ ^ (stage_ == 0));
+      if (threadIdx.x % plan::kWarp == 0) fill(step - 1 + stages_, stage);
+    }
+#endif
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 900
+  __device__ __forceinline__ uint32_t filled(int stage) const { return signals_ + stage * sizeof(uint64_t); }
+  __device__ __forceinline__ uint32_t emptied(int stage) const {
+    return filled(stage) + offsetof(RingSignals, emptied);
+  }
+
+  static __device__ __forceinline__ void initialise(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
+
+  static __device__ __forceinline__ void wait(uint32_t barrier, int lap) {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(barrier),
+        "r"(lap)
+        : "memory");
+  }
+
+  // By one thread.
+  __device__ __forceinline__ void fill(int step, int stage) const {
+    const uint32_t barrier = filled(stage);
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kSources * kPieceBytes)
+                 : "memory");
+#pragma unroll
+    for (int s = 0; s < kSources; ++s) {
+      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                       destination(stage, s)),
+                   "l"(sources_[s] + int64_t{step} * kPieceBytes), "n"(kPieceBytes), "r"(barrier)
+                   : "memory");
+    }
+  }
+#else
+  // By the whole block. Steps past the end commit an empty group, which keeps the count that acquire relies on.
+  __device__ __forceinline__ void fill(int step, int stage) const {
+#pragma unroll
+    for (int s = 0; s < kSources && step < steps_; ++s) {
+      const char* source = sources_[s] + int64_t{step} * kPieceBytes;
+#pragma unroll
+      for (int first = 0; first < kPieceBytes; first += plan::kProductThreads * 16) {
+        const int at = first + threadIdx.x * 16;
+        copy_chunk_async_if(at < kPieceBytes, destination(stage, s) + at, source + at);
+      }
+    }
+    commit_copies();
+  }
+#endif
+
+  __device__ __forceinline__ uint32_t destination(int stage, int source) const {
+    return shared_address(memory_) + stage * kStageBytes + source * kPieceBytes;
+  }
+
+  char* memory_;
+  uint32_t signals_;
+  const char* sources_[kSources];
+  int stages_, steps_, stage_ = 0, lap_ = 0;
+  unsigned departure_ = 0;
+};
+
+}  // namespace cdist::cuda
+
+#endif

@@ -1,0 +1,292 @@
+// Both Euclidean gradients of narrow rows, in one read of the upstream gradient. Distances are computed again.
+//
+//   term[i][j] = upstream[i][j] * (x[i] - y[j]) / |x[i] - y[j]|
+//   gradient of x[i] = sum over j,   of y[j] = -sum over i
+//
+// A block owns a tile of pairs and leaves both partial gradients in the workspace. A thread keeps a few rows of y and
+// their sums in registers and walks down the tile; the sums for x go across the warp through shared memory. A tile that
+// meets the edge of the range is done again with every pair rescaled. Error: at most kGradientRun + 30 roundings of the
+// sum of the terms' sizes.
+#include "cuda/arch/grid.cuh"
+#include "cuda/arch/memory.cuh"
+#include "cuda/launchers.cuh"
+#include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
+
+namespace cdist::cuda {
+namespace {
+
+// Right if every coordinate serves and the sums come out finite. Then a nonzero sum of squares dwarfs the constant
+// that keeps equal rows finite, and the weights, lifted by 2^32, cannot underflow.
+template <class T>
+struct QuickTerm {
+  static constexpr int kRowsAtOnce = 4;
+  static constexpr T kLift = 0x1p32, kSmallest = sizeof(T) == 4 ? 0x1p-26 : 0x1p-400, kLargest = 0x1p30;
+  T slope, offset, unit;
+
+  __device__ __forceinline__ explicit QuickTerm(bool squared)
+      : slope(squared ? 0 : kLift), offset(squared ? 2 : 0), unit(squared ? 1 : 1 / kLift) {}
+  static __device__ __forceinline__ bool serves(T coordinate) {
+    return coordinate == 0 || (magnitude(coordinate) >= kSmallest && magnitude(coordinate) <= kLargest);
+  }
+
+  // The term is the result times t, which may be changed.
+  template <int kWidth>
+  __device__ __forceinline__ T weigh(T upstream, T (&t)[kWidth]) const {
+    T sum = RealTraits<T>::kMinNormal;
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) sum += t[k] * t[k];
+    return upstream * (reciprocal_root(sum) * slope + offset);
+  }
+};
+
+template <class T>
+struct CarefulTerm {
+  static constexpr int kRowsAtOnce = 1;
+  bool squared;
+  T unit = 1;
+
+  static __device__ __forceinline__ bool serves(T) { return true; }
+
+  template <int kWidth>
+  __device__ __forceinline__ T weigh(T upstream, T (&t)[kWidth]) const {
+    T largest = 0, sum = 0;
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) largest = Chebyshev<T>().step(largest, t[k]);
+    const T factor = squared ? T(2) : Euclidean<T>::scale(largest).factor;
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) {
+      t[k] *= factor;
+      sum += t[k] * t[k];
+    }
+    const T inverse_length = squared ? T(1) : reciprocal_root(sum);
+#pragma unroll
+    for (int k = 0; k < kWidth; ++k) t[k] = t[k] == 0 ? T(0) : upstream * (t[k] * inverse_length);
+    return 1;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ T sum_of_lanes(const T* values) {
+  constexpr int kWidth = kVectorWidth<T>;
+  T sums[kWidth], next[kWidth];
+  load_vector<kWidth>(sums, values);
+#pragma unroll
+  for (int first = kWidth; first < kWarp; first += kWidth) {
+    load_vector<kWidth>(next, values + first);
+#pragma unroll
+    for (int e = 0; e < kWidth; ++e) sums[e] += next[e];
+  }
+#pragma unroll
+  for (int e = 1; e < kWidth; ++e) sums[0] += sums[e];
+  return sums[0];
+}
+
+template <class T, int kWidth, int kCols>
+struct NarrowTile {
+  static constexpr int kPitch = round_up(kWidth, kVectorWidth<T>);
+  // The wider the rows, the fewer fit shared memory.
+  static constexpr int kRowBytes = kWidth * sizeof(T);
+  static constexpr int kBand = kGradientRun / (kRowBytes <= 48 ? 1 : kRowBytes <= 64 ? 2 : 4);
+  static constexpr int kMostRowsSummed = kRowBytes <= 64 ? 4 : 2;
+
+  // Shared memory holds a band of x, and then one of these for each warp.
+  using Band = T[kBand][kPitch];
+  struct alignas(plan::kVectorBytes) WarpSums {
+    T by_lane[kMostRowsSummed * kWidth][kWarp + kVectorWidth<T>];
+    T of_band[kBand * kWidth];
+  };
+  static constexpr int shared_bytes(int warps) { return sizeof(Band) + warps * sizeof(WarpSums); }
+
+  const Problem& problem;
+  Band& band;
+  WarpSums* warp_sums;
+  BatchOffsets at;
+  int64_t first_row, own_col;  // a thread's columns lie a warp apart
+  int rows, own_cols, features;
+  T *x_part, *y_part;  // null if not wanted
+
+  // Pairs that do not exist get 0, and so add nothing.
+  template <int kCount>
+  __device__ __forceinline__ void load_upstream(T (&values)[kCount][kCols], int row) const {
+    const PairMatrix& matrix = problem.upstream;
+    const int64_t corner = at.upstream + (first_row + row) * matrix.row_stride + own_col * matrix.col_stride;
+    if (matrix.dtype == RealTraits<T>::kDtype && matrix.col_stride == 1 && own_cols == kCols && row + kCount <= rows) {
+      const T* source = static_cast<const T*>(matrix.data) + corner;
+#pragma unroll
+      for (int r = 0; r < kCount; ++r, source += matrix.row_stride) {
+#pragma unroll
+        for (int c = 0; c < kCols; ++c) values[r][c] = __ldcs(source + c * kWarp);
+      }
+      return;
+    }
+    with_elements<T>(matrix, [&](auto* source) {
+      source += corner;
+#pragma unroll
+      for (int r = 0; r < kCount; ++r, source += matrix.row_stride) {
+#pragma unroll
+        for (int c = 0; c < kCols; ++c) {
+          values[r][c] = row + r < rows && c < own_cols ? T(source[c * kWarp * matrix.col_stride]) : T(0);
+        }
+      }
+    });
+  }
+
+  // Returns whether the term served everything that this thread saw.
+  template <class Term>
+  __device__ __forceinline__ bool run(const Term term) const {
+    constexpr int kCount = Term::kRowsAtOnce, kSummed = lesser(kCount, +kMostRowsSummed);
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    bool served = true;
+    T y[kCols][kWidth], y_sums[kCols][kWidth] = {};
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+      const T* source = row_of<T>(problem.y, at.y, own_col + c * kWarp);
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k) {
+        y[c][k] = c < own_cols && k < features ? source[k] : T(0);
+        served &= Term::serves(y[c][k]);
+      }
+    }
+
+    auto& lane_sums = warp_sums[warp].by_lane;
+    const auto add_row = [&](int row, int slot, const T(&upstream)[kCols]) {
+      T x[kPitch], x_sums[kWidth];
+#pragma unroll
+      for (int k = 0; k < kPitch; k += kVectorWidth<T>) load_vector<kVectorWidth<T>>(x + k, &band[row][k]);
+#pragma unroll
+      for (int c = 0; c < kCols; ++c) {
+        T t[kWidth];
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) t[k] = x[k] - y[c][k];
+        const T weight = term.weigh(upstream[c], t);
+#pragma unroll
+        for (int k = 0; k < kWidth; ++k) {
+          x_sums[k] = c == 0 ? weight * t[k] : x_sums[k] + weight * t[k];
+          y_sums[c][k] -= weight * t[k];
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k) lane_sums[slot * kWidth + k][lane] = x_sums[k];
+    };
+
+    Totals<T, kCols, kWidth> totals;
+    T next[kCount][kCols];
+    load_upstream(next, 0);
+#pragma unroll 1
+    for (int top = 0; top < rows; top += kBand) {
+      const int band_rows = lesser(rows - top, +kBand);
+      if (top > 0 && top % kGradientRun == 0) totals.absorb(y_sums, top == kGradientRun);
+#pragma unroll 2
+      for (int e = threadIdx.x; e < kBand * kPitch; e += blockDim.x) {
+        const int row = e / kPitch, k = e % kPitch;
+        const T value = row < band_rows && k < features ? row_of<T>(problem.x, at.x, first_row + top + row)[k] : T(0);
+        band[row][k] = value;
+        served &= Term::serves(value);
+      }
+      __syncthreads();
+
+#pragma unroll 1
+      for (int row = 0; row < band_rows; row += kCount) {
+        T upstream[kCount][kCols];
+        memcpy(upstream, next, sizeof(next));
+        load_upstream(next, top + row + kCount);
+#pragma unroll
+        for (int done = 0; done < kCount; done += kSummed) {
+          __syncwarp();
+#pragma unroll
+          for (int r = 0; r < kSummed; ++r) add_row(row + done + r, r, upstream[done + r]);
+          __syncwarp();
+#pragma unroll
+          for (int first = 0; first < kSummed * kWidth; first += kWarp) {
+            if (first + lane < kSummed * kWidth)
+              warp_sums[warp].of_band[(row + done) * kWidth + first + lane] = sum_of_lanes(lane_sums[first + lane]);
+          }
+        }
+      }
+      __syncthreads();
+
+      for (int e = threadIdx.x; x_part && e < band_rows * kWidth; e += blockDim.x) {
+        T sum = 0;
+#pragma unroll 1
+        for (int w = 0; w < blockDim.x / kWarp; ++w) sum += warp_sums[w].of_band[e];
+        served &= is_finite(sum);
+        if (e % kWidth < features) x_part[(top + e / kWidth) * features + e % kWidth] = sum * term.unit;
+      }
+    }
+
+    if (rows > kGradientRun) totals.add_to(y_sums);
+#pragma unroll
+    for (int c = 0; c < kCols; ++c) {
+#pragma unroll
+      for (int k = 0; k < kWidth; ++k) {
+        if (y_part && c < own_cols && k < features) {
+          served &= is_finite(y_sums[c][k]);
+          y_part[c * kWarp * features + k] = y_sums[c][k] * term.unit;
+        }
+      }
+    }
+    return served;
+  }
+};
+
+template <class T, int kWidth, int kCols>
+__global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kWidth * sizeof(T), kCols))
+    gradient_narrow(const __grid_constant__ Problem problem, const Launch launch, const Sink x_parts,
+                    const Sink y_parts, int tile_rows) {
+  using Tile = NarrowTile<T, kWidth, kCols>;
+  extern __shared__ __align__(plan::kVectorBytes) char shared[];
+
+  if (block_is_idle(launch)) return;
+  const TilePlace place = TilePlace::of(launch);
+  const int tile_cols = blockDim.x * kCols;
+  const int64_t first_row = launch.origin.rows + place.row_tile * tile_rows;
+  const int64_t first_col = launch.origin.cols + place.col_tile * tile_cols;
+  const int64_t own_col = first_col + threadIdx.x / kWarp * kWarp * kCols + threadIdx.x % kWarp;
+  const auto part = [&](const Sink& sink, int64_t index, int64_t row) {
+    T* data = static_cast<T*>(sink.matrix.data);
+    return data ? data + sink.base(index, place.batch) + row * sink.matrix.row_stride : nullptr;
+  };
+  const Tile tile{problem,
+                  *reinterpret_cast<typename Tile::Band*>(shared),
+                  reinterpret_cast<typename Tile::WarpSums*>(shared + sizeof(typename Tile::Band)),
+                  problem.batch.offsets(place.batch),
+                  first_row,
+                  own_col,
+                  int(lesser<int64_t>(tile_rows, problem.rows - first_row)),
+                  int(lesser<int64_t>(kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
+                  int(problem.features),
+                  part(x_parts, first_col / tile_cols, first_row),
+                  part(y_parts, first_row / tile_rows, own_col)};
+
+  const bool squared = problem.metric.squared;
+  if (!__syncthreads_and(tile.run(QuickTerm<T>(squared)))) tile.run(CarefulTerm<T>{squared});
+}
+
+template <class T, int kWidth, int kCols>
+void launch_instance(const Job& job, const Sink& x_parts, const Sink& y_parts) {
+  using Tile = NarrowTile<T, kWidth, kCols>;
+  static_assert(Tile::shared_bytes(plan::kNarrowThreads / kWarp) <= plan::kPlainSharedBytes);
+  start(gradient_narrow<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.task.problem,
+        job.launch, x_parts, y_parts, int(job.pass.tile.rows));
+}
+
+template <class T>
+void launch_for(const Job& job, const Sink& x_parts, const Sink& y_parts) {
+  with_index<plan::kNarrowWidthCount>(job.pass.variant, [&](auto variant) {
+    constexpr int kWidth = plan::narrow_width(decltype(variant)::value), kRowBytes = kWidth * sizeof(T);
+    if constexpr (plan::narrow_has_one_col(kRowBytes)) {
+      if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_parts, y_parts);
+    }
+    launch_instance<T, kWidth, plan::narrow_thread_cols(kRowBytes)>(job, x_parts, y_parts);
+  });
+}
+
+}  // namespace
+
+void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts) {
+  if (job.task.problem.real == Dtype::float64) return launch_for<double>(job, x_parts, y_parts);
+  launch_for<float>(job, x_parts, y_parts);
+}
+
+}  // namespace cdist::cuda

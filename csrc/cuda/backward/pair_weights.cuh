@@ -1,0 +1,92 @@
+// The weights of one step of gradient_product, and the guard that says which pairs the product may take.
+#pragma once
+
+#include "cuda/arch/keys.cuh"
+#include "cuda/backward/pair_reader.cuh"
+#include "cuda/mainloop/operands.cuh"
+
+#if __CUDA_ARCH__ >= 800
+
+namespace cdist::cuda {
+
+// One step's pairs, as a thread has them.
+template <class T, int kOwn>
+struct Pairs {
+  OwnPairs<T, kOwn> upstreams, distances, weights;
+  RowFacts<T> y_facts[kOwn];
+};
+
+// A pair is trusted if its squared distance exceeds this share of the two norms, and its weight is in range.
+template <class T>
+struct Guard {
+  static constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
+  // The weight of an upstream gradient above this is a normal number, at any distance between stored rows.
+  static constexpr T kSafeUpstream = sizeof(T) == 4 ? 0x1p-70 : 0x1p-600;
+
+  T share, of_x[2];
+  bool has_row[2];
+};
+
+template <bool kSquared, class T>
+__device__ __forceinline__ T weight_of(T upstream, T distance) {
+  return kSquared ? 2 * upstream : quick_quotient(upstream, distance);
+}
+
+// Weighs all pairs as if they were trusted, and returns whether they surely are.
+template <bool kSquared, class T, int kOwn>
+__device__ __forceinline__ bool weigh_all(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
+  // In the order of their sizes, but with 0 last.
+  const auto rank = [](T upstream) { return 2 * bits_of(upstream) - 1; };
+  bool trusts_all = true;
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    bool trusts = true;
+    Rank<T> least = kNoRank<T>;
+#pragma unroll
+    for (int e = 0; e < kOwn; ++e) {
+      const T distance = pairs.distances[h][e];
+      pairs.weights[h][e] = weight_of<kSquared>(pairs.upstreams[h][e], distance);
+      trusts &= (kSquared ? distance : distance * distance) - guard.of_x[h] > guard.share * pairs.y_facts[e].norm;
+      trusts &= magnitude(pairs.weights[h][e]) <= guard.kLargestWeight;
+      least = min(least, rank(pairs.upstreams[h][e]));
+    }
+    trusts_all &= (trusts & (least >= rank(guard.kSafeUpstream))) | !guard.has_row[h];
+  }
+  return trusts_all;
+}
+
+// Takes back the weights of row h that are not trusted. Returns a bit for each of those columns that has a term.
+template <class T, int kOwn>
+__device__ __forceinline__ unsigned doubt(Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h, bool squared) {
+  unsigned columns = 0;
+#pragma unroll
+  for (int e = 0; e < kOwn; ++e) {
+    const T distance = pairs.distances[h][e], size = magnitude(pairs.weights[h][e]);
+    const T bound = guard.share * pairs.y_facts[e].norm + guard.of_x[h];
+    const bool trusted = ((squared ? distance : distance * distance) > bound) & (size <= guard.kLargestWeight) &
+                         (size >= RealTraits<T>::kMinNormal);
+    // A squared distance of 0 may have underflowed, unless both rows are the centre.
+    const bool has_term = (pairs.upstreams[h][e] != 0) & ((squared ? bound : distance) != 0);
+    if (has_term & !trusted) columns |= 1u << 4 * e;
+    pairs.weights[h][e] = trusted ? pairs.weights[h][e] : T(0);
+  }
+  return guard.has_row[h] * columns << own_column(0);
+}
+
+// Adds the weights to their rows' sums, and then makes them those of the stored rows of y.
+template <class T, int kOwn, class Sum>
+__device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, Sum (&weight_sums)[2]) {
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    T sum = pairs.weights[h][0];
+#pragma unroll
+    for (int e = 1; e < kOwn; ++e) sum += pairs.weights[h][e];
+    weight_sums[h] += sum;
+#pragma unroll
+    for (int e = 0; e < kOwn; ++e) pairs.weights[h][e] *= pairs.y_facts[e].unit;
+  }
+}
+
+}  // namespace cdist::cuda
+
+#endif

@@ -1,0 +1,131 @@
+// The sums of weights times stored rows that gradient_product keeps, on the tensor cores.
+#pragma once
+
+#include "cuda/arch/tensor_cores.cuh"
+#include "cuda/backward/pair_reader.cuh"
+#include "cuda/mainloop/operands.cuh"
+#include "cuda/mainloop/sums.cuh"
+
+#if __CUDA_ARCH__ >= 800
+
+namespace cdist::cuda {
+
+// The exponent of the unit that brings a row's largest weight in this step just under float16's limit.
+__device__ __forceinline__ int unit_exponent(const float (&weights)[8]) {
+  float largest = 0x1p-112f;
+#pragma unroll
+  for (const float weight : weights) largest = fmaxf(largest, fabsf(weight));
+  largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+  largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  return (__float_as_int(largest) >> 23) - 127 - 14;
+}
+
+// Scales row h's weights, and puts them where the tensor cores take them from.
+__device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][4], const float (&weights)[8], int h,
+                                     int exponent) {
+  const float scale = power_of_two(-exponent, 0.0f);
+#pragma unroll
+  for (int e = 0; e < 8; e += 2) {
+    const float2 pair{weights[e] * scale, weights[e + 1] * scale};
+    const __half2 leading = __float22half2_rn(pair);
+    const __half2 rest = __floats2half2_rn(pair.x - __low2float(leading), pair.y - __high2float(leading));
+    memcpy(&high[e / 4][e % 4 + h], &leading, sizeof(leading));
+    memcpy(&low[e / 4][e % 4 + h], &rest, sizeof(rest));
+  }
+}
+
+// One class for each format. take() readies a step's weights, and add()
+// multiplies, running `meanwhile` while the tensor cores work.
+template <Format kFormat>
+struct Products;
+
+// Each step has its own scale, and is added with rounding.
+template <>
+struct Products<Format::split> {
+  static constexpr int kStepsInRun = 16;
+  float sums[1][kWarpSums] = {}, units[2];
+  uint32_t high[2][4], low[2][4];
+
+  __device__ __forceinline__ void take(const OwnPairs<float, 8>& weights) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int exponent = unit_exponent(weights[h]);
+      units[h] = power_of_two(exponent, 0.0f);
+      pack(high, low, weights[h], h, exponent);
+    }
+  }
+  template <class Work>
+  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
+    float step[kWarpSums];
+    submit_split_products(step, high, low, image);
+    meanwhile();
+    finish_products(step);
+#pragma unroll
+    for (int e = 0; e < kWarpSums; ++e) sums[0][e] += step[e] * units[e / 2 % 2];
+  }
+  __device__ __forceinline__ void finish() {}
+};
+
+// The sums stay in the tensor cores, in the unit of the largest weight so far.
+template <>
+struct Products<Format::single> {
+  static constexpr int kStepsInRun = 0;
+  float sums[2][kWarpSums] = {};
+  int exponents[2] = {-126, -126};
+  uint32_t high[2][4];
+
+  __device__ __forceinline__ void rescale(int h, float factor) {
+#pragma unroll
+    for (int e = 0; e < 2 * kWarpSums; ++e) {
+      if (e / 2 % 2 == h) sums[e / kWarpSums][e % kWarpSums] *= factor;
+    }
+  }
+  __device__ __forceinline__ void take(const OwnPairs<float, 8>& weights) {
+    uint32_t unused[2][4];
+    int changes[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int exponent = greater(unit_exponent(weights[h]), exponents[h]);
+      changes[h] = exponents[h] - exponent;
+      exponents[h] = exponent;
+      pack(high, unused, weights[h], h, exponent);
+    }
+    if (__any_sync(kAllLanes, changes[0] | changes[1])) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) rescale(h, power_of_two(greater(changes[h], -126), 0.0f));
+    }
+  }
+  template <class Work>
+  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
+    begin_products(sums[0], sums[1]);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) multiply(sums[quarter / 2], high[quarter % 2], image, quarter);
+    submit_products();
+    meanwhile();
+    finish_products(sums[0], sums[1]);
+  }
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) rescale(h, power_of_two(exponents[h], 0.0f));
+  }
+};
+
+template <>
+struct Products<Format::wide> {
+  static constexpr int kStepsInRun = 0;
+  double sums[1][kWarpSums] = {}, rows[2][4];
+
+  __device__ __forceinline__ void take(const OwnPairs<double, 4>& weights) { memcpy(rows, weights, sizeof(rows)); }
+  template <class Work>
+  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
+    meanwhile();
+#pragma unroll
+    for (int e = 0; e < 4; e += 2)
+      multiply(sums[0], {rows[0][e], rows[0][e + 1]}, {rows[1][e], rows[1][e + 1]}, image, e / 2);
+  }
+  __device__ __forceinline__ void finish() {}
+};
+
+}  // namespace cdist::cuda
+
+#endif

@@ -1,0 +1,254 @@
+// Makes the operands of the matrix product: finds a centre, subtracts it, scales each row and stores it as images.
+//
+// Any centre gives right results. A good one keeps the rows short beside their distances, so that few are in doubt.
+#include "cuda/arch/grid.cuh"
+#include "cuda/arch/memory.cuh"
+#include "cuda/arch/tensor_cores.cuh"
+#include "cuda/mainloop/operands.cuh"
+#include "cuda/mainloop/sums.cuh"
+
+namespace cdist::cuda {
+namespace {
+
+// A warp takes one feature of 32 rows spread over both sides, and averages the middle half of them, which outliers,
+// NaN and inf do not reach. A constant feature gets exactly its value.
+template <class T>
+__global__ void __launch_bounds__(plan::kFlatThreads)
+    find_centres(const __grid_constant__ Pull pull, const Launch launch, T* centres) {
+  const Problem& problem = pull.problem;
+  const int lane = threadIdx.x % kWarp;
+  const int64_t feature = int64_t{blockIdx.x} * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp;
+  if (feature >= problem.features) return;
+  const BatchOffsets at = problem.batch.offsets((launch.origin.batches + blockIdx.z) * pull.summed);
+  const T* row = lane % 2 ? row_of<T>(problem.y, at.y, problem.cols * (2 * lane + 1) / (2 * kWarp))
+                          : row_of<T>(problem.x, at.x, problem.rows * (2 * lane + 1) / (2 * kWarp));
+  const T value = is_finite(row[feature]) ? row[feature] : T(0);
+  int rank = 0;
+#pragma unroll 8
+  for (int other = 0; other < kWarp; ++other) {
+    const T theirs = __shfl_sync(kAllLanes, value, other);
+    rank += theirs < value || (theirs == value && other < lane);
+  }
+  const T median = __shfl_sync(kAllLanes, value, __ffs(__ballot_sync(kAllLanes, rank == kWarp / 2)) - 1);
+  T shift[1] = {rank >= kWarp / 4 && rank < 3 * kWarp / 4 ? (value - median) / (kWarp / 2) : T(0)};
+  merge_lanes<true>(shift, kWarp);
+  if (lane == 0)
+    centres[blockIdx.z * problem.features + feature] = is_finite(median + shift[0]) ? median + shift[0] : median;
+}
+
+// A centred coordinate as the tensor cores get it.
+template <Format kFormat>
+struct Stored {
+  __half high, low;
+
+  __device__ __forceinline__ explicit Stored(float scaled)
+      : high(scaled), low(kFormat == Format::split ? scaled - float(high) : 0.0f) {}
+  __device__ __forceinline__ float value() const { return float(high) + float(low); }
+};
+
+template <>
+struct Stored<Format::wide> {
+  double high;
+
+  __device__ __forceinline__ explicit Stored(double scaled) : high(scaled) {}
+  __device__ __forceinline__ double value() const { return high; }
+};
+
+// Within these bounds no norm, product or weight leaves the range.
+template <class T>
+__device__ __forceinline__ bool is_moderate(T largest) {
+  constexpr T kBound = sizeof(T) == 4 ? 0x1p40 : 0x1p400;
+  return largest >= 1 / kBound && largest <= kBound;
+}
+
+// Puts the largest coordinate just under float16's limit, which leaves the most room below it.
+__device__ __forceinline__ float unit_for(float largest) { return power_of_two(unpack(largest).exponent - 14, 0.0f); }
+__device__ __forceinline__ double unit_for(double) { return 1; }
+
+template <Format kFormat, class T>
+__device__ __forceinline__ Stored<kFormat> stored(T centred, T inverse_unit) {
+  return Stored<kFormat>(inverse_unit == 0 ? T(0) : centred * inverse_unit);
+}
+
+template <class T>
+__device__ __forceinline__ T inverse_of(T unit) {
+  return unit == 0 ? T(0) : 1 / unit;
+}
+
+// What one lane holds of a row at a time: a few vectors, with those of the row's other lanes between them.
+template <class T>
+struct Portion {
+  static constexpr int kVectors = plan::kPrepareVectors, kWidth = kVectorWidth<T>;
+  T centred[kVectors][kWidth];
+
+  // Features that do not exist are 0.
+  __device__ __forceinline__ Portion(const T* row, const T* centre, int first, int apart, int features) {
+    const auto address_bits = reinterpret_cast<uintptr_t>(row) | reinterpret_cast<uintptr_t>(centre);
+    if (address_bits % plan::kVectorBytes == 0 && features % kWidth == 0) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        T own[kWidth] = {}, middle[kWidth] = {};
+        if (const int k = first + v * apart; k < features) {
+          load_vector<kWidth>(own, row + k);
+          load_vector<kWidth>(middle, centre + k);
+        }
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) centred[v][e] = own[e] - middle[e];
+      }
+    } else {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+        for (int e = 0, k = first + v * apart; e < kWidth; ++e, ++k)
+          centred[v][e] = (k < features ? row[k] : T(0)) - (k < features ? centre[k] : T(0));
+      }
+    }
+  }
+};
+
+// A few lanes take one slot. They write the row's facts and, if there are images, its lines.
+template <Format kFormat, class T>
+__global__ void __launch_bounds__(plan::kPrepareThreads)
+    prepare_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand,
+                 bool for_minima) {
+  using Number = decltype(Stored<kFormat>::high);
+  constexpr int kLine = plan::line_features(kFormat), kWidth = kVectorWidth<T>;
+  const Problem& problem = pull.problem;
+  const int lane = threadIdx.x & (launch.lanes - 1), features = int(problem.features);
+  const int apart = launch.lanes * kWidth, span = apart * Portion<T>::kVectors;
+  const int64_t slot = group_index(launch);
+  const int64_t kept = launch.origin.batches + blockIdx.z;
+  const T* row = nullptr;
+  if (launch.kernel == plan::Kernel::prepare_x) {
+    const int64_t i = launch.origin.rows + slot;
+    if (slot < launch.size.rows) row = row_of<T>(problem.x, problem.batch.offsets(kept * pull.summed).x, i);
+  } else if (operand.images) {
+    if (slot < launch.size.cols) row = row_of<T>(problem.y, problem.batch.offsets(kept).y, launch.origin.cols + slot);
+  } else {
+    constexpr int kStep = plan::step_rows(kFormat);
+    const StepPlace step(pull, kept, launch.first_slice * launch.slice_length + slot / kStep, kStep);
+    const int64_t j = step.col + slot % kStep;
+    if (j < problem.cols) row = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, j);
+  }
+  const T* centre = centres + blockIdx.z * problem.features;
+  const int present = row ? features : 0;
+
+  T largest[1] = {};
+#pragma unroll 1
+  for (int first = lane * kWidth; first < present; first += span) {
+    const Portion<T> portion(row, centre, first, apart, present);
+#pragma unroll
+    for (const auto& vector : portion.centred) {
+#pragma unroll
+      for (const T coordinate : vector) largest[0] = max_keeping_nan(largest[0], magnitude(coordinate));
+    }
+  }
+  merge_lanes<false>(largest, launch.lanes);
+  const T unit = is_moderate(largest[0]) ? unit_for(largest[0]) : T(0), inverse = inverse_of(unit);
+
+  const int lines = (features + kLine - 1) / kLine, in_tile = int(slot % plan::kProductTile);
+  const int line = for_minima && launch.kernel == plan::Kernel::prepare_y ? line_for_adjacent(in_tile) : in_tile;
+  char* images = operand.images + (blockIdx.z * operand.slots + slot) / plan::kProductTile * lines * plan::kImageBytes;
+  double norm[1] = {};
+  const auto put = [&](int k, int position, const Number* numbers) {
+    if (!operand.images || k >= lines * kLine) return;
+    const int byte = position * sizeof(Number);
+    char* chunk = images + int64_t{k / kLine} * plan::kImageBytes + chunk_offset(line, byte / 16);
+    store_vector<kWidth>(reinterpret_cast<Number*>(chunk + byte % 16), numbers);
+  };
+#pragma unroll 1
+  for (int first = lane * kWidth; first < lines * kLine; first += span) {
+    const Portion<T> portion(row, centre, first, apart, present);
+#pragma unroll
+    for (int v = 0, k = first; v < Portion<T>::kVectors; ++v, k += apart) {
+      Number high[kWidth], low[kWidth];
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) {
+        const Stored<kFormat> number = stored<kFormat>(portion.centred[v][e], inverse);
+        norm[0] += double(number.value()) * double(number.value());
+        high[e] = number.high;
+        if constexpr (kFormat == Format::split) low[e] = number.low;
+      }
+      put(k, k % kLine, high);
+      if constexpr (kFormat == Format::split) put(k, kLine + k % kLine, low);
+    }
+  }
+  merge_lanes<true>(norm, launch.lanes);
+  if (lane == 0) {
+    const bool usable = unit != 0 || largest[0] == 0;
+    operand.facts[blockIdx.z * operand.slots + slot] = {usable ? T(norm[0] * unit * unit) : T(NAN), unit};
+  }
+}
+
+// Backward's images of y: a block takes one step of one tile of features, and a thread one feature.
+//
+// Lane t of a group of four weighs every fourth row from t on, which keeps its reads of shared memory apart.
+// The rows are stored in the order in which the tensor cores then take those weights.
+template <Format kFormat, class T>
+__global__ void __launch_bounds__(plan::tile_features(kFormat))
+    transpose_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand) {
+  constexpr int kStep = plan::step_rows(kFormat);
+  using Number = decltype(Stored<kFormat>::high);
+  constexpr int kChunk = 16 / sizeof(Number), kChunks = kStep / kChunk;
+  const Problem& problem = pull.problem;
+  const StepPlace step(pull, launch.origin.batches + blockIdx.z, launch.first_slice * launch.slice_length + blockIdx.x,
+                       kStep);
+  const RowFacts<T>* facts = operand.facts + blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
+  char* image =
+      operand.images +
+      ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x) * plan::kStepBytes;
+
+  __shared__ T inverse_units[kStep];
+  if (const int j = threadIdx.x; j < kStep) {
+    reinterpret_cast<RowFacts<T>*>(image + plan::kImageBytes)[j] = facts[j];
+    inverse_units[j] = inverse_of(facts[j].unit);
+  }
+  __syncthreads();
+
+  const int64_t feature = int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
+  const int rows = feature < problem.features ? int(lesser<int64_t>(kStep, problem.cols - step.col)) : 0;
+  const T centre = rows ? centres[blockIdx.z * problem.features + feature] : T(0);
+  const T* source = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, step.col) + feature;
+  Number high[kStep], low[kStep];
+#pragma unroll
+  for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
+    const Stored<kFormat> number = stored<kFormat>(j < rows ? *source - centre : T(0), inverse_units[j]);
+    const int position = kFormat == Format::wide ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
+    high[position] = number.high;
+    if constexpr (kFormat == Format::split) low[position] = number.low;
+  }
+
+  // A line's second half has the low halves or, with only one product, the tile's second 128 features.
+  const int line = threadIdx.x % plan::kProductTile, first = threadIdx.x / plan::kProductTile * kChunks;
+  const auto put = [&](int chunk, const Number* numbers) {
+    store_vector<kChunk>(reinterpret_cast<Number*>(image + chunk_offset(line, chunk)), numbers);
+  };
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    put(first + chunk, high + chunk * kChunk);
+    if constexpr (kFormat == Format::split) put(kChunks + chunk, low + chunk * kChunk);
+  }
+}
+
+}  // namespace
+
+void launch_preparation(const Job& job) {
+  with_format(job, [&](auto format) {
+    constexpr Format kFormat = decltype(format)::value;
+    using T = RealOf<kFormat>;
+    const Operands<T> operands = operands_of<T>(job);
+    const T* centres = operands.centres;
+    Operand<T> operand = job.launch.kernel == plan::Kernel::prepare_x ? operands.x : operands.y;
+    if (job.launch.kernel == plan::Kernel::find_centres) {
+      start(find_centres<T>, job, 0, job.task, job.launch, operands.centres);
+    } else if (job.launch.kernel == plan::Kernel::transpose_y) {
+      start(transpose_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand);
+    } else {
+      if (job.pass.kernel == plan::Kernel::gradient_product) operand.images = nullptr;
+      start(prepare_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand,
+            job.pass.kernel == plan::Kernel::minima_product);
+    }
+  });
+}
+
+}  // namespace cdist::cuda

@@ -1,0 +1,70 @@
+// Long sums and sums across lanes, always in a fixed order.
+#pragma once
+
+#include "core/real.h"
+
+namespace cdist::cuda {
+
+inline constexpr unsigned kAllLanes = ~0u;
+
+// The totals behind a register tile of short runs (see fold). They are touched once a run, so they live in local
+// memory and leave the registers to the runs; a sum of one run never touches them.
+template <class T, int kRows, int kCols>
+class Totals {
+ public:
+  __device__ __forceinline__ void absorb(T (&runs)[kRows][kCols], bool first) {
+    T* totals = in_memory();
+    if (first) {
+#pragma unroll
+      for (int e = 0; e < kRows * kCols; ++e) {
+        totals[e] = runs[e / kCols][e % kCols];
+        runs[e / kCols][e % kCols] = 0;
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < kRows * kCols; ++e) fold(totals[e], runs[e / kCols][e % kCols]);
+    }
+  }
+
+  __device__ __forceinline__ void add_to(T (&runs)[kRows][kCols]) {
+    const T* totals = in_memory();
+#pragma unroll
+    for (int e = 0; e < kRows * kCols; ++e) runs[e / kCols][e % kCols] += totals[e];
+  }
+
+ private:
+  // threadIdx.y is always 0. An index that the compiler cannot know keeps the array out of registers.
+  __device__ __forceinline__ T* in_memory() { return totals_ + 4 * threadIdx.y; }
+
+  alignas(16) T totals_[kRows * kCols + 4];
+};
+
+template <class Norm, class T, int kRows, int kCols>
+__device__ __forceinline__ void finish_all(const Norm& norm, T (&sums)[kRows][kCols]) {
+  if constexpr (Norm::kKind == NormKind::euclidean) {
+    if (norm.squared) return;  // once, not once an entry
+  }
+#pragma unroll
+  for (auto& row : sums) {
+#pragma unroll
+    for (T& sum : row) sum = norm.finish(sum);
+  }
+}
+
+// Joins two partial results of a norm.
+template <bool kAdds, class T>
+__device__ __forceinline__ T merge(T a, T b) {
+  return kAdds ? a + b : max_keeping_nan(a, b);
+}
+
+// Merges over aligned groups of `lanes` lanes, and gives each of them the same bits. The whole warp must call it.
+template <bool kAdds, class T, int kCount>
+__device__ __forceinline__ void merge_lanes(T (&values)[kCount], int lanes) {
+#pragma unroll 1
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (T& value : values) value = merge<kAdds>(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+}
+
+}  // namespace cdist::cuda

@@ -1,0 +1,166 @@
+// The tile loop of every norm: sum[i][j] = step(sum[i][j], x[i][k] - y[j][k]) over the features k, in order.
+//
+// It is register-tiled like a matrix product. The block stages a few features of its rows in shared memory, feature
+// by feature, while it works on the previous few. A thread owns groups of adjacent rows and columns, a vector wide.
+#pragma once
+
+#include "cuda/arch/memory.cuh"
+#include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
+#include "plan/shapes.h"
+
+namespace cdist::cuda {
+
+// One side of a tile. Only the rows in [begin, end) exist; the others' sums are garbage.
+template <class T>
+struct TileRows {
+  const T* first;
+  int64_t stride;
+  int begin, end;
+
+  __device__ __forceinline__ bool has(int row) const { return row >= begin && row < end; }
+  __device__ __forceinline__ TileRows from(int row) const {
+    return {first + row * stride, stride, begin - row, end - row};
+  }
+};
+
+// kMostPerThread caps the register tile, for work that needs several registers a pair.
+template <class Real, int kVariant, int kMostPerThread = 8>
+struct Tile {
+  using T = Real;
+  static constexpr int kThreads = plan::tile_shape(kVariant).threads();
+  static constexpr int kRowThreads = plan::tile_shape(kVariant).row_threads;
+  static constexpr int kColThreads = plan::tile_shape(kVariant).col_threads;
+  static constexpr int kThreadRows = lesser(plan::tile_shape(kVariant).thread_rows, kMostPerThread);
+  static constexpr int kThreadCols = lesser(plan::tile_shape(kVariant).thread_cols, kMostPerThread);
+  static constexpr int kRows = kRowThreads * kThreadRows, kCols = kColThreads * kThreadCols;
+  static constexpr int kRowGroup = lesser(kThreadRows, +kVectorWidth<T>), kColGroup = kVectorWidth<T>;
+  static constexpr int kStep = plan::tile_shape(kVariant).step_bytes / sizeof(T);
+
+  // The padding spreads the transposing writes over all banks.
+  struct alignas(plan::kVectorBytes) Stage {
+    T x[kStep][kRows + kVectorWidth<T>], y[kStep][kCols + kVectorWidth<T>];
+  };
+  using Sums = T[kThreadRows][kThreadCols];
+
+  // Warps whose rows do not exist sit idle. In a short tile that is the rule, so each block starts its rows on another
+  // warp, and so on another scheduler.
+  static constexpr bool kIsShort = plan::tile_shape(kVariant).is_short();
+  static __device__ __forceinline__ int row(int r) {
+    const unsigned turn = kIsShort ? (blockIdx.x + blockIdx.z) * 0x9e3779b9u >> 29 : 0;
+    const unsigned thread = (threadIdx.x + turn * plan::kWarp) % kThreads;
+    return (r / kRowGroup * kRowThreads + thread / kColThreads) * kRowGroup + r % kRowGroup;
+  }
+  static __device__ __forceinline__ int col(int c) {
+    return (c / kColGroup * kColThreads + threadIdx.x % kColThreads) * kColGroup + c % kColGroup;
+  }
+};
+
+// Eight lanes copy eight adjacent features of a row.
+template <int kThreads, int kRows, class T, int kStep, int kPitch>
+__device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const TileRows<T>& rows, int begin, int count) {
+  constexpr int kLanes = 8, kRowsAtOnce = kThreads / kLanes;
+  static_assert(kRows % kRowsAtOnce == 0 && kStep % kLanes == 0);
+  const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes;
+  const uint32_t corner = shared_address(&shared[lane][first_row]);
+  const T* source = rows.first + first_row * rows.stride + begin + lane;
+#pragma unroll
+  for (int r = 0; r < kRows; r += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
+    const int wanted = rows.has(first_row + r) ? count - lane : 0;
+#pragma unroll
+    for (int k = 0; k < kStep; k += kLanes) {
+      if (k < wanted) copy_async(corner + (k * kPitch + r) * sizeof(T), source + k);
+    }
+  }
+}
+
+template <class Tile, class T>
+__device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const TileRows<T>& x, const TileRows<T>& y,
+                                           int begin, int features) {
+  stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, begin, features - begin);
+  stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
+}
+
+// Takes all of the thread's pairs through one staged feature.
+template <class Tile, class T, class Step>
+__device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, const T* y, Step step) {
+  T a[Tile::kThreadRows], b[Tile::kThreadCols];
+#pragma unroll
+  for (int r = 0; r < Tile::kThreadRows; r += Tile::kRowGroup) load_vector<Tile::kRowGroup>(a + r, x + Tile::row(r));
+#pragma unroll
+  for (int c = 0; c < Tile::kThreadCols; c += Tile::kColGroup) load_vector<Tile::kColGroup>(b + c, y + Tile::col(c));
+#pragma unroll
+  for (int r = 0; r < Tile::kThreadRows; ++r) {
+#pragma unroll
+    for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = step(sums[r][c], a[r] - b[c], r, c);
+  }
+}
+
+// One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
+// given the free stage for the next sweep's.
+template <class Tile, int kRun, int kUnroll, class T, class Step, class StageNext>
+__device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                         typename Tile::Stage* stages, int& current, typename Tile::Sums& sums,
+                                         Step step, StageNext stage_next) {
+  static_assert(kRun % Tile::kStep == 0);
+#pragma unroll
+  for (auto& row : sums) {
+#pragma unroll
+    for (T& sum : row) sum = 0;
+  }
+  constexpr bool kFolds = kRun < (1 << 30);
+  Totals<T, Tile::kThreadRows, Tile::kThreadCols> totals;
+#pragma unroll 1
+  for (int begin = 0; begin < features; begin += Tile::kStep, current ^= 1) {
+    wait_for_copies();
+    __syncthreads();
+    if (begin + Tile::kStep < features) {
+      stage_tile<Tile>(stages[current ^ 1], x, y, begin + Tile::kStep, features);
+    } else {
+      stage_next(stages[current ^ 1]);
+    }
+    if (kFolds && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
+    const int count = Tile::kIsShort && Tile::row(0) >= x.end ? 0 : lesser(features - begin, +Tile::kStep);
+    int k = 0;
+    if constexpr (kUnroll > 1) {
+#pragma unroll 1
+      for (; k + kUnroll <= count; k += kUnroll) {
+#pragma unroll
+        for (int u = 0; u < kUnroll; ++u) advance<Tile>(sums, stages[current].x[k + u], stages[current].y[k + u], step);
+      }
+    }
+#pragma unroll 1
+    for (; k < count; ++k) advance<Tile>(sums, stages[current].x[k], stages[current].y[k], step);
+  }
+  if (kFolds && features > kRun) totals.add_to(sums);
+}
+
+// step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
+// must call this, and must synchronise before it uses the stages for anything else.
+template <class Tile, int kRun, int kUnroll, class T, class Step>
+__device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                      typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+  int current = 0;
+  stage_tile<Tile>(stages[0], x, y, 0, features);
+  sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
+}
+
+// Calls visit with a step for sweep() that gives the bits of the norm's own.
+template <class Norm, class Visit>
+__device__ __forceinline__ void with_quickest_step(const Norm& norm, Visit visit) {
+  using T = typename Norm::Real;
+  if constexpr (std::is_same_v<Norm, Minkowski<float>>) {
+    // From p = 1 up, the power of a subnormal difference is dropped anyway, so its logarithm needs no care.
+    if (norm.p >= 1)
+      return visit([&](T sum, T t, int, int) { return sum + exp_two(norm.p * log_two_of_normal(fabsf(t))); });
+  }
+  visit([&](T sum, T t, int, int) { return norm.step(sum, t); });
+}
+
+// The power function is long, and in float64 a call.
+template <class Norm>
+inline constexpr int kSweepUnroll = Norm::kKind != NormKind::minkowski ? 8
+                                    : sizeof(typename Norm::Real) == 4 ? 4
+                                                                       : 1;
+
+}  // namespace cdist::cuda

@@ -1,0 +1,196 @@
+// The keys of a search, by the tile loop of distance_tiles: key[i][g] = the least distance from row i to group g.
+//
+// A block owns a tile's rows and walks a few groups of columns, each a whole number of tiles. Only the least sum of a
+// group is finished.
+#include <climits>
+
+#include "cuda/arch/keys.cuh"
+#include "cuda/launchers.cuh"
+#include "cuda/mainloop/tiles.cuh"
+#include "metrics/metrics.h"
+
+namespace cdist::cuda {
+namespace {
+
+// Gives the sums of one tile after another, with the next on its way. y.end counts the columns that are left.
+template <class Tile, class Norm, class T = typename Tile::T>
+struct WideWalk {
+  TileRows<T> x, y;
+  int features;
+  typename Tile::Stage* stages;
+  int current = 0;
+
+  __device__ __forceinline__ void start() {
+    stage_tile<Tile>(stages[0], x, y, 0, features);
+    // Rows of one step stay in both stages.
+    if (features <= Tile::kStep) stage_rows<Tile::kThreads, Tile::kRows>(stages[1].x, x, 0, features);
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void next(typename Tile::Sums& sums, Step step) {
+    const TileRows<T> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols};
+    sweep_on<Tile, Norm::kRun, kSweepUnroll<Norm>>(x, y, features, stages, current, sums, step, [&](auto& into) {
+      if (features > Tile::kStep && following.end > 0) stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, 0, features);
+      stage_rows<Tile::kThreads, Tile::kCols>(into.y, following, 0, features);
+    });
+    y = following;
+  }
+};
+
+// The same for a few features, where all but the arithmetic must go: one stage holds several tiles of y.
+template <class Tile, int kFeatures, class T = typename Tile::T>
+struct NarrowWalk {
+  static constexpr int kTiles = Tile::kStep / plan::kMostFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
+
+  TileRows<T> x, y;
+  int features;
+  typename Tile::Stage* stages;
+  int tile = 0;
+
+  __device__ __forceinline__ void start() {
+    stage_rows<Tile::kThreads, Tile::kRows>(stages[0].x, x, 0, kFeatures);
+    y.first += threadIdx.x * y.stride;
+    stage(stages[0], y.end);
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void next(typename Tile::Sums& sums, Step step) {
+    const int current = tile / kTiles % 2;
+    if (tile % kTiles == 0) {
+      wait_for_copies();
+      __syncthreads();
+      stage(stages[current ^ 1], y.end - kTiles * Tile::kCols);
+    }
+    memset(sums, 0, sizeof(sums));
+#pragma unroll
+    for (int k = 0; k < kFeatures; ++k)
+      advance<Tile>(sums, stages[0].x[k], stages[current].y[tile % kTiles * kFeatures + k], step);
+    ++tile;
+    y.end -= Tile::kCols;
+  }
+
+  // A thread copies whole rows.
+  __device__ __forceinline__ void stage(typename Tile::Stage& into, int cols) {
+#pragma unroll
+    for (int first = 0; first < kTiles; first += kAtOnce, y.first += Tile::kThreads * y.stride) {
+      if (first * Tile::kCols + int(threadIdx.x) >= cols) continue;
+#pragma unroll
+      for (int k = 0; k < kFeatures; ++k) {
+        T* line = into.y[(first + threadIdx.x / Tile::kCols) * kFeatures + k];
+        copy_async(shared_address(line + threadIdx.x % Tile::kCols), y.first + k);
+      }
+    }
+  }
+};
+
+template <class Tile, class R>
+__device__ __forceinline__ void lower(R (&least)[Tile::kThreadRows], typename Tile::Sums& sums, int cols) {
+  if (cols < Tile::kCols) {
+#pragma unroll
+    for (int c = 0; c < Tile::kThreadCols; ++c) {
+#pragma unroll
+      for (auto& row : sums) row[c] = Tile::col(c) < cols ? row[c] : from_bits(~R{});
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < Tile::kThreadRows; ++r) {
+#pragma unroll
+    for (int c = 0; c < Tile::kThreadCols; c += 2) {
+      if constexpr (sizeof(R) == 4) {
+        least[r] = __vimin3_u32(least[r], bits_of(sums[r][c]), bits_of(sums[r][c + 1]));
+      } else {
+        least[r] = min(least[r], min(bits_of(sums[r][c]), bits_of(sums[r][c + 1])));
+      }
+    }
+  }
+}
+
+// Takes the minima across the threads of a row. Each exchange halves the rows that a thread looks after, until
+// least[0] is that of one row, and adjacent threads have adjacent rows or the same.
+template <class Tile, class R>
+__device__ __forceinline__ void share_out(R (&least)[Tile::kThreadRows]) {
+#pragma unroll
+  for (int distance = Tile::kColThreads / 2; distance > 0; distance /= 2) {
+    const int half = Tile::kThreadRows * distance / Tile::kColThreads;
+    const bool upper = threadIdx.x & distance;
+    if (half == 0) least[0] = min(least[0], __shfl_xor_sync(kAllLanes, least[0], distance));
+#pragma unroll
+    for (int r = 0; r < Tile::kThreadRows / 2; ++r) {
+      if (r >= half) continue;
+      const R kept = upper ? least[r + half] : least[r], given = upper ? least[r] : least[r + half];
+      least[r] = min(kept, __shfl_xor_sync(kAllLanes, given, distance));
+    }
+  }
+}
+
+// kFeatures is 0 for any number.
+template <class Norm, int kVariant, int kFeatures>
+__global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).resident)
+    minima_tiles(const __grid_constant__ Search search, const Launch launch, const Sink keys, const Norm norm,
+                 int block_cols, int group, const TileFlags flags) {
+  using T = typename Norm::Real;
+  using Whole = Tile<T, kVariant>;
+  __shared__ typename Whole::Stage stages[2];
+
+  const Problem& problem = search.problem;
+  const int64_t batch = launch.origin.batches + blockIdx.z, top = int64_t{blockIdx.y} * Whole::kRows,
+                left = int64_t{blockIdx.x} * block_cols;
+  const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
+  if (flags.data && !flags.at(batch, first_row, 0)) return;
+  const int64_t rows =
+      Search::unpadded(search.x_lengths, batch, first_row, lesser<int64_t>(launch.size.rows - top, Whole::kRows));
+  const int64_t cols =
+      Search::unpadded(search.y_lengths, batch, first_col, lesser<int64_t>(launch.size.cols - left, block_cols));
+  if (rows <= 0 || cols <= 0) return;
+
+  const BatchOffsets at = problem.batch.offsets(batch);
+  std::conditional_t<kFeatures == 0, WideWalk<Whole, Norm>, NarrowWalk<Whole, kFeatures>> walk{
+      {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
+      {row_of<T>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols)},
+      int(problem.features),
+      stages};
+  walk.start();
+
+  // share_out leaves each row's minimum with several adjacent threads.
+  constexpr int kSharers = Whole::kColThreads / Whole::kThreadRows;
+  const int row = Whole::row(threadIdx.x % Whole::kColThreads / kSharers);
+  const bool writes = row < rows && threadIdx.x % kSharers == 0;
+  T* key = opaque(static_cast<T*>(keys.matrix.data) + keys.base(0, batch) + (first_row + row) * keys.matrix.row_stride +
+                  blockIdx.x * (block_cols / group));
+#pragma unroll 1
+  for (; walk.y.end > 0; ++key) {
+    Rank<T> least[Whole::kThreadRows];
+#pragma unroll
+    for (Rank<T>& rank : least) rank = kNoRank<T>;
+#pragma unroll 1
+    for (int passed = 0; passed < group && walk.y.end > 0; passed += Whole::kCols) {
+      typename Whole::Sums sums;
+      walk.next(sums, [&](T sum, T t, int, int) { return norm.step(sum, t); });
+      lower<Whole>(least, sums, walk.y.end + Whole::kCols);
+    }
+    share_out<Whole>(least);
+    if (writes) __stcg(key, key_of(norm, from_bits(least[0])));
+  }
+}
+
+}  // namespace
+
+void launch_minima_tiles(const Job& job, const Sink& keys) {
+  with_norm(job.task.problem, [&](auto norm) {
+    using Norm = decltype(norm);
+    constexpr int kVariant = plan::largest_tile_shape(Norm::kKind, RealTraits<typename Norm::Real>::kDtype);
+    auto kernel = minima_tiles<Norm, kVariant, 0>;
+    if constexpr (kVariant == 0) {
+      with_index<plan::kMostFixedFeatures + 1>(int(lesser<int64_t>(job.task.problem.features, INT_MAX)),
+                                               [&](auto features) {
+                                                 constexpr int kFeatures = decltype(features)::value;
+                                                 if constexpr (kFeatures >= plan::kLeastFixedFeatures)
+                                                   kernel = minima_tiles<Norm, kVariant, kFeatures>;
+                                               });
+    }
+    start(kernel, job, 0, *job.search, job.launch, keys, norm, int(job.pass.tile.cols), job.pass.selection.group,
+          flags_of(job));
+  });
+}
+
+}  // namespace cdist::cuda

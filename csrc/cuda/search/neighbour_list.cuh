@@ -1,0 +1,107 @@
+// The k nearest neighbours of one row so far, in order, kept by a warp in shared memory.
+#pragma once
+
+#include "cuda/arch/keys.cuh"
+#include "cuda/mainloop/sums.cuh"
+#include "plan/shapes.h"
+
+namespace cdist::cuda {
+
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ unsigned least_in_warp(unsigned rank) { return __reduce_min_sync(kAllLanes, rank); }
+#endif
+
+template <class R>
+__device__ __forceinline__ R least_in_warp(R rank) {
+#pragma unroll
+  for (int distance = plan::kWarp / 2; distance > 0; distance /= 2)
+    rank = min(rank, __shfl_xor_sync(kAllLanes, rank, distance));
+  return rank;
+}
+
+template <class T>
+struct alignas(16) Neighbour {
+  Rank<T> rank;
+  int64_t index;
+
+  static __device__ __forceinline__ Neighbour none() { return {kNoRank<T>, -1}; }
+  __device__ __forceinline__ bool before(const Neighbour& other) const {
+    return (rank < other.rank) | ((rank == other.rank) & (index < other.index));
+  }
+};
+
+// Lists in global memory, one after another, as a search returns them.
+template <class T>
+struct StoredLists {
+  T* distances;
+  int64_t* indices;
+
+  __device__ __forceinline__ Neighbour<T> load(int64_t slot) const {
+    const int64_t index = indices[slot];
+    const Rank<T> rank = rank_of(distances[slot]);
+    return {index < 0 ? kNoRank<T> : rank, index};
+  }
+  __device__ __forceinline__ void store(int64_t slot, const Neighbour<T>& neighbour) const {
+    distances[slot] = neighbour.index < 0 ? RealTraits<T>::kInfinity : from_bits(neighbour.rank);
+    indices[slot] = neighbour.index;
+  }
+};
+
+// The whole warp must call each member.
+template <class T>
+class NearestList {
+ public:
+  // Continues list number `list` of `from`, or else starts empty.
+  __device__ __forceinline__ NearestList(Neighbour<T>* slots, int k, bool continues, const StoredLists<T>& from,
+                                         int64_t list)
+      : slots_(slots), k_(k) {
+#pragma unroll 1
+    for (int slot = lane(); slot < k; slot += plan::kWarp)
+      slots[slot] = continues ? from.load(list * k + slot) : Neighbour<T>::none();
+    __syncwarp();
+    farthest_ = slots[k - 1];
+  }
+
+  __device__ __forceinline__ const Neighbour<T>& farthest() const { return farthest_; }
+
+  // Each lane offers one candidate. Returns whether any was taken. The nearest go first, so that if indices rise with
+  // the lanes, at most k are inserted.
+  __device__ __forceinline__ bool offer(Neighbour<T> candidate) {
+    for (bool taken = false;; taken = true) {
+      const bool nearer = candidate.before(farthest_);
+      if (!__any_sync(kAllLanes, nearer)) return taken;
+      const Rank<T> least = least_in_warp(nearer ? candidate.rank : kNoRank<T>);
+      const int source = __ffs(__ballot_sync(kAllLanes, nearer && candidate.rank == least)) - 1;
+      insert({least, __shfl_sync(kAllLanes, candidate.index, source)});
+      if (lane() == source) candidate = Neighbour<T>::none();
+    }
+  }
+
+  __device__ __forceinline__ void store(const StoredLists<T>& to, int64_t list) const {
+#pragma unroll 1
+    for (int slot = lane(); slot < k_; slot += plan::kWarp) to.store(list * k_ + slot, slots_[slot]);
+  }
+
+ private:
+  static __device__ __forceinline__ int lane() { return threadIdx.x % plan::kWarp; }
+
+  // From the far end, so that each slot is read before it is overwritten.
+  __device__ __forceinline__ void insert(const Neighbour<T>& nearer) {
+#pragma unroll 1
+    for (int first = (k_ - 1) & -plan::kWarp; first >= 0; first -= plan::kWarp) {
+      const int slot = lesser(first + lane(), k_ - 1);
+      const bool changes = first + lane() < k_ && nearer.before(slots_[slot]);
+      const Neighbour<T> previous = slots_[greater(slot - 1, 0)];
+      __syncwarp();
+      if (changes) slots_[slot] = slot > 0 && nearer.before(previous) ? previous : nearer;
+    }
+    __syncwarp();
+    farthest_ = slots_[k_ - 1];
+  }
+
+  Neighbour<T>* slots_;
+  int k_;
+  Neighbour<T> farthest_;
+};
+
+}  // namespace cdist::cuda

@@ -1,0 +1,111 @@
+// The distances from one row of x to any 32 rows of y, one a lane.
+//
+// A lane sums its features in the order and the runs of tile_sweep.cuh, so it gets the very bits that made a key.
+#pragma once
+
+#include "cuda/arch/memory.cuh"
+#include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
+
+namespace cdist::cuda {
+
+// The whole warp must call each member. A lane with a negative column takes no part, and gets garbage.
+template <class T>
+class Rescan {
+  static constexpr int kWidth = kVectorWidth<T>, kStep = plan::kRescanStepBytes / sizeof(T), kUnstaged = 4;
+
+ public:
+  // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks.
+  struct alignas(plan::kVectorBytes) Stage {
+    T rows[plan::kWarp + 1][kStep + kWidth];
+    const T* sources[plan::kWarp];
+  };
+
+  __device__ __forceinline__ Rescan(const T* x, const T* y, int64_t y_stride, int features, Stage& stage)
+      : x_(x), y_(opaque(y)), y_stride_(y_stride), features_(features), stage_(stage) {
+#pragma unroll
+    for (int k = 0; k < kUnstaged; ++k) first_x_[k] = k < features ? __ldg(x + k) : T(0);
+  }
+
+  template <class Norm>
+  __device__ __forceinline__ T distance(const Norm& norm, int col) const {
+    const T sum = sweep<Norm::kRun>(col, [&](T sum, T t) { return norm.step(sum, t); });
+    if constexpr (Norm::kRescales) {
+      if (!(sum < norm.lowest || sum > norm.highest)) col = -1;
+      if (__any_sync(kAllLanes, col >= 0)) {
+        const T largest = sweep<Chebyshev<T>::kRun>(col, [](T most, T t) { return Chebyshev<T>().step(most, t); });
+        const typename Norm::Scale scale = Norm::scale(largest);
+        T scaled = 0;
+        if (__any_sync(kAllLanes, col >= 0 && largest != 0))
+          scaled = sweep<Norm::kRun>(col, [&](T sum, T t) { return norm.scaled_step(sum, t, scale); });
+        if (col >= 0) return rescaled_distance(norm, largest, scaled);
+      }
+    }
+    return norm.finish(sum);
+  }
+
+ private:
+  template <class Step>
+  __device__ __forceinline__ T narrow_sweep(const T* own, Step step) const {
+    T sum = 0;
+#pragma unroll
+    for (int k = 0; k < kUnstaged; ++k) sum = step(sum, first_x_[k] - (k < features_ ? __ldg(own + k) : T(0)));
+    return sum;
+  }
+
+  template <int kRun, class Step>
+  __device__ __forceinline__ T sweep(int col, Step step) const {
+    const T* own = opaque(y_ + greater(col, 0) * y_stride_);
+    if (features_ <= kUnstaged) return narrow_sweep(own, step);
+    T total = 0, run = 0;
+    const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
+    stage_.sources[lane] = own;
+    __syncwarp();
+#pragma unroll 1
+    for (int begin = 0; begin < features_; begin += kStep) {
+      const int count = lesser(features_ - begin, +kStep);
+      copy_rows(rows, begin, count);
+      if (begin > 0 && begin % kRun == 0) fold(total, run);
+      wait_for_copies();
+      __syncwarp();
+      int k = 0;
+#pragma unroll 4
+      for (; k + kWidth <= count; k += kWidth) {
+        T x[kWidth], y[kWidth];
+        load_vector<kWidth>(x, &stage_.rows[plan::kWarp][k]);
+        load_vector<kWidth>(y, &stage_.rows[lane][k]);
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) run = step(run, x[e] - y[e]);
+      }
+#pragma unroll 1
+      for (; k < count; ++k) run = step(run, stage_.rows[plan::kWarp][k] - stage_.rows[lane][k]);
+      __syncwarp();
+    }
+    return run + total;
+  }
+
+  // Lanes run along the features.
+  __device__ __forceinline__ void copy_rows(int rows, int begin, int count) const {
+    constexpr int kAtOnce = 8, kPitchBytes = sizeof(stage_.rows[0]);
+    const int lane = threadIdx.x % plan::kWarp;
+    if (lane >= count) return;
+    const uint32_t first = shared_address(&stage_.rows[0][lane]);
+    copy_async(first + plan::kWarp * kPitchBytes, x_ + begin + lane);
+#pragma unroll 1
+    for (int top = 0; top < rows; top += kAtOnce) {
+      const T* sources[kAtOnce];
+#pragma unroll
+      for (int r = 0; r < kAtOnce; r += 2) load_vector<2>(sources + r, stage_.sources + top + r);
+#pragma unroll
+      for (int r = 0; r < kAtOnce; ++r) copy_async(first + (top + r) * kPitchBytes, sources[r] + (begin + lane));
+    }
+  }
+
+  const T *x_, *y_;
+  int64_t y_stride_;
+  int features_;
+  Stage& stage_;
+  T first_x_[kUnstaged];
+};
+
+}  // namespace cdist::cuda

@@ -1,0 +1,123 @@
+"""cdist_chunks walks the rows of the matrix in blocks of bounded size."""
+
+import math
+
+import pytest
+import torch
+
+from support import oracle
+from support.checks import GIB, MODES, points, require_gpu_memory, sample_of
+from torch_cdist_safe import cdist_chunks
+
+
+def joined(chunks, max_bytes=math.inf):
+    blocks, covered = [], 0
+    for rows, block in chunks:
+        assert (rows.start, rows.stop) == (covered, covered + block.shape[-2])
+        assert block.nbytes <= max_bytes or block.shape[-2] == 1
+        blocks.append(block)
+        covered = rows.stop
+    assert len(blocks) == len(chunks)
+    return torch.cat(blocks, -2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("max_bytes", [1, 5000, 1e5, math.inf])
+def test_blocks_cover_the_matrix(device, max_bytes, dtype):
+    x1, x2 = (torch.randn(shape, device=device, dtype=dtype) for shape in ((2, 1, 301, 5), (3, 17, 5)))
+    oracle.assert_values(joined(cdist_chunks(x1, x2, 3, max_bytes=max_bytes), max_bytes), x1, x2, 3)
+
+
+def test_blocks_are_not_needlessly_small():
+    x1, x2 = points("meta", 10_000, 1000, 3)
+    for rows in (1, 7, 128, 255, 1000, 9999, 10_000):
+        assert math.ceil(10_000 / rows) <= len(cdist_chunks(x1, x2, max_bytes=4000 * rows)) < 2 * 10_000 / rows + 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_squared_in_every_mode_and_walked_twice(device, mode):
+    x1, x2 = points(device, 30, 17, 40)
+    chunks = cdist_chunks(x1, x2, 2, mode, squared=True, max_bytes=500)
+    for _ in range(2):
+        oracle.assert_values(joined(chunks, 500), x1, x2, squared=True)
+
+
+def test_empty_matrices(device):
+    chunks = cdist_chunks(*points(device, 0, 5, 3))
+    assert (len(chunks), list(chunks)) == (0, [])
+    assert joined(cdist_chunks(*points(device, 5, 0, 3), max_bytes=1)).shape == (5, 0)
+
+
+def test_host_inputs_and_a_backward_for_each_block(device):
+    x1, x2 = (x.requires_grad_() for x in points("cpu", 50, 40, 3))
+    upstream = torch.randn(50, 40, device=device)
+    for rows, block in cdist_chunks(x1, x2, max_bytes=2000, device=device):
+        assert block.device == upstream.device
+        oracle.assert_values(block, x1[rows], x2)
+        block.backward(upstream[rows])
+    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, upstream)
+
+
+def test_inputs_on_two_devices(gpu):
+    x1, x2 = points("cpu", 50, 40, 3)
+    for device in (gpu, "cpu"):
+        result = joined(cdist_chunks(x1, x2.to(gpu), max_bytes=2000, device=device))
+        assert result.device.type == device
+        oracle.assert_values(result, x1, x2)
+
+
+def test_autocast_blocks_keep_to_max_bytes(device):
+    x1, x2 = points(device, 50, 40, 3, torch.bfloat16)
+    made_outside = cdist_chunks(x1, x2, max_bytes=2000)
+    with torch.autocast(device):
+        for chunks in (made_outside, cdist_chunks(x1, x2.float(), max_bytes=2000)):
+            oracle.assert_values(joined(chunks, 2000), x1.float(), x2.float())
+
+
+def test_errors_come_before_the_first_block():
+    x1, x2 = points("cpu", 4, 5, 3)
+    for change, error, message in (
+        ({"x1": None}, TypeError, "NoneType"),
+        ({"x1": x1[0]}, RuntimeError, r"\(3,\)"),
+        ({"x2": x2[:, :2], "device": "meta"}, RuntimeError, "3 and 2"),
+        ({"x2": x2.half()}, RuntimeError, "float16"),
+        ({"x2": x2.to("meta")}, RuntimeError, "meta"),
+        ({"p": -1}, RuntimeError, "-1"),
+        ({"p": 1, "squared": True}, ValueError, "p is 1"),
+        ({"compute_mode": "fast"}, ValueError, "fast"),
+        ({"max_bytes": 0}, ValueError, "is 0"),
+        ({"max_bytes": math.nan}, ValueError, "nan"),
+        ({"max_bytes": "1GB"}, TypeError, "1GB"),
+        ({"device": "abacus"}, RuntimeError, "abacus"),
+    ):
+        with pytest.raises(error, match=message):
+            cdist_chunks(**{"x1": x1, "x2": x2, **change})
+
+
+def test_the_host_does_not_wait_between_blocks(gpu):
+    chunks = cdist_chunks(*points("cpu", 500, 400, 3), max_bytes=100_000, device=gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert sum(block.shape[0] for _, block in chunks) == 500
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_large_host_inputs_arrive_whole(gpu):
+    x1, x2 = points("cpu", 3, 300_007, 23)
+    for other in (x2, x2.mT.contiguous().mT, x2[:100_003].expand(3, -1, -1), x2.clone().requires_grad_()):
+        result = joined(cdist_chunks(x1, other, device=gpu))
+        assert result.requires_grad == other.requires_grad
+        oracle.assert_values(result.detach(), x1.to(gpu), other.detach().to(gpu))
+
+
+@pytest.mark.huge
+def test_a_matrix_of_360_gb_from_host_inputs(gpu):
+    require_gpu_memory(4 * GIB)
+    x1, x2 = points("cpu", 300_000, 300_000, 3)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    columns = sample_of(300_000, gpu)
+    sample = torch.cat([block[:, columns] for _, block in cdist_chunks(x1, x2, device=gpu)])
+    assert torch.cuda.max_memory_allocated() - before < 2.5 * GIB  # a block, and the one before it
+    oracle.assert_values(sample, x1.to(gpu), x2.to(gpu)[columns])

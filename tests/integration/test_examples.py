@@ -1,0 +1,62 @@
+"""Each example does its job, at a small size."""
+
+import itertools
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import oracle
+from support.ranks import LOOPBACK
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(device, capsys):
+    def output(name, *arguments):
+        runpy.run_path(str(ROOT / "examples" / name))["main"]([f"--device={device}", *arguments])
+        return capsys.readouterr()
+
+    return output
+
+
+def figures(text, label):
+    return [float(figure) for figure in re.findall(label + r" ([\d.]+)", text)]
+
+
+def test_fit_point_cloud(run, tmp_path):
+    picture = tmp_path / "fit.png"
+    losses = figures(run("fit_point_cloud.py", "--points=500", "--steps=60", f"--picture={picture}").out, "loss")
+    assert losses[-1] < losses[0] / 10
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_kmeans(run):
+    errors = figures(run("kmeans.py", "--stride=16", "--centres=20", "--rounds=4").out, "pixel")
+    assert len(errors) == 4
+    assert all(after < before for before, after in itertools.pairwise(errors))
+
+
+def test_medoid(run):
+    output = run("medoid.py", "--points=600", "--block-mib=0.25")
+    torch.manual_seed(0)
+    x = torch.randn(600, 8)
+    assert figures(output.out, "row") == [oracle.distances(x, x).sum(-1).argmin()]
+    assert "6/6" in output.err
+
+
+def test_sharded_search_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    arguments = ["--nproc-per-node=2", "examples/sharded_search.py", "--rows=300", "--queries=20", "--device=cpu"]
+    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [*torchrun, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    assert "40 of 40 queries found their source among 600 rows" in done.stdout

@@ -1,0 +1,69 @@
+"""No launch outlasts launch_ms, so a display's watchdog never fires."""
+
+import pytest
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from support.checks import GIB, assert_sample, both_passes, points, require_gpu_memory
+from support.neighbours import assert_sampled_neighbours
+from torch_cdist_safe import knn, limits
+
+LAUNCH_MS = 5
+
+
+def in_short_launches(call):
+    torch.cuda.synchronize()
+    with limits(launch_ms=LAUNCH_MS), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        found = call()
+        torch.cuda.synchronize()
+    # profiler.events() would spend many seconds on making a tree of these.
+    events = profiler.profiler.kineto_results.events()
+    kernels = [(event.duration_ns() / 1e6, event.name()) for event in events if event.device_type() == DeviceType.CUDA]
+    assert sum(ms for ms, _ in kernels) > 2 * LAUNCH_MS, "the job is too short to need the limit"
+    longest, name = max(kernels)
+    assert longest <= LAUNCH_MS, name
+    return found
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("shape", "p", "dtype", "scale"),
+    [
+        pytest.param((8192, 8192, 10000), 3, torch.float32, 1, id="signals"),
+        pytest.param((2048, 2048, 3000), 1.5, torch.float64, 1, id="float64"),
+        pytest.param((4096, 4096, 1500), 2, torch.float32, 1e-25, id="every-pair-rescaled"),
+        pytest.param((2048, 2048, 3000), 3, torch.float32, 1e20, id="every-power-rescaled"),
+        pytest.param((40, 40, 4_000_000), 3, torch.float32, 1e-25, id="long-rows-rescaled"),
+    ],
+)
+def test_profiler_sees_no_long_kernel(gpu, shape, p, dtype, scale):
+    require_gpu_memory(16 * GIB)
+    x1, x2 = (x.mul_(scale) for x in points(gpu, *shape, dtype))
+    assert_sample(x1, x2, p, *in_short_launches(lambda: both_passes(x1, x2, p)))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("shape", "k", "p", "ever_nearer"),
+    [
+        pytest.param((600_000, 10**6, 3), 16, 2, False, id="cloud"),
+        pytest.param((20_000, 100_000, 3), 128, 2, True, id="every-row-is-nearer"),
+        pytest.param((20_000, 500_000, 128), 10, 2, False, id="wide"),
+        pytest.param((4096, 8192, 3000), 4, 3, False, id="signals"),
+        pytest.param((1000, 100_000, 3), 1000, 2, False, id="long-lists"),
+    ],
+)
+def test_profiler_sees_no_long_kernel_in_a_search(gpu, shape, k, p, ever_nearer):
+    require_gpu_memory(8 * GIB)
+    x1, x2 = points(gpu, *shape)
+    if ever_nearer:
+        x1, x2 = 1e-6 * x1, x2[x2.norm(dim=1).argsort(descending=True)]
+
+    def search_and_backward():
+        leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
+        found = knn(*leaves, k, p)
+        found.distances.sum().backward()
+        return found
+
+    assert_sampled_neighbours(in_short_launches(search_and_backward), x1, x2, k, p)

@@ -1,0 +1,381 @@
+"""The planner keeps its limits, on any card and at sizes that no machine holds. No GPU is needed."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.regimes import FEW_MULTIPROCESSORS, MINIATURES, REGIMES
+from torch_cdist_safe import limits
+from torch_cdist_safe._explain import plans
+from torch_cdist_safe._extension import C
+from torch_cdist_safe._native import Options
+
+
+class Card(NamedTuple):
+    capability: int
+    multiprocessors: int
+    threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    float64_slowdown: int
+    clock_ghz: float
+    bytes_per_ns: float
+
+    def instructions_per_ms(self, dtype):
+        lanes = 64 if self.capability <= 80 else 128
+        slowdown = self.float64_slowdown if dtype == torch.float64 else 1
+        return self.multiprocessors * lanes * self.clock_ghz * 1e6 / slowdown
+
+
+H100 = Card(90, 132, 2048, 228 * 1024, 2, 1.98, 3352)
+A100 = Card(80, 108, 2048, 164 * 1024, 2, 1.41, 1555)
+RTX_4090 = Card(89, 128, 1536, 100 * 1024, 64, 2.52, 1008)
+RTX_3050 = Card(86, 16, 1536, 100 * 1024, 64, 1.2, 176)
+GTX_1650 = Card(75, 14, 1024, 64 * 1024, 32, 1.4, 128)
+
+LISTED = 300
+seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
+
+
+class Call(NamedTuple):
+    batch1: int
+    batch2: int
+    rows: int
+    cols: int
+    features: int
+    p: float = 2
+    dtype: torch.dtype = torch.float32
+    card: Card = H100
+    launch_ms: float = 100
+    workspace_bytes: int = 2**28
+    allow_mm: bool = False
+
+    def plans(self, most_launches=LISTED):
+        x1 = torch.empty(self.batch1, self.rows, self.features, dtype=self.dtype, device="meta")
+        x2 = torch.empty(self.batch2, self.cols, self.features, dtype=self.dtype, device="meta")
+        with limits(launch_ms=self.launch_ms, workspace_bytes=self.workspace_bytes):
+            return plans(
+                x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), most_launches
+            )
+
+    def search_plan(self, k, most_launches=LISTED, plan=C.plan_search):
+        def layout(*sizes):
+            dtype = C.Dtype.float64 if self.dtype == torch.float64 else C.Dtype.float32
+            return C.Layout(256, dtype, sizes, (sizes[1] * sizes[2], sizes[2], 1))
+
+        x1, x2 = layout(self.batch1, self.rows, self.features), layout(self.batch2, self.cols, self.features)
+        lists, options = layout(max(self.batch1, self.batch2), self.rows, k), C.Options(self.p, True, False, False)
+        device = C.Device(self.card.capability, *self.card)
+        return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
+
+    def search_backward_plans(self, k, most_launches=LISTED):
+        batch = max(self.batch1, self.batch2)
+        call = self._replace(batch1=batch, batch2=batch)
+        ways = [functools.partial(C.plan_search_backward, sorted=is_sorted) for is_sorted in (False, True)]
+        return [call.search_plan(k, most_launches, way) for way in ways]
+
+    def passes(self, most_launches=LISTED):
+        return [step for plan in self.plans(most_launches) for step in plan["passes"]]
+
+
+@st.composite
+def calls(draw, most_bits):
+    """The four sizes share a budget of bits, so that each of them is sometimes huge."""
+    sizes = []
+    for _ in range(4):
+        bits = draw(st.integers(0, min(most_bits, 34)))
+        sizes.append(draw(st.integers(max(1, 2**bits // 2), 2**bits)))
+        most_bits -= bits
+    batch, rows, cols, features = draw(st.permutations(sizes))
+    return Call(
+        *draw(st.sampled_from([(batch, batch), (batch, 1), (1, batch)])),
+        rows,
+        cols,
+        features,
+        draw(st.sampled_from([0, 0.5, 1, 2, 2, 2, 3, math.inf])),
+        draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16])),
+        draw(st.sampled_from([H100, A100, RTX_4090, RTX_3050, GTX_1650])),
+        draw(st.sampled_from([1, 5, 100, math.inf])),
+        draw(st.sampled_from([2**20, 3 * 2**20 + 1, 2**28, 2**40])),
+        draw(st.booleans()),
+    )
+
+
+def is_combining(step, launch):
+    return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("combine")
+
+
+def is_selecting(launch):
+    return launch["kernel"] in ("select_nearest", "merge_lists")
+
+
+def is_preparing(step, launch):
+    return launch["kernel"] != step["kernel"] and not is_combining(step, launch)
+
+
+@seeded
+@given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128]))
+def test_no_launch_passes_a_limit(call, k):
+    for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20)):
+        assert plan["workspace_bytes"] <= call.workspace_bytes
+        for step in plan["passes"]:
+            assert step["workspace_bytes"] <= plan["workspace_bytes"]
+            # The driver reserves 1 KiB. All kernels but one also have static shared memory.
+            unavailable = 1024 if step["kernel"] == "gradient_product" else 2048
+            assert step["shared_bytes"] <= call.card.shared_bytes_per_multiprocessor - unavailable
+            for launch in step["launches"]:
+                x, y, z = launch["grid"]
+                assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535
+                assert 32 <= launch["threads"] <= 1024 and launch["threads"] % 32 == 0
+                assert launch["worst_ms"] <= call.launch_ms
+                if launch["lanes"]:
+                    assert x * launch["threads"] // launch["lanes"] < 2**32
+                if step["slices"] > 1 and not is_selecting(launch):
+                    element_bytes = 8 if call.dtype == torch.float64 else 4
+                    assert math.prod(launch["size"]) * launch["slices"] * element_bytes <= step["workspace_bytes"]
+
+
+@seeded
+@given(calls(most_bits=56))
+def test_estimates_never_beat_the_cards_peak(call):
+    for step in call.passes(most_launches=4):
+        launch = step["launches"][0]
+        if step["kernel"].startswith("combine") or step["kernel"].endswith("product"):
+            continue
+        depth = min(step["depth"], step["slice_length"] * launch["slices"])
+        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_narrow" else depth)
+        share = (launch["end_block"] - launch["first_block"]) / math.prod(launch["grid"][:2])
+        assert launch["worst_ms"] >= 2 * terms * share / call.card.instructions_per_ms(call.dtype)
+
+
+def blocks_needed(step, launch):
+    """The grid that the kernel needs to reach all of the launch's box."""
+    batches, rows, cols = launch["size"]
+    _, tile_rows, tile_cols = (1, 1, 1) if is_combining(step, launch) else step["tile"]
+    if launch["lanes"]:
+        items = batches * math.ceil(rows / tile_rows) * math.ceil(cols / tile_cols)
+        slices = 1 if is_combining(step, launch) else launch["slices"]
+        return math.ceil(items * launch["lanes"] / launch["threads"]), slices, 1
+    phases = step["row_phases"]
+    across = math.ceil((cols + phases - 1) / tile_cols)
+    return across * launch["slices"], math.ceil(rows / (tile_rows * phases)) * phases, batches
+
+
+def boxes_computed(step, launch):
+    """Boxes as ranges over batches, rows, columns and slices. A launch that idles some blocks has several."""
+    box = [(start, start + size) for start, size in zip(launch["origin"], launch["size"], strict=True)]
+    box.append((launch["first_slice"], launch["first_slice"] + launch["slices"]))
+    across, down, _ = launch["grid"]
+    first, end = launch["first_block"], launch["end_block"]
+    if (first, end) == (0, across * down):
+        return [box]
+    _, tile_rows, tile_cols = step["tile"]
+
+    def part(axis, tile, begin, stop):
+        return box[axis][0] + begin * tile, min(box[axis][0] + stop * tile, box[axis][1])
+
+    cuts = sorted({0, min(1, down), down - 1, down})
+    return [
+        [
+            box[0],
+            part(1, tile_rows, top, bottom),
+            part(2, tile_cols, max(first - top * across, 0), end - top * across),
+            box[3],
+        ]
+        for top, bottom in itertools.pairwise(cuts)
+    ]
+
+
+def corners(boxes):
+    """Signed corners are the derivative of how often each point is covered, so equal corners mean equal cover."""
+    signed = Counter()
+    for box in boxes:
+        for choice in itertools.product((0, 1), repeat=len(box)):
+            signed[tuple(ends[end] for ends, end in zip(box, choice, strict=True))] += (-1) ** sum(choice)
+    return {corner: count for corner, count in signed.items() if count}
+
+
+@seeded
+@given(calls(most_bits=38))
+def test_each_entry_and_slice_is_covered_once(call):
+    for step in call.passes():
+        launches = step["launches"]
+        assert len(launches) == min(step["launch_count"], LISTED)
+        launches = [launch for launch in launches if not is_preparing(step, launch)]
+        assert (step["slices"] - 1) * step["slice_length"] < max(step["depth"], 1)
+        assert step["slices"] * step["slice_length"] >= step["depth"]
+        for launch in launches:
+            assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
+        if step["launch_count"] > LISTED:
+            continue
+        whole = corners([[(0, size) for size in (*step["size"], step["slices"])]])
+        for _, group in itertools.groupby(sorted(launches, key=lambda x: x["kernel"]), key=lambda x: x["kernel"]):
+            assert corners([box for launch in group for box in boxes_computed(step, launch)]) == whole
+
+
+@seeded
+@given(calls(most_bits=56))
+def test_passes_span_the_results(call):
+    forward, backward = call.plans(most_launches=1)
+    batch = max(call.batch1, call.batch2)
+    assert len(forward["passes"]) == 1 + (forward["passes"][0]["kernel"] == "distance_product")
+    for step in forward["passes"]:
+        assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
+    written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_narrow"]
+    fused = backward["passes"][0]
+    if fused["kernel"] == "gradient_narrow":
+        # With one tile along an axis, the fused pass writes the other axis's gradient itself.
+        (batches, rows, cols), (_, tile_rows, tile_cols) = fused["size"], fused["tile"]
+        direct = [rows] * (cols <= tile_cols) + [cols] * (rows <= tile_rows)
+        written += [batches * count * call.features for count in direct if call.dtype != torch.bfloat16]
+    assert sorted(written) == sorted([call.batch1 * call.rows * call.features, call.batch2 * call.cols * call.features])
+
+
+@pytest.mark.parametrize("sizes", [(0, 0, 5, 6, 3), (2, 2, 0, 0, 3), (1, 0, 0, 6, 3)])
+def test_empty_results_launch_nothing(sizes):
+    assert Call(*sizes).passes() == []
+
+
+@pytest.mark.parametrize(("batch", "rows", "cols", "features"), list(itertools.product((0, 5), repeat=4)))
+def test_an_empty_search_plans_only_what_it_must_write(batch, rows, cols, features):
+    def written(plan):
+        assert all(min(launch["grid"]) >= 1 for step in plan["passes"] for launch in step["launches"])
+        assert all(len(step["launches"]) == step["launch_count"] > 0 for step in plan["passes"])
+        return [step["size"] for step in plan["passes"]]
+
+    call = Call(batch, batch, rows, cols, features)
+    assert [math.prod(size[:2]) for size in written(call.search_plan(3))] == [batch * rows] * (batch * rows > 0)
+    gradients = [(batch, count, features) for count in (rows, cols) if batch * count * features]
+    for k in (0, 3):
+        assert [written(plan) for plan in call.search_backward_plans(k)] == [gradients] * 2
+
+
+def test_grids_spill_from_y_and_z_into_more_launches():
+    for call, axis in [(Call(200_000, 200_000, 64, 64, 64), 2), (Call(1, 1, 20_000_000, 128, 8), 1)]:
+        step = call._replace(launch_ms=math.inf).passes()[0]
+        assert step["launches"][0]["grid"][axis] == 65535
+        assert step["launch_count"] > 1
+
+
+def test_slow_float64_takes_more_launches():
+    call = Call(1, 1, 8192, 8192, 512, p=1, dtype=torch.float64, card=RTX_4090, launch_ms=5)
+    quick = call._replace(card=RTX_4090._replace(float64_slowdown=2))
+    assert call.passes()[0]["launch_count"] > 16 * quick.passes()[0]["launch_count"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "p", "forward", "backward"),
+    [
+        ((1, 1, 16384, 16384, 3), 2, ("distance_tiles", (1, 128, 128)), "gradient_narrow"),
+        ((70000, 70000, 20, 20, 2), 1, ("distance_strips", (1, 7, 4)), "gradient_small"),
+        ((1, 1, 16, 262144, 144), 1, ("distance_tiles", (1, 32, 128)), "gradient_tiles"),
+        ((1, 1, 262144, 16, 144), 1, ("distance_tiles", (1, 128, 16)), "gradient_tiles"),
+        ((1, 1, 16, 16, 1000000), 2, ("distance_tiles", (1, 16, 16)), "gradient_tiles"),
+    ],
+)
+def test_each_regime_gets_its_kernel(sizes, p, forward, backward):
+    first, second, *_ = Call(*sizes, p=p).passes()
+    assert (first["kernel"], first["tile"]) == forward
+    assert second["kernel"] == backward
+
+
+def test_launches_overlap_only_where_no_display_waits():
+    call = Call(1, 1, 8192, 8192, 10000, p=3)
+    for step in call.passes():
+        assert [launch["overlaps"] for launch in step["launches"]] == [False] + [True] * (step["launch_count"] - 1)
+    for card in (A100, RTX_4090, RTX_4090._replace(capability=120)):
+        assert not any(launch["overlaps"] for step in call._replace(card=card).passes() for launch in step["launches"])
+
+
+def test_the_miniatures_reach_all_that_the_regimes_do():
+    def reached(shapes, card):
+        found = set()
+        for (b, m, n, d), (dtype, p) in itertools.product(shapes.values(), metrics):
+            for step in Call(b, b, m, n, d, p, dtype, card).passes():
+                kernel = step["kernel"]
+                found.add((dtype, kernel, step["tile"] if kernel == "distance_tiles" else None))
+                found |= {(kernel, "sliced", step["slices"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
+        return found
+
+    metrics = (torch.float32, 1), (torch.float32, 2), (torch.float64, 2), (torch.float64, 3)
+    share = FEW_MULTIPROCESSORS / H100.multiprocessors
+    small = H100._replace(multiprocessors=FEW_MULTIPROCESSORS, bytes_per_ns=share * H100.bytes_per_ns)
+    assert reached(REGIMES, H100) - reached(MINIATURES, small) == set()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_wide_euclidean_rows_get_the_product_where_it_is_allowed(dtype):
+    def kernels(call):
+        return {step["kernel"] for step in call.passes()}
+
+    call = Call(1, 1, 8192, 8192, 256, dtype=dtype, allow_mm=True)
+    assert kernels(call) == {"distance_product", "distance_tiles", "gradient_product"}
+    for other in (call._replace(allow_mm=False), call._replace(card=GTX_1650), call._replace(p=3)):
+        assert kernels(other) == {"distance_tiles", "gradient_tiles"}
+
+
+@seeded
+@given(st.integers(1, 6), st.integers(500, 9000), st.integers(500, 9000), st.integers(64, 900), st.integers(20, 28))
+def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, workspace_bits):
+    call = Call(batch, batch, rows, cols, features, workspace_bytes=2**workspace_bits, launch_ms=5, allow_mm=True)
+    for step in call.passes():
+        holds = {}
+        for launch in step["launches"]:
+            (b, i, j), (batches, m, n) = launch["origin"], launch["size"]
+            of_y = b, batches, j, n, launch["first_slice"], launch["slices"]
+            needs = {"find_centres": (b, batches), "prepare_x": (b, batches, i, m), "prepare_y": of_y}
+            if step["kernel"] == "gradient_product":
+                needs["transpose_y"] = of_y
+            if is_preparing(step, launch):
+                holds[launch["kernel"]] = needs[launch["kernel"]]
+            elif launch["kernel"].endswith("product"):
+                assert holds == needs
+
+
+@seeded
+@given(calls(most_bits=36), st.sampled_from([1, 10, 128]))
+def test_a_search_selects_from_each_chunk_once(call, k):
+    for step in call.search_plan(k)["passes"]:
+        assert len(step["launches"]) == min(step["launch_count"], LISTED)
+        if step["launch_count"] > LISTED:
+            continue
+        chunks = {}
+        for launch in step["launches"]:
+            box = launch["origin"], launch["size"]
+            if launch["kernel"] == step["kernel"]:
+                assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
+                assert chunks.setdefault(box, 0) == 0
+            elif launch["kernel"] == "select_nearest":
+                assert box == next(reversed(chunks)) and launch["first_block"] == chunks[box]
+                chunks[box] += launch["grid"][0]
+        assert all(blocks == math.ceil(size[0] * size[1] / 4) for (_, size), blocks in chunks.items())
+        boxes = [[(start, start + count) for start, count in zip(*box, strict=True)] for box in chunks]
+        assert corners(boxes) == corners([[(0, size) for size in step["size"]]])
+        assert math.prod(step["size"]) == max(call.batch1, call.batch2) * call.rows * call.cols
+
+
+@pytest.mark.parametrize(
+    ("sizes", "k", "kernel"),
+    [
+        ((1, 1, 102400, 102400, 3), 16, "minima_tiles"),
+        ((1, 1, 10000, 1000000, 128), 10, "minima_product"),
+        ((1, 1, 1, 10000000, 3), 10, "distance_strips"),
+    ],
+)
+def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
+    assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
+
+
+def test_sorted_slots_take_few_launches():
+    scanned, by_sort = (plan["passes"][1] for plan in Call(1, 1, 25088, 20000, 1536).search_backward_plans(9))
+    assert by_sort["launch_count"] <= 10 < scanned["launch_count"]
+
+
+def test_a_batch_of_queries_against_one_set_is_one_matrix():
+    assert Call(200, 1, 1, 2000, 128).passes()[0]["size"] == (1, 200, 2000)

@@ -1,0 +1,1 @@
+"""Oracles, inputs and checks that the tests share."""
