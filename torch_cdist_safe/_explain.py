@@ -14,9 +14,9 @@ from ._native import Options
 H100 = C.Device(
     capability=90,
     compiled_capability=90,
-    multiprocessors=132,
-    threads_per_multiprocessor=2048,
-    shared_bytes_per_multiprocessor=228 * 1024,
+    num_sms=132,
+    threads_per_sm=2048,
+    shared_bytes_per_sm=228 * 1024,
     float64_slowdown=2,
     clock_ghz=1.98,
     bytes_per_ns=3352.0,
@@ -41,7 +41,7 @@ def _as_meta(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, most_launches: int = 5) -> tuple[Plan, Plan]:
+def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, max_launches: int = 5) -> tuple[Plan, Plan]:
     """The plans of forward and backward on a `C.Device`, or on the CPU for None. No tensor is read or allocated."""
     out = torch.empty(_checks.distance_shape(x1, x2), dtype=x1.dtype, device="meta")
     is_same = x1 is x2 or (not x1.is_meta and _native.same_view(x1, x2))
@@ -49,7 +49,7 @@ def plans(x1: Tensor, x2: Tensor, options: Options, device: Any, most_launches: 
     second = _layout(256 if is_same else 512, _native.kernel_layout(_as_meta(x2)))
     threads = torch.get_num_threads()
     limits = _limits.in_force()
-    return C.plan_call(first, second, _layout(768, out), C.Options(*options), *limits, device, threads, most_launches)
+    return C.plan_call(first, second, _layout(768, out), C.Options(*options), *limits, device, threads, max_launches)
 
 
 def _target(device: torch.device) -> tuple[Any, str]:
@@ -58,7 +58,7 @@ def _target(device: torch.device) -> tuple[Any, str]:
     if device.type == "meta" and not (C.cuda_version and torch.cuda.is_available()):
         return H100, "an H100 (assumed: no GPU is in use here)"
     index = torch.cuda.current_device() if device.index is None else device.index
-    return C.device_facts(index), f"cuda:{index} ({torch.cuda.get_device_name(index)})"
+    return C.device_properties(index), f"cuda:{index} ({torch.cuda.get_device_name(index)})"
 
 
 def _mib(size: int) -> str:
@@ -67,7 +67,7 @@ def _mib(size: int) -> str:
 
 def _pass_line(step: Plan) -> str:
     first = next(launch for launch in step["launches"] if launch["kernel"] == step["kernel"])
-    slices = f", {step['slices']} slices of {step['slice_length']} terms" if step["slices"] > 1 else ""
+    slices = f", {step['splits']} slices of {step['split_length']} terms" if step["splits"] > 1 else ""
     count = step["launch_count"]
     overlapping = " overlapping" * any(launch["overlaps"] for launch in step["launches"])
     where = ", only where the product flags a tile" if step["redoes"] else ""

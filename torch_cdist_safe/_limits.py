@@ -14,7 +14,7 @@ class Limits(NamedTuple):
 
 
 _in_force = Limits(launch_ms=100.0, workspace_bytes=256 * 2**20)
-_LEAST_BYTES = 2 * C.least_workspace_bytes  # work done in blocks leaves half of the workspace to the kernels
+_LEAST_BYTES = 2 * C.min_workspace_bytes  # work done in blocks leaves half of the workspace to the kernels
 _MOST_BYTES = 2**62
 _SURE_LANES = 16  # a quarter of the narrowest multiprocessor, since torch's kernels need not reach the peak
 
@@ -25,7 +25,7 @@ def in_force() -> Limits:
 
 def float64_operations(gpu: torch.device) -> float:
     """How many of them one of torch's own kernels may be given, to end within launch_ms."""
-    facts = C.device_facts(gpu.index)
+    facts = C.device_properties(gpu.index)
     lanes = torch.cuda.get_device_properties(gpu).multi_processor_count * _SURE_LANES
     return _in_force.launch_ms * 1e6 * facts.clock_ghz * lanes / facts.float64_slowdown
 
@@ -69,7 +69,7 @@ def limits(*, launch_ms: float | None = None, workspace_bytes: int | None = None
     """
     new = _in_force
     if launch_ms is not None:
-        new = new._replace(launch_ms=float(_checked("launch_ms", launch_ms, C.least_launch_ms)))
+        new = new._replace(launch_ms=float(_checked("launch_ms", launch_ms, C.min_launch_ms)))
     if workspace_bytes is not None:
         wanted = _checked("workspace_bytes", workspace_bytes, _LEAST_BYTES)
         new = new._replace(workspace_bytes=int(min(wanted, _MOST_BYTES)))

@@ -49,27 +49,27 @@ void* data_of(const Tensor& tensor, Access access, const Tensor& x1, const char*
   return data;
 }
 
-TensorFacts facts_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+TensorView view_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
   return {data_of(tensor, access, x1, name), dtype_of(tensor, name), tensor.sizes().vec(), tensor.strides().vec()};
 }
 
-std::optional<TensorFacts> facts_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
-  return tensor ? std::optional(facts_of(*tensor, access, x1, name)) : std::nullopt;
+std::optional<TensorView> view_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
+  return tensor ? std::optional(view_of(*tensor, access, x1, name)) : std::nullopt;
 }
 
-IntegerFacts integers_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
+IntegerView integers_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
   const ScalarType type = tensor.scalar_type();
   STD_TORCH_CHECK(type == ScalarType::Long, name, " must be int64, but is ", toString(type));
   return {static_cast<int64_t*>(data_of(tensor, access, x1, name)), tensor.sizes().vec(), tensor.strides().vec()};
 }
 
-std::optional<IntegerFacts> integers_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
+std::optional<IntegerView> integers_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
   return tensor ? std::optional(integers_of(*tensor, access, x1, name)) : std::nullopt;
 }
 
-template <class Facts>
-const Facts* pointer_to(const std::optional<Facts>& facts) {
-  return facts ? &*facts : nullptr;
+template <class View>
+const View* pointer_to(const std::optional<View>& stats) {
+  return stats ? &*stats : nullptr;
 }
 
 struct Workspace {
@@ -130,7 +130,7 @@ int64_t run_on_cuda([[maybe_unused]] const Tensor& x1, [[maybe_unused]] const Ma
     cuda::run(plan, workspace, device, current_stream(device));
   };
   const torch::stable::accelerator::DeviceGuard guard(device);
-  const plan::Plan plan = make_plan(job..., cuda::device_facts(device), limits);
+  const plan::Plan plan = make_plan(job..., cuda::device_properties(device), limits);
   return perform(plan.workspace_bytes, workspace_of(scratch, x1), launch, plan);
 #else
   STD_TORCH_CHECK(false, cuda::kNotBuilt);
@@ -151,21 +151,21 @@ int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, 
 int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,
                 bool condensed, double launch_ms, int64_t workspace_bytes) {
   const Problem problem =
-      describe_forward(facts_of(x1, Access::read, x1, "x1"), facts_of(x2, Access::read, x1, "x2"),
-                       facts_of(out, Access::write, x1, "the output"), {p, allow_mm, squared, condensed});
+      describe_forward(view_of(x1, Access::read, x1, "x1"), view_of(x2, Access::read, x1, "x2"),
+                       view_of(out, Access::write, x1, "the output"), {p, allow_mm, squared, condensed});
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
   return run(x1, scratch, limits, plan::forward, cpu::summarize_forward, cpu::forward, problem);
 }
 
-int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, MaybeTensor grad1, MaybeTensor grad2,
+int64_t backward(Tensor x1, Tensor x2, Tensor grad_output, MaybeTensor distances, MaybeTensor grad1, MaybeTensor grad2,
                  MaybeTensor scratch, double p, bool allow_mm, bool squared, bool condensed, double launch_ms,
                  int64_t workspace_bytes) {
-  const TensorFacts x = facts_of(x1, Access::read, x1, "x1"), y = facts_of(x2, Access::read, x1, "x2");
-  const Problem problem = describe_backward(x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
-                                            pointer_to(facts_of(distances, Access::read, x1, "the distances")),
+  const TensorView x = view_of(x1, Access::read, x1, "x1"), y = view_of(x2, Access::read, x1, "x2");
+  const Problem problem = describe_backward(x, y, view_of(grad_output, Access::read, x1, "the upstream gradient"),
+                                            pointer_to(view_of(distances, Access::read, x1, "the distances")),
                                             {p, allow_mm, squared, condensed});
-  const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
-  const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
+  const Gradient of_x = describe_gradient(pointer_to(view_of(grad1, Access::write, x1, "grad1")), x);
+  const Gradient of_y = describe_gradient(pointer_to(view_of(grad2, Access::write, x1, "grad2")), y);
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
   return run(x1, scratch, limits, plan::backward, cpu::summarize_backward, cpu::backward, problem, of_x, of_y);
 }
@@ -173,30 +173,30 @@ int64_t backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, M
 int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2, Tensor distances, Tensor indices,
                MaybeTensor scratch, double p, bool allow_mm, bool squared, bool exclude_self, double launch_ms,
                int64_t workspace_bytes) {
-  const Search job = describe_search(facts_of(x1, Access::read, x1, "x1"), facts_of(x2, Access::read, x1, "x2"),
+  const Search job = describe_search(view_of(x1, Access::read, x1, "x1"), view_of(x2, Access::read, x1, "x2"),
                                      pointer_to(integers_of(lengths1, Access::read, x1, "lengths1")),
                                      pointer_to(integers_of(lengths2, Access::read, x1, "lengths2")),
-                                     facts_of(distances, Access::write, x1, "the distances"),
+                                     view_of(distances, Access::write, x1, "the distances"),
                                      integers_of(indices, Access::write, x1, "the indices"),
                                      {p, allow_mm, squared, false}, exclude_self);
   const Limits limits = checked_limits(launch_ms, workspace_bytes);
   return run(x1, scratch, limits, plan::search, cpu::summarize_search, cpu::search, job);
 }
 
-int64_t search_backward(Tensor x1, Tensor x2, Tensor upstream, MaybeTensor distances, Tensor indices,
+int64_t search_backward(Tensor x1, Tensor x2, Tensor grad_output, MaybeTensor distances, Tensor indices,
                         MaybeTensor sorted_slots, MaybeTensor starts, MaybeTensor grad1, MaybeTensor grad2,
                         MaybeTensor scratch, double p, bool squared, bool adds_to_grad1, double launch_ms,
                         int64_t workspace_bytes) {
   STD_TORCH_CHECK(x1.is_cuda(), "search_backward has only CUDA kernels, but x1 is not on a CUDA device");
-  const TensorFacts x = facts_of(x1, Access::read, x1, "x1"), y = facts_of(x2, Access::read, x1, "x2");
+  const TensorView x = view_of(x1, Access::read, x1, "x1"), y = view_of(x2, Access::read, x1, "x2");
   const Search job = describe_search_backward(
-      x, y, facts_of(upstream, Access::read, x1, "the upstream gradient"),
-      pointer_to(facts_of(distances, Access::read, x1, "the distances")),
+      x, y, view_of(grad_output, Access::read, x1, "the upstream gradient"),
+      pointer_to(view_of(distances, Access::read, x1, "the distances")),
       integers_of(indices, Access::read, x1, "the indices"),
       pointer_to(integers_of(sorted_slots, Access::read, x1, "the sorted slots")),
       pointer_to(integers_of(starts, Access::read, x1, "the starts")), {p, false, squared, false});
-  const Gradient of_x = describe_gradient(pointer_to(facts_of(grad1, Access::write, x1, "grad1")), x);
-  const Gradient of_y = describe_gradient(pointer_to(facts_of(grad2, Access::write, x1, "grad2")), y);
+  const Gradient of_x = describe_gradient(pointer_to(view_of(grad1, Access::write, x1, "grad1")), x);
+  const Gradient of_y = describe_gradient(pointer_to(view_of(grad2, Access::write, x1, "grad2")), y);
   return run_on_cuda(x1, scratch, checked_limits(launch_ms, workspace_bytes), plan::search_backward, job, of_x, of_y,
                      adds_to_grad1);
 }

@@ -25,7 +25,7 @@ Recording* Recording::in_progress() { return current; }
 bool Recording::bind(const Addresses& inputs, const Addresses& results) {
   Addresses all = inputs;
   all.insert(all.end(), results.begin(), results.end());
-  if (step_count_ > kMostSteps || !holds_all(all, used_) || !holds_all(used_, results)) return false;
+  if (step_count_ > kMaxSteps || !holds_all(all, used_) || !holds_all(used_, results)) return false;
   bound_ = std::move(all);
   return true;
 }

@@ -20,7 +20,7 @@ void for_each_pointer(Problem& problem, Visit visit) {
   visit(problem.x.data);
   visit(problem.y.data);
   visit(problem.distances.data);
-  visit(problem.upstream.data);
+  visit(problem.grad_output.data);
 }
 
 template <class Visit>
@@ -39,7 +39,7 @@ void for_each_pointer(Search& search, Visit visit) {
 
 template <class Visit>
 void for_each_pointer(plan::Plan& plan, Visit visit) {
-  for (Pull& task : plan.tasks) {
+  for (Vjp& task : plan.tasks) {
     for_each_pointer(task.problem, visit);
     for_each_pointer(task.gradient, visit);
   }
@@ -63,8 +63,8 @@ class Recording {
   // The work is run(workspace, job...).
   template <class Run, class... Job>
   void add(int64_t workspace_bytes, Run run, Job... job) {
-    if (++step_count_ > kMostSteps) return;
-    workspace_bytes_ = greater(workspace_bytes_, workspace_bytes);
+    if (++step_count_ > kMaxSteps) return;
+    workspace_bytes_ = max(workspace_bytes_, workspace_bytes);
     (for_each_pointer(job, [&](const void* pointer) { used_.push_back(reinterpret_cast<uintptr_t>(pointer)); }), ...);
     steps_.push_back(
         [=](const Addresses& from, const Addresses& to, void* workspace) { run(workspace, moved(job, from, to)...); });
@@ -80,7 +80,7 @@ class Recording {
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
  private:
-  static constexpr int kMostSteps = 4;  // more are a loop over blocks
+  static constexpr int kMaxSteps = 4;  // more are a loop over blocks
 
   template <class Job>
   static Job moved(Job job, const Addresses& from, const Addresses& to) {

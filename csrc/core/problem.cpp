@@ -11,7 +11,7 @@ bool continues(const BatchDim& inner, const BatchDim& outer) {
   const auto follows = [&](int64_t BatchOffsets::* of) { return outer.stride.*of == inner.stride.*of * inner.size; };
   return inner.x_broadcast == outer.x_broadcast && inner.y_broadcast == outer.y_broadcast &&
          follows(&BatchOffsets::x) && follows(&BatchOffsets::y) && follows(&BatchOffsets::distances) &&
-         follows(&BatchOffsets::upstream);
+         follows(&BatchOffsets::grad_output);
 }
 
 void merge_dims(Batch& batch) {
@@ -26,16 +26,16 @@ void merge_dims(Batch& batch) {
   batch.rank = rank;
 }
 
-void fold_batch_into_rows(Problem& problem) {
+void merge_batch_into_rows(Problem& problem) {
   Batch& batch = problem.batch;
   if (batch.rank == 0 || batch.count == 0 || !batch.dims[0].y_broadcast) return;
   const BatchDim inner = batch.dims[0];
   if (problem.rows == 1) {
     problem.x.row_stride = inner.stride.x;
     problem.distances.row_stride = inner.stride.distances;
-    problem.upstream.row_stride = inner.stride.upstream;
+    problem.grad_output.row_stride = inner.stride.grad_output;
   }
-  const BatchOffsets row{problem.x.row_stride, 0, problem.distances.row_stride, problem.upstream.row_stride};
+  const BatchOffsets row{problem.x.row_stride, 0, problem.distances.row_stride, problem.grad_output.row_stride};
   if (!continues({problem.rows, row, false, true}, inner)) return;
   problem.rows *= inner.size;
   problem.same_points = false;
@@ -50,7 +50,7 @@ Problem transposed(const Problem& problem) {
   Problem result = problem;
   std::swap(result.rows, result.cols);
   std::swap(result.x, result.y);
-  for (PairMatrix* matrix : {&result.distances, &result.upstream}) {
+  for (PairMatrix* matrix : {&result.distances, &result.grad_output}) {
     if (matrix->condensed_rows == 0) std::swap(matrix->row_stride, matrix->col_stride);
   }
   for (int d = 0; d < result.batch.rank; ++d) {
@@ -64,22 +64,22 @@ Problem transposed(const Problem& problem) {
 Problem simplified(const Problem& problem) {
   Problem result = problem;
   merge_dims(result.batch);
-  fold_batch_into_rows(result);
+  merge_batch_into_rows(result);
   return result;
 }
 
-Pull pull_on_x(const Problem& problem, Gradient gradient) {
+Vjp vjp_of_x(const Problem& problem, Gradient gradient) {
   Problem sorted = problem;
   Batch& batch = sorted.batch;
   std::stable_partition(batch.dims, batch.dims + batch.rank, [](const BatchDim& dim) { return dim.x_broadcast; });
 
   // Transposed, the summed dimensions are those over which only the rows vary, and may fold into them.
-  Pull pull{transposed(simplified(transposed(sorted))), 1, 1, gradient};
-  for (int d = 0; d < pull.problem.batch.rank; ++d) {
-    const BatchDim& dim = pull.problem.batch.dims[d];
-    (dim.x_broadcast ? pull.summed : pull.kept) *= dim.size;
+  Vjp vjp{transposed(simplified(transposed(sorted))), 1, 1, gradient};
+  for (int d = 0; d < vjp.problem.batch.rank; ++d) {
+    const BatchDim& dim = vjp.problem.batch.dims[d];
+    (dim.x_broadcast ? vjp.summed : vjp.kept) *= dim.size;
   }
-  return pull;
+  return vjp;
 }
 
 }  // namespace cdist

@@ -13,11 +13,11 @@
 namespace cdist {
 
 template <class T>
-CDIST_INLINE constexpr T lesser(T a, T b) {
+CDIST_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 template <class T>
-CDIST_INLINE constexpr T greater(T a, T b) {
+CDIST_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 CDIST_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
@@ -29,15 +29,15 @@ CDIST_INLINE constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2;
 }
 
-enum class NormKind { hamming, manhattan, euclidean, chebyshev, minkowski };
+enum class MetricKind { hamming, manhattan, euclidean, chebyshev, minkowski };
 
-struct Metric {
-  NormKind kind;
+struct MetricSpec {
+  MetricKind kind;
   double p;
   bool squared;
 
   CDIST_INLINE bool gradient_reads_distances() const {
-    return kind != NormKind::hamming && kind != NormKind::manhattan && !squared;
+    return kind != MetricKind::hamming && kind != MetricKind::manhattan && !squared;
   }
 };
 
@@ -59,13 +59,13 @@ struct PairMatrix {
   CDIST_INLINE bool holds(int64_t i, int64_t j) const { return condensed_rows == 0 || i != j; }
   CDIST_INLINE int64_t offset(int64_t i, int64_t j) const {
     if (condensed_rows == 0) return i * row_stride + j * col_stride;
-    const int64_t low = lesser(i, j), high = greater(i, j);
+    const int64_t low = min(i, j), high = max(i, j);
     return (low * (2 * condensed_rows - low - 3) / 2 + high - 1) * col_stride;
   }
 };
 
 struct BatchOffsets {
-  int64_t x, y, distances, upstream;
+  int64_t x, y, distances, grad_output;
 };
 
 struct BatchDim {
@@ -94,7 +94,7 @@ struct Batch {
       at.x += digit * dims[d].stride.x;
       at.y += digit * dims[d].stride.y;
       at.distances += digit * dims[d].stride.distances;
-      at.upstream += digit * dims[d].stride.upstream;
+      at.grad_output += digit * dims[d].stride.grad_output;
       index = outer;
     }
     return at;
@@ -103,14 +103,14 @@ struct Batch {
 
 // distances[b, i, j] = norm(x[b, i, :] - y[b, j, :]) for i < rows and j < cols.
 struct Problem {
-  Metric metric;
+  MetricSpec metric;
   Dtype real;  // the computing type, and that of x and y: float32 or float64
   bool allow_mm;
   bool same_points;  // x and y are one tensor, so the result must be symmetric to the bit
   int64_t rows, cols, features;
   Points x, y;
-  PairMatrix distances;  // forward writes it, and there it is contiguous; backward reads it if the metric needs it
-  PairMatrix upstream;   // backward only
+  PairMatrix distances;    // forward writes it, and there it is contiguous; backward reads it if the metric needs it
+  PairMatrix grad_output;  // backward only
   Batch batch;
 };
 
@@ -122,7 +122,7 @@ struct Gradient {
 
 // The gradient of x alone: gradient[k, i, :] sums over every j and the batches k * summed ... (k + 1) * summed - 1.
 // The gradient of y is the same job on the transposed problem.
-struct Pull {
+struct Vjp {
   Problem problem;
   int64_t kept, summed;
   Gradient gradient;
@@ -133,7 +133,7 @@ struct Pull {
 // for each slot.
 struct Search {
   Problem problem;
-  int64_t k;  // forward, from 1 to kMostNeighbours
+  int64_t k;  // forward, from 1 to kMaxNeighbours
   bool exclude_self;
   const int64_t *x_lengths, *y_lengths;  // one for each batch, not yet clamped; null if all rows are real
   void* distances;                       // contiguous [batch][row][k], in the computing type
@@ -145,24 +145,24 @@ struct Search {
 
   // How many of `count` rows or columns from `first` on are not padding. It may be negative.
   static CDIST_INLINE int64_t unpadded(const int64_t* lengths, int64_t batch, int64_t first, int64_t count) {
-    return lengths ? lesser(greater<int64_t>(lengths[batch], 0) - first, count) : count;
+    return lengths ? min(max<int64_t>(lengths[batch], 0) - first, count) : count;
   }
 };
 
-inline constexpr int64_t kMostNeighbours = 128;
+inline constexpr int64_t kMaxNeighbours = 128;
 
 struct Limits {
   double launch_ms;
   int64_t workspace_bytes;
 };
 
-inline constexpr Limits kLeastLimits{1.0, int64_t{1} << 19};
+inline constexpr Limits kMinLimits{1.0, int64_t{1} << 19};
 
 Problem transposed(const Problem& problem);
 
 // Merges batch dimensions where the strides allow, and turns those over which only x varies into more rows.
 Problem simplified(const Problem& problem);
 
-Pull pull_on_x(const Problem& problem, Gradient gradient);
+Vjp vjp_of_x(const Problem& problem, Gradient gradient);
 
 }  // namespace cdist

@@ -17,7 +17,7 @@ struct RealTraits<float> {
   static constexpr int kMaxExponent = 126;
   static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f, kInfinity = __builtin_huge_valf();
   // A sum this large has lost nothing that matters to terms that underflowed.
-  static constexpr float kLeastSafeSum = 0x1p-100f;
+  static constexpr float kMinSafeSum = 0x1p-100f;
   // Unequal numbers that are zero or at least this large have a difference whose square is not zero.
   static constexpr float kTinyInput = 0x1p-50f;
 };
@@ -27,7 +27,7 @@ struct RealTraits<double> {
   static constexpr Dtype kDtype = Dtype::float64;
   static constexpr int kMaxExponent = 1022;
   static constexpr double kMinNormal = 0x1p-1022, kMax = 0x1.fffffffffffffp1023, kInfinity = __builtin_huge_val();
-  static constexpr double kLeastSafeSum = 0x1p-960;
+  static constexpr double kMinSafeSum = 0x1p-960;
   static constexpr double kTinyInput = 0x1p-480;
 };
 
@@ -120,12 +120,12 @@ CDIST_INLINE float root(float a) {
 }
 
 // Gives 0, inf or NaN where b or 1 / b is subnormal.
-CDIST_INLINE float quick_quotient(float a, float b) {
+CDIST_INLINE float fast_divide(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
 }
 
-CDIST_INLINE double quick_quotient(double a, double b) {
+CDIST_INLINE double fast_divide(double a, double b) {
   double guess;
   asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(b));
   const double error = fma(-b, guess, 1.0);  // about 2^-20, so its cube is below rounding
@@ -151,8 +151,8 @@ CDIST_INLINE double exp_two(double a) { return exp2(a); }
 CDIST_INLINE float reciprocal_root(float a) { return 1 / sqrtf(a); }
 CDIST_INLINE double reciprocal_root(double a) { return 1 / sqrt(a); }
 CDIST_INLINE float root(float a) { return sqrtf(a); }
-CDIST_INLINE float quick_quotient(float a, float b) { return a / b; }
-CDIST_INLINE double quick_quotient(double a, double b) { return a / b; }
+CDIST_INLINE float fast_divide(float a, float b) { return a / b; }
+CDIST_INLINE double fast_divide(double a, double b) { return a / b; }
 CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
 
 #endif
@@ -172,14 +172,14 @@ struct SplitLog {
   }
   // log2(this / larger). Rounding may not push it above 0, since a large p would blow that up.
   CDIST_INLINE T below(SplitLog larger) const {
-    return lesser((whole - larger.whole) + (fraction - larger.fraction), T(0));
+    return min((whole - larger.whole) + (fraction - larger.fraction), T(0));
   }
 };
 
 // Moves a short run's sum into the total. What the total cannot hold stays behind and starts the next run, so the
 // error of a sum is that of one run, however many runs there are.
 template <class T>
-CDIST_INLINE void fold_finite(T& total, T& run) {
+CDIST_INLINE void compensated_add_finite(T& total, T& run) {
   const T sum = total + run;
   run -= sum - total;
   total = sum;
@@ -187,8 +187,8 @@ CDIST_INLINE void fold_finite(T& total, T& run) {
 
 // The same where the total may be infinite, and must then stay so.
 template <class T>
-CDIST_INLINE void fold(T& total, T& run) {
-  fold_finite(total, run);
+CDIST_INLINE void compensated_add(T& total, T& run) {
+  compensated_add_finite(total, run);
   if (!is_finite(total)) run = 0;
 }
 

@@ -17,23 +17,23 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 // The pairs of one step. They are weighed in lines, which follow the direction in which the matrices lie in memory.
 struct StepPairs {
-  PairMatrix upstream, distances;
+  PairMatrix grad_output, distances;
   BatchOffsets at;
   Range lines, along;
   bool lines_are_rows;
 
   CDIST_INLINE StepPairs(const Problem& problem, BatchOffsets at, Range rows, Range cols)
-      : upstream(problem.upstream), distances(problem.distances), at(at), lines(rows), along(cols) {
+      : grad_output(problem.grad_output), distances(problem.distances), at(at), lines(rows), along(cols) {
     constexpr int64_t kShortLine = 8;
-    const int scattered_rows = (upstream.col_stride > 1) + (distances.col_stride > 1);
-    const int scattered_cols = (upstream.row_stride > 1) + (distances.row_stride > 1);
-    lines_are_rows = upstream.condensed_rows                         ? rows.begin < cols.begin
-                     : lesser(rows.size(), cols.size()) < kShortLine ? rows.size() <= cols.size()
-                                                                     : scattered_rows <= scattered_cols;
+    const int scattered_rows = (grad_output.col_stride > 1) + (distances.col_stride > 1);
+    const int scattered_cols = (grad_output.row_stride > 1) + (distances.row_stride > 1);
+    lines_are_rows = grad_output.condensed_rows                   ? rows.begin < cols.begin
+                     : min(rows.size(), cols.size()) < kShortLine ? rows.size() <= cols.size()
+                                                                  : scattered_rows <= scattered_cols;
     if (lines_are_rows) return;
     lines = cols;
     along = rows;
-    upstream = flipped(upstream);
+    grad_output = flipped(grad_output);
     distances = flipped(distances);
   }
 
@@ -46,42 +46,43 @@ struct StepPairs {
 // weights[part, line, place along the line]
 template <class T>
 struct Weights {
-  static constexpr int64_t kMostRows = kWeightLineBytes / sizeof(T), kPartStride = kMostRows * kStepCols;
-  static_assert(kMostRows % kLanes<T> == 0 && kStepCols % kLanes<T> == 0);
+  static constexpr int64_t kMaxRows = kWeightLineBytes / sizeof(T), kPartStride = kMaxRows * kStepCols;
+  static_assert(kMaxRows % kLanes<T> == 0 && kStepCols % kLanes<T> == 0);
 
   T* data;
   int64_t row_stride, col_stride;
 
   CDIST_INLINE Weights(T* data, bool lines_are_rows)
-      : data(data), row_stride(lines_are_rows ? kStepCols : 1), col_stride(lines_are_rows ? 1 : kMostRows) {}
-  CDIST_INLINE int64_t line_stride() const { return greater(row_stride, col_stride); }
+      : data(data), row_stride(lines_are_rows ? kStepCols : 1), col_stride(lines_are_rows ? 1 : kMaxRows) {}
+  CDIST_INLINE int64_t line_stride() const { return max(row_stride, col_stride); }
 };
 
 // Returns whether the form serves every pair, as all but the quick ones do.
 template <class Form, class T>
-CDIST_NOINLINE bool weigh_pairs(const Form form, const StepPairs pairs, const Weights<T> weights) {
-  constexpr int64_t kBufferSize = greater<int64_t>(Weights<T>::kMostRows, kStepCols) + kLanes<T>;
-  T upstream_buffer[kBufferSize], distance_buffer[kBufferSize];
+CDIST_NOINLINE bool compute_coefficients(const Form form, const StepPairs pairs, const Weights<T> weights) {
+  constexpr int64_t kBufferSize = max<int64_t>(Weights<T>::kMaxRows, kStepCols) + kLanes<T>;
+  T grad_output_buffer[kBufferSize], distance_buffer[kBufferSize];
   const int64_t count = pairs.along.size();
-  Mask<Vector<T>> unserved{};
+  Mask<Vector<T>> invalid{};
   T* to = weights.data;
   for (int64_t line = pairs.lines.begin; line < pairs.lines.end; ++line, to += weights.line_stride()) {
-    const T* upstreams = read(pairs.upstream, pairs.at.upstream, line, pairs.along, upstream_buffer);
+    const T* grad_outputs = read(pairs.grad_output, pairs.at.grad_output, line, pairs.along, grad_output_buffer);
     // A norm that is given no distances ignores them.
     const T* distances = pairs.distances.data
                              ? read(pairs.distances, pairs.at.distances, line, pairs.along, distance_buffer)
-                             : upstreams;
+                             : grad_outputs;
     for (int64_t n = 0; n < count; n += kLanes<T>) {
-      const Vector<T> upstream = load_up_to(upstreams + n, count - n), distance = load_up_to(distances + n, count - n);
-      Vector<T> weight[Form::kWeightParts];
-      form.weigh(upstream, distance, weight);
-      if constexpr (Form::kIsQuick) unserved |= ~form.serves(weight[0], upstream, distance);
+      const Vector<T> grad_output = load_up_to(grad_outputs + n, count - n),
+                      distance = load_up_to(distances + n, count - n);
+      Vector<T> weight[Form::kCoefficientParts];
+      form.grad_coefficient(grad_output, distance, weight);
+      if constexpr (Form::kIsFastPath) invalid |= ~form.is_valid(weight[0], grad_output, distance);
       CDIST_UNROLL
-      for (int part = 0; part < Form::kWeightParts; ++part)
+      for (int part = 0; part < Form::kCoefficientParts; ++part)
         store(to + part * Weights<T>::kPartStride + n, weight[part]);
     }
   }
-  return !any(unserved);
+  return !any(invalid);
 }
 
 // panel[vector of features, column, lane], with zeros past the last feature. One spare column keeps the vectors of a
@@ -107,8 +108,8 @@ struct GradientSums {
 };
 
 template <int kRows, int kVectors, class Form, class T>
-CDIST_INLINE void pull_tile(const Form& form, const Rows<T>& x, int64_t i, int64_t k, const T* strips, int64_t cols,
-                            const Weights<T>& weights, RunPlace place, const GradientSums<T>& block) {
+CDIST_INLINE void gradient_tile(const Form& form, const Rows<T>& x, int64_t i, int64_t k, const T* panel, int64_t cols,
+                                const Weights<T>& weights, RunPlace place, const GradientSums<T>& block) {
   constexpr int kWidth = kLanes<T>, kChains = Form::kChains;
   static_assert(kChains <= 2 && kStepCols <= 2 * kGradientRun);
   Vector<T> own[kRows][kVectors], sums[kChains][kRows][kVectors];
@@ -120,23 +121,25 @@ CDIST_INLINE void pull_tile(const Form& form, const Rows<T>& x, int64_t i, int64
   });
   const T* column = weights.data + i * weights.row_stride;
   const auto add_column = [&](int chain) CDIST_INLINE_LAMBDA {
-    Vector<T> other[kVectors], weight[Form::kWeightParts];
+    Vector<T> other[kVectors], weight[Form::kCoefficientParts];
     CDIST_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const T* from = strips + v * kPanelStride<T> + chain * kWidth;
+      const T* from = panel + v * kPanelStride<T> + chain * kWidth;
       other[v] = Form::kBoundByLoads ? load_once(from) : load(from);
     }
     CDIST_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const T* pair = column + chain * weights.col_stride + r * weights.row_stride;
       CDIST_UNROLL
-      for (int part = 0; part < Form::kWeightParts; ++part) weight[part] = splat(pair[part * Weights<T>::kPartStride]);
+      for (int part = 0; part < Form::kCoefficientParts; ++part)
+        weight[part] = splat(pair[part * Weights<T>::kPartStride]);
       CDIST_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[chain][r][v] = form.pull(sums[chain][r][v], own[r][v] - other[v], weight);
+      for (int v = 0; v < kVectors; ++v)
+        sums[chain][r][v] = form.accumulate_gradient(sums[chain][r][v], own[r][v] - other[v], weight);
     }
   };
-  const T* const end = strips + cols / kChains * kChains * kWidth;
-  for (; strips != end; strips += kChains * kWidth, column += kChains * weights.col_stride) {
+  const T* const end = panel + cols / kChains * kChains * kWidth;
+  for (; panel != end; panel += kChains * kWidth, column += kChains * weights.col_stride) {
     add_column(0);
     if constexpr (kChains == 2) add_column(1);
   }
@@ -150,41 +153,42 @@ CDIST_INLINE void pull_tile(const Form& form, const Rows<T>& x, int64_t i, int64
 
 // What the next step will read.
 struct NextStep {
-  Prefetcher y, upstream, distances;
+  Prefetcher y, grad_output, distances;
 };
 
-template <class Norm, class T>
+template <class Metric, class T>
 CDIST_INLINE NextStep next_step(const Problem& problem, BatchOffsets at, Range rows, Range cols, Range features) {
-  const int64_t tiles = ceil_div(rows.size() * ceil_div(features.size(), kLanes<T>), Norm::kPullVectors);
+  const int64_t tiles = ceil_div(rows.size() * ceil_div(features.size(), kLanes<T>), Metric::kGradientVectors);
   const StepPairs pairs(problem, at, rows, cols);
   return {{Rows<T>(problem.y, at.y, cols, features), tiles},
-          {pairs.upstream, at.upstream, pairs.lines, pairs.along, tiles},
+          {pairs.grad_output, at.grad_output, pairs.lines, pairs.along, tiles},
           {pairs.distances, at.distances, pairs.lines, pairs.along, tiles}};
 }
 
 template <class Form, class T>
-CDIST_NOINLINE void pull_block(const Form form, const Rows<T> x, const T* panel, int64_t cols, const Weights<T> weights,
-                               RunPlace place, const GradientSums<T> block, NextStep& next) {
+CDIST_NOINLINE void gradient_block(const Form form, const Rows<T> x, const T* panel, int64_t cols,
+                                   const Weights<T> weights, RunPlace place, const GradientSums<T> block,
+                                   NextStep& next) {
   for_each_tile<2>(0, ceil_div(x.features, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
-    for_each_tile<Form::kPullVectors / kVectors>(0, x.count, [&](int64_t i, auto rows) CDIST_INLINE_LAMBDA {
+    for_each_tile<Form::kGradientVectors / kVectors>(0, x.count, [&](int64_t i, auto rows) CDIST_INLINE_LAMBDA {
       next.y.advance();
-      next.upstream.advance();
+      next.grad_output.advance();
       next.distances.advance();
-      pull_tile<decltype(rows)::value, kVectors>(form, x, i, vector * kLanes<T>, panel + vector * kPanelStride<T>, cols,
-                                                 weights, place, block);
+      gradient_tile<decltype(rows)::value, kVectors>(form, x, i, vector * kLanes<T>, panel + vector * kPanelStride<T>,
+                                                     cols, weights, place, block);
     });
   });
 }
 
-template <class Norm>
-CDIST_NOINLINE void sum_gradient(const Norm norm, const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  using T = typename Norm::Real;
-  const Pull& pull = schedule.pull;
-  const Problem& problem = pull.problem;
+template <class Metric>
+CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Metric::Real;
+  const Vjp& vjp = schedule.vjp;
+  const Problem& problem = vjp.problem;
   alignas(kVectorBytes) T totals[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
   alignas(kVectorBytes) T panel[kGradientLineBytes / kVectorBytes * kPanelStride<T>];
-  alignas(kVectorBytes) T weight_buffer[Norm::kWeightParts * Weights<T>::kPartStride];
+  alignas(kVectorBytes) T weight_buffer[Metric::kCoefficientParts * Weights<T>::kPartStride];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range features = schedule.features.take(digits), rows = schedule.rows.take(digits);
@@ -195,26 +199,26 @@ CDIST_NOINLINE void sum_gradient(const Norm norm, const BackwardSchedule& schedu
     for (int64_t step = steps.begin; step < steps.end; ++step) {
       int64_t summed = step;
       const Range cols = schedule.runs.take(summed);
-      const BatchOffsets at = problem.batch.offsets(kept * pull.summed + summed);
+      const BatchOffsets at = problem.batch.offsets(kept * vjp.summed + summed);
       const Rows<T> x(problem.x, at.x, rows, features);
       const StepPairs pairs(problem, at, rows, cols);
       const Weights<T> weights(weight_buffer, pairs.lines_are_rows);
       const RunPlace place{step == steps.begin, step + 1 == steps.end};
       copy_to_panel(Rows<T>(problem.y, at.y, cols, features), panel);
-      const Range next_cols{cols.end, lesser(cols.end + kStepCols, problem.cols)};
-      NextStep next = next_cols.size() > 0 ? next_step<Norm, T>(problem, at, rows, next_cols, features) : NextStep{};
+      const Range next_cols{cols.end, min(cols.end + kStepCols, problem.cols)};
+      NextStep next = next_cols.size() > 0 ? next_step<Metric, T>(problem, at, rows, next_cols, features) : NextStep{};
       const auto try_with = [&](auto form) CDIST_INLINE_LAMBDA {
-        if (!weigh_pairs(form, pairs, weights)) return false;
-        pull_block(form, x, panel, cols.size(), weights, place, sums, next);
+        if (!compute_coefficients(form, pairs, weights)) return false;
+        gradient_block(form, x, panel, cols.size(), weights, place, sums, next);
         return true;
       };
-      if constexpr (Norm::kHasQuickForm) {
-        if (try_with(norm.quick())) continue;
+      if constexpr (Metric::kHasFastPath) {
+        if (try_with(metric.fast())) continue;
       }
-      try_with(norm);
+      try_with(metric);
     }
 
-    const Gradient to = schedule.parts.count == 1 ? pull.gradient : Gradient{workspace, problem.real};
+    const Gradient to = schedule.parts.count == 1 ? vjp.gradient : Gradient{workspace, problem.real};
     const int64_t first = part * schedule.elements.length + (kept * problem.rows + rows.begin) * problem.features;
     for (int64_t i = 0; i < rows.size(); ++i) {
       write({to.data, to.dtype, first + i * problem.features + features.begin, 1, features.size()},
@@ -225,7 +229,7 @@ CDIST_NOINLINE void sum_gradient(const Norm norm, const BackwardSchedule& schedu
 
 template <class T>
 CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  const Gradient gradient = schedule.pull.gradient;
+  const Gradient gradient = schedule.vjp.gradient;
   T sums[kGradientLineBytes / sizeof(T)];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     const Range elements = schedule.elements.at(task);
@@ -234,7 +238,7 @@ CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, void* workspac
       Vector<T> total{}, run{};
       for (int64_t part = 0; part < schedule.parts.count; ++part) {
         run += load_up_to(saved + part * schedule.elements.length, elements.size() - n);
-        fold_lanes(total, run);
+        compensated_add_lanes(total, run);
       }
       store(sums + n, total + run);
     }

@@ -62,7 +62,7 @@ void share_out(int64_t tasks, const Threads& threads, const Body& body) {
     Queue& queue = *static_cast<Queue*>(context);
     for (int64_t index; (index = queue.next++) < queue.stretches.count;) queue.body(queue.stretches.at(index));
   };
-  threads.run(lesser<int64_t>(threads.count, tasks), drain, &queue);
+  threads.run(min<int64_t>(threads.count, tasks), drain, &queue);
 }
 
 template <class Schedule>
@@ -79,22 +79,22 @@ void run(const Passes<Schedule>& passes, const Schedule& schedule, void* workspa
 // The entries of the result of forward.
 int64_t count_pairs(const Problem& problem) {
   if (problem.batch.count == 0) return 0;
-  const bool condensed = problem.distances.condensed_rows || problem.upstream.condensed_rows;
+  const bool condensed = problem.distances.condensed_rows || problem.grad_output.condensed_rows;
   return problem.batch.count * (condensed ? problem.rows * (problem.rows - 1) / 2 : problem.rows * problem.cols);
 }
 
 bool has_terms(const Problem& problem) { return problem.features > 0 && count_pairs(problem) > 0; }
 
 bool has_gradient_terms(const Problem& problem) {
-  return problem.metric.kind != NormKind::hamming && has_terms(problem);
+  return problem.metric.kind != MetricKind::hamming && has_terms(problem);
 }
 
 bool has_queries(const Search& search) { return search.problem.batch.count > 0 && search.problem.rows > 0; }
 
 template <class Visit>
-void for_each_pull(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {
-  if (of_x.data) visit(pull_on_x(problem, of_x));
-  if (of_y.data) visit(pull_on_x(transposed(problem), of_y));
+void for_each_vjp(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {
+  if (of_x.data) visit(vjp_of_x(problem, of_x));
+  if (of_y.data) visit(vjp_of_x(transposed(problem), of_y));
 }
 
 // Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
@@ -124,10 +124,10 @@ Summary summarize_forward(const Problem& problem, const Limits&, int threads) {
 Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits&, int threads) {
   if (!has_gradient_terms(problem)) return {"zeros", 0, 0};
   Summary summary{"gradient tiles", 0, 0};
-  for_each_pull(problem, of_x, of_y, [&](const Pull& pull) {
-    const BackwardSchedule schedule = schedule_backward(pull, threads);
+  for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
+    const BackwardSchedule schedule = schedule_backward(vjp, threads);
     summary.tasks += schedule.tasks;
-    summary.workspace_bytes = greater(summary.workspace_bytes, schedule.workspace_bytes);
+    summary.workspace_bytes = max(summary.workspace_bytes, schedule.workspace_bytes);
   });
   return summary;
 }
@@ -147,11 +147,11 @@ void forward(const Problem& problem, const Limits&, void* workspace, const Threa
 
 void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits&, void* workspace,
               const Threads& threads) {
-  for_each_pull(problem, of_x, of_y, [&](const Pull& pull) {
-    const int64_t bytes = pull.kept * pull.problem.rows * problem.features * size_of(pull.gradient.dtype);
-    advise_huge_pages(pull.gradient.data, bytes);
-    if (!has_gradient_terms(problem)) return fill_zeros(pull.gradient.data, bytes);
-    run(in_use().kernels->backward, schedule_backward(pull, threads.count), workspace, threads);
+  for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
+    const int64_t bytes = vjp.kept * vjp.problem.rows * problem.features * size_of(vjp.gradient.dtype);
+    advise_huge_pages(vjp.gradient.data, bytes);
+    if (!has_gradient_terms(problem)) return fill_zeros(vjp.gradient.data, bytes);
+    run(in_use().kernels->backward, schedule_backward(vjp, threads.count), workspace, threads);
   });
 }
 

@@ -13,28 +13,29 @@ namespace {
 
 // Flattened, so that the constructors of the norms leave no such copy either.
 __attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  with_norm(schedule.problem, [&](auto norm) { sum_distances(vector_form(norm), schedule, workspace, tasks); });
+  with_metric(schedule.problem, [&](auto metric) { sum_distances(vector_form(metric), schedule, workspace, tasks); });
 }
 
 __attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  with_norm(schedule.problem, [&](auto norm) { merge_slices(vector_form(norm), schedule, workspace, tasks); });
+  with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, workspace, tasks); });
 }
 
 __attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  with_norm(schedule.pull.problem, [&](auto norm) {
-    if constexpr (decltype(vector_form(norm))::kWeightParts > 0) {
-      sum_gradient(vector_form(norm), schedule, workspace, tasks);
+  with_metric(schedule.vjp.problem, [&](auto metric) {
+    if constexpr (decltype(vector_form(metric))::kCoefficientParts > 0) {
+      sum_gradient(vector_form(metric), schedule, workspace, tasks);
     }
   });
 }
 
 void backward_merge(const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  if (schedule.pull.problem.real == Dtype::float64) return merge_parts<double>(schedule, workspace, tasks);
+  if (schedule.vjp.problem.real == Dtype::float64) return merge_parts<double>(schedule, workspace, tasks);
   merge_parts<float>(schedule, workspace, tasks);
 }
 
 __attribute__((flatten)) void search_sum(const SearchSchedule& schedule, void* workspace, Range tasks) {
-  with_norm(schedule.search.problem, [&](auto norm) { search_parts(vector_form(norm), schedule, workspace, tasks); });
+  with_metric(schedule.search.problem,
+              [&](auto metric) { search_parts(vector_form(metric), schedule, workspace, tasks); });
 }
 
 void search_merge(const SearchSchedule& schedule, void* workspace, Range tasks) {

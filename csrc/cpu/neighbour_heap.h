@@ -7,39 +7,39 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 // Distances are never negative, so their bits are in their order, with NaN above inf and an empty slot above NaN.
 template <class T>
-using Rank = Lane<Bits<Vector<T>>>;
+using SortKey = Lane<Bits<Vector<T>>>;
 
 template <class T>
-inline constexpr Rank<T> kEmptyRank = ~Rank<T>{};
+inline constexpr SortKey<T> kEmptyKey = ~SortKey<T>{};
 
 // Every NaN gets the same rank, so that they tie.
 template <class V>
-CDIST_INLINE Bits<V> ranks_of(V distances) {
+CDIST_INLINE Bits<V> sort_keys_of(V distances) {
   return Bits<V>(distances == distances ? distances : splat(Lane<V>(__builtin_nanf(""))));
 }
 
 template <class T>
 struct Candidate {
-  Rank<T> rank;
+  SortKey<T> key;
   int64_t index;
 
   CDIST_INLINE bool before(Candidate other) const {
-    return (rank < other.rank) | ((rank == other.rank) & (index < other.index));
+    return (key < other.key) | ((key == other.key) & (index < other.index));
   }
 };
 
 // It lives in the arrays that it will be sorted into.
 template <class T>
-struct Nearest {
+struct NeighbourHeap {
   T* distances;
   int64_t* indices;
   int64_t k;
 
-  CDIST_INLINE Nearest operator[](int64_t row) const { return {distances + row * k, indices + row * k, k}; }
+  CDIST_INLINE NeighbourHeap operator[](int64_t row) const { return {distances + row * k, indices + row * k, k}; }
 
   CDIST_INLINE Candidate<T> at(int64_t slot) const {
     Candidate<T> candidate{0, indices[slot]};
-    __builtin_memcpy(&candidate.rank, distances + slot, sizeof(T));
+    __builtin_memcpy(&candidate.key, distances + slot, sizeof(T));
     return candidate;
   }
   CDIST_INLINE Candidate<T> farthest() const { return at(0); }
@@ -47,18 +47,18 @@ struct Nearest {
   CDIST_INLINE T farthest_distance() const { return distances[0]; }
 
   CDIST_INLINE void clear() const {
-    for (int64_t slot = 0; slot < k; ++slot) put(slot, {kEmptyRank<T>, -1});
+    for (int64_t slot = 0; slot < k; ++slot) put(slot, {kEmptyKey<T>, -1});
   }
 
   CDIST_INLINE void offer(Candidate<T> candidate) const {
-    if (candidate.before(farthest())) sink(candidate, k);
+    if (candidate.before(farthest())) sift_down(candidate, k);
   }
 
   // Leaves the result, which is a heap no more.
   CDIST_INLINE void sort() const {
     for (int64_t last = k - 1; last >= 0; --last) {
       const Candidate<T> top = farthest();
-      sink(at(last), last);
+      sift_down(at(last), last);
       put(last, top);
       if (top.index < 0) distances[last] = RealTraits<T>::kInfinity;
     }
@@ -66,12 +66,12 @@ struct Nearest {
 
  private:
   CDIST_INLINE void put(int64_t slot, Candidate<T> candidate) const {
-    __builtin_memcpy(distances + slot, &candidate.rank, sizeof(T));
+    __builtin_memcpy(distances + slot, &candidate.key, sizeof(T));
     indices[slot] = candidate.index;
   }
 
   // Replaces the top of the heap in the first `size` slots.
-  CDIST_INLINE void sink(Candidate<T> candidate, int64_t size) const {
+  CDIST_INLINE void sift_down(Candidate<T> candidate, int64_t size) const {
     int64_t slot = 0;
     for (int64_t child = 1; child < size; slot = child, child = 2 * slot + 1) {
       if (child + 1 < size) child += at(child).before(at(child + 1));

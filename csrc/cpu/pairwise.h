@@ -8,12 +8,12 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-template <class Norm, class T>
-CDIST_NOINLINE T redo_rescaled(const Norm& norm, const T* x, const T* y, int64_t features) {
+template <class Metric, class T>
+CDIST_NOINLINE T recompute_rescaled(const Metric& metric, const T* x, const T* y, int64_t features) {
   T largest, sum = 0;
-  sweep<1>(vector_form(Chebyshev<T>()), x, y, 0, features, &largest);
-  if (largest > 0 && is_finite(largest)) sweep<1>(norm.rescaled(largest), x, y, 0, features, &sum);
-  return rescaled_distance(norm.scalar, largest, sum);
+  mainloop<1>(vector_form(Chebyshev<T>()), x, y, 0, features, &largest);
+  if (largest > 0 && is_finite(largest)) mainloop<1>(metric.rescaled(largest), x, y, 0, features, &sum);
+  return rescaled_distance(metric.scalar, largest, sum);
 }
 
 template <class T>
@@ -34,9 +34,9 @@ struct ZeroCheck {
   const Rows<T>&x, &y;
   bool known = false, exact = true;
 
-  template <class Norm>
-  CDIST_INLINE bool zeros_are_exact(const Norm& norm) {
-    const T tiny = norm.tiny_input();
+  template <class Metric>
+  CDIST_INLINE bool zeros_are_exact(const Metric& metric) {
+    const T tiny = metric.tiny_input();
     if (!known && tiny > 0) exact = !has_nonzero_below(x, tiny) && !has_nonzero_below(y, tiny);
     known = true;
     return exact;
@@ -44,21 +44,22 @@ struct ZeroCheck {
 };
 
 // The distances from row i of a block to one vector of its columns, from j on.
-template <class Norm, class T>
-CDIST_INLINE Vector<T> finish_vector(const Norm& norm, Vector<T> sums, ZeroCheck<T>& block, int64_t i, int64_t j) {
+template <class Metric, class T>
+CDIST_INLINE Vector<T> finalize_vector(const Metric& metric, Vector<T> sums, ZeroCheck<T>& block, int64_t i,
+                                       int64_t j) {
   using V = Vector<T>;
-  V distances = norm.finish(sums);
-  if constexpr (Norm::kRescales) {
-    Mask<V> doubted = (sums < norm.lowest()) | (sums > norm.scalar.highest);
-    if (block.y.count - j < kLanes<T>) doubted &= first_lanes<V>(static_cast<int>(block.y.count - j));
-    if (__builtin_expect(!any(doubted), true)) return distances;
-    if (block.zeros_are_exact(norm)) doubted &= sums != 0;
-    if (!any(doubted)) return distances;
-    T redone[kLanes<T>] = {};
+  V distances = metric.finalize(sums);
+  if constexpr (Metric::kRescales) {
+    Mask<V> flagged = (sums < metric.lowest()) | (sums > metric.scalar.highest);
+    if (block.y.count - j < kLanes<T>) flagged &= first_lanes<V>(static_cast<int>(block.y.count - j));
+    if (__builtin_expect(!any(flagged), true)) return distances;
+    if (block.zeros_are_exact(metric)) flagged &= sums != 0;
+    if (!any(flagged)) return distances;
+    T recomputed[kLanes<T>] = {};
     for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if (doubted[lane]) redone[lane] = redo_rescaled(norm, block.x[i], block.y[j + lane], block.x.features);
+      if (flagged[lane]) recomputed[lane] = recompute_rescaled(metric, block.x[i], block.y[j + lane], block.x.features);
     }
-    distances = doubted ? load(redone) : distances;
+    distances = flagged ? load(recomputed) : distances;
   }
   return distances;
 }
@@ -69,91 +70,92 @@ struct PairBlock {
 };
 
 // `stride` is a whole number of vectors.
-template <class Norm, class T>
-CDIST_NOINLINE void finish_block(const Norm norm, const Problem& problem, const PairBlock& block, T* sums,
-                                 int64_t stride, bool zeros_are_exact) {
+template <class Metric, class T>
+CDIST_NOINLINE void finalize_block(const Metric metric, const Problem& problem, const PairBlock& block, T* sums,
+                                   int64_t stride, bool zeros_are_exact) {
   const Range features{0, problem.features};
   const Rows<T> x(problem.x, block.at.x, block.rows, features), y(problem.y, block.at.y, block.cols, features);
   const PairMatrix out = problem.distances;
   ZeroCheck<T> check{x, y, zeros_are_exact};
   for (int64_t i = 0; i < x.count; ++i, sums += stride) {
     const int64_t row = block.rows.begin + i;
-    const Range cols{out.condensed_rows ? greater(block.cols.begin, row + 1) : block.cols.begin, block.cols.end};
+    const Range cols{out.condensed_rows ? max(block.cols.begin, row + 1) : block.cols.begin, block.cols.end};
     if (cols.size() <= 0) return;
     const Line line = line_of(out, block.at.distances, row, cols);
     const bool in_place = line.count == y.count && line.is_array_of<T>();
     T* const to = in_place ? line.start<T>() : sums;
     for (int64_t j = 0; j < y.count; j += kLanes<T>) {
-      store_up_to(to + j, finish_vector(norm, load_up_to(sums + j, y.count - j), check, i, j), y.count - j);
+      store_up_to(to + j, finalize_vector(metric, load_up_to(sums + j, y.count - j), check, i, j), y.count - j);
     }
     if (!in_place) write(line, sums + (y.count - line.count));
   }
 }
 
 // A 0 that may be an underflow is saved as a number that is negligible in any trusted sum, and doubted by itself.
-template <class Norm, class T>
-CDIST_NOINLINE void save_slice(const Norm norm, const Rows<T> x, const Rows<T> y, const T* sums, int64_t stride,
+template <class Metric, class T>
+CDIST_NOINLINE void save_split(const Metric metric, const Rows<T> x, const Rows<T> y, const T* sums, int64_t stride,
                                T* saved, int64_t saved_stride) {
   [[maybe_unused]] ZeroCheck<T> check{x, y};
   for (int64_t i = 0; i < x.count; ++i) {
     for (int64_t j = 0; j < y.count; ++j) {
       T sum = sums[i * stride + j];
-      if constexpr (Norm::kRescales) {
-        if (sum == 0 && x[i] != y[j] && !check.zeros_are_exact(norm)) sum = RealTraits<T>::kMinNormal;
+      if constexpr (Metric::kRescales) {
+        if (sum == 0 && x[i] != y[j] && !check.zeros_are_exact(metric)) sum = RealTraits<T>::kMinNormal;
       }
       saved[i * saved_stride + j] = sum;
     }
   }
 }
 
-template <class Norm>
-CDIST_NOINLINE void sum_distances(const Norm norm, const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  using T = typename Norm::Real;
+template <class Metric>
+CDIST_NOINLINE void sum_distances(const Metric metric, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Metric::Real;
   const Problem& problem = schedule.problem;
   alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range cols = schedule.cols.take(digits), rows = schedule.rows.take(digits);
-    const int64_t slice = schedule.slices.take_index(digits), batch = digits;
-    if (problem.distances.condensed_rows && cols.end <= rows.begin + 1 && schedule.slices.count == 1) continue;
+    const int64_t split = schedule.splits.take_index(digits), batch = digits;
+    if (problem.distances.condensed_rows && cols.end <= rows.begin + 1 && schedule.splits.count == 1) continue;
 
     const BatchOffsets at = problem.batch.offsets(batch);
-    const Range features = schedule.slices.at(slice);
+    const Range features = schedule.splits.at(split);
     const Rows<T> x(problem.x, at.x, rows, features), y(problem.y, at.y, cols, features);
     const int64_t stride = round_up(y.count, kLanes<T>);
     if (schedule.lanes_hold_features) {
-      sum_by_row_sweeps(norm, x, y, sums, stride);
+      sum_skinny(metric, x, y, sums, stride);
     } else {
-      sum_by_column_tiles(norm, x, y, sums, stride);
+      sum_by_column_tiles(metric, x, y, sums, stride);
     }
-    if (schedule.slices.count == 1) {
-      finish_block(norm, problem, {at, rows, cols}, sums, stride, false);
+    if (schedule.splits.count == 1) {
+      finalize_block(metric, problem, {at, rows, cols}, sums, stride, false);
     } else {
-      const int64_t row = (slice * problem.batch.count + batch) * problem.rows + rows.begin;
-      save_slice(norm, x, y, sums, stride, static_cast<T*>(workspace) + row * problem.cols + cols.begin, problem.cols);
+      const int64_t row = (split * problem.batch.count + batch) * problem.rows + rows.begin;
+      save_split(metric, x, y, sums, stride, static_cast<T*>(workspace) + row * problem.cols + cols.begin,
+                 problem.cols);
     }
   }
 }
 
-template <class Norm>
-CDIST_NOINLINE void merge_slices(const Norm norm, const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  using T = typename Norm::Real;
+template <class Metric>
+CDIST_NOINLINE void reduce_splits(const Metric metric, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Metric::Real;
   const Problem& problem = schedule.problem;
-  const int64_t slice_stride = schedule.merge_tasks * problem.cols;
+  const int64_t split_stride = schedule.merge_tasks * problem.cols;
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     const BatchOffsets at = problem.batch.offsets(task / problem.rows);
     const int64_t i = task % problem.rows;
     for (int64_t j = 0; j < problem.cols; j += kLanes<T>) {
       const T* saved = static_cast<const T*>(workspace) + task * problem.cols + j;
       Vector<T> total{}, run{};
-      for (int64_t slice = 0; slice < schedule.slices.count; ++slice) {
-        const Vector<T> sum = load_up_to(saved + slice * slice_stride, problem.cols - j);
-        run = Norm::kAdds ? run + sum : norm.step(run, sum);
-        if (Norm::kAdds) fold_lanes(total, run);
+      for (int64_t split = 0; split < schedule.splits.count; ++split) {
+        const Vector<T> sum = load_up_to(saved + split * split_stride, problem.cols - j);
+        run = Metric::kAdds ? run + sum : metric.accumulate(run, sum);
+        if (Metric::kAdds) compensated_add_lanes(total, run);
       }
       T sums[kLanes<T>];
       store(sums, total + run);
-      finish_block(norm, problem, {at, {i, i + 1}, {j, lesser(j + kLanes<T>, problem.cols)}}, sums, kLanes<T>, true);
+      finalize_block(metric, problem, {at, {i, i + 1}, {j, min(j + kLanes<T>, problem.cols)}}, sums, kLanes<T>, true);
     }
   }
 }

@@ -20,7 +20,7 @@ CDIST_INLINE void end_run(RunPlace place, Vector<T> sum, T* total, T* run) {
   if constexpr (kAdds) {
     Vector<T> earlier = resume_run(place, total);
     if (place.last) return store(total, earlier + sum);
-    fold_lanes(earlier, sum);
+    compensated_add_lanes(earlier, sum);
     store(total, earlier);
   }
   store(place.last ? total : run, sum);

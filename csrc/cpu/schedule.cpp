@@ -5,9 +5,9 @@
 namespace cdist::cpu {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = kLeastLimits.workspace_bytes;
+constexpr int64_t kWorkspaceBytes = kMinLimits.workspace_bytes;
 constexpr int64_t kRowQuantum = 24;  // a multiple of every register tile's height
-constexpr int64_t kMostPieces = 64;  // slices or parts
+constexpr int64_t kMaxPieces = 64;   // slices or parts
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kFewRows = 4;
 
@@ -16,115 +16,114 @@ constexpr double kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
   constexpr double kPairOverhead = 12, kMatrixOverhead = 1000, kPowerCost = 20;
-  const double feature_cost = problem.metric.kind == NormKind::minkowski ? kPowerCost : 1;
+  const double feature_cost = problem.metric.kind == MetricKind::minkowski ? kPowerCost : 1;
   // Reading a row costs about as much as pairing it with four others.
   const double pairs = (problem.rows + 4.0) * (problem.cols + 4.0);
   const double matrix = pairs * (problem.features + kPairOverhead) * feature_cost * (size_of(problem.real) / 4);
   return (matrix + kMatrixOverhead) * problem.batch.count;
 }
 
-int64_t worthwhile_tasks(const Problem& problem, int64_t most) {
-  return static_cast<int64_t>(greater(lesser(work_of(problem) / kTaskWork, double(most)), 1.0));
+int64_t worthwhile_tasks(const Problem& problem, int64_t maximum) {
+  return static_cast<int64_t>(max(min(work_of(problem) / kTaskWork, double(maximum)), 1.0));
 }
 
 // Pieces of about equal size, in whole quanta, of at most `most` (which is at least one quantum).
-Cut even_cut(int64_t length, int64_t most, int64_t quantum) {
-  const int64_t count = ceil_div(length, most / quantum * quantum);
-  return {length, lesser(round_up(ceil_div(length, count), quantum), length)};
+Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
+  const int64_t count = ceil_div(length, maximum / quantum * quantum);
+  return {length, min(round_up(ceil_div(length, count), quantum), length)};
 }
 
 // Cuts finer, down to one quantum a piece, until there are `wanted` pieces.
 void refine(Cut& cut, int64_t wanted, int64_t quantum) {
-  if (cut.count < wanted) cut = even_cut(cut.length, greater(round_up(cut.length / wanted, quantum), quantum), quantum);
+  if (cut.count < wanted) cut = even_cut(cut.length, max(round_up(cut.length / wanted, quantum), quantum), quantum);
 }
 
-bool suits_row_sweeps(const Problem& problem) {
+bool is_skinny(const Problem& problem) {
   constexpr int64_t kFewCols = 12, kLongRow = 32;
-  return problem.features >= kLongRow && (problem.rows <= kFewRows || greater(problem.rows, problem.cols) <= kFewCols);
+  return problem.features >= kLongRow && (problem.rows <= kFewRows || max(problem.rows, problem.cols) <= kFewCols);
 }
 
 int64_t panel_cols(const Problem& problem) {
-  return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kPanelDepth);
+  return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kMaxPanelK);
 }
 
 // A few long rows have too few pairs to share out, so their features are shared out too.
-Cut slices_of(const Problem& problem) {
-  constexpr int64_t kShortestSlice = 4096;
+Cut splits_of(const Problem& problem) {
+  constexpr int64_t kMinSplitLength = 4096;
   const int64_t fitting = kWorkspaceBytes / size_of(problem.real) / problem.batch.count / problem.rows / problem.cols;
-  const int64_t count =
-      lesser(lesser(fitting, problem.features / kShortestSlice), worthwhile_tasks(problem, kMostPieces));
-  return {problem.features, round_up(ceil_div(problem.features, greater<int64_t>(count, 1)), kPanelDepth)};
+  const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxPieces));
+  return {problem.features, round_up(ceil_div(problem.features, max<int64_t>(count, 1)), kMaxPanelK)};
 }
 
 // Likewise a small gradient has too few elements, so the walk is shared out.
-Cut parts_of(const Pull& pull, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
-  const int64_t blocks = pull.kept * ceil_div(pull.problem.rows, kRowQuantum) * feature_blocks;
-  const int64_t count = lesser(kWorkspaceBytes / gradient_bytes, worthwhile_tasks(pull.problem, kMostPieces) / blocks);
-  return {steps, ceil_div(steps, greater<int64_t>(count, 1))};
+Cut parts_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
+  const int64_t blocks = vjp.kept * ceil_div(vjp.problem.rows, kRowQuantum) * feature_blocks;
+  const int64_t count = min(kWorkspaceBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxPieces) / blocks);
+  return {steps, ceil_div(steps, max<int64_t>(count, 1))};
 }
 
 }  // namespace
 
 ForwardSchedule schedule_forward(const Problem& given, int threads) {
-  constexpr int64_t kMostCols = 256;
+  constexpr int64_t kMaxCols = 256;
   const Problem problem = given.cols <= kFewRows && given.rows > given.cols ? transposed(given) : given;
-  const bool lanes_hold_features = suits_row_sweeps(problem);
+  const bool lanes_hold_features = is_skinny(problem);
 
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
-  const Cut slices = slices_of(problem);
-  Cut cols = even_cut(problem.cols, lesser(panel_cols(problem), kMostCols), 2 * lanes);
+  const Cut splits = splits_of(problem);
+  Cut cols = even_cut(problem.cols, min(panel_cols(problem), kMaxCols), 2 * lanes);
   Cut rows = even_cut(problem.rows, kSumsBytes / size / round_up(cols.piece, lanes), kRowQuantum);
 
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
-  const int64_t blocks = ceil_div(wanted, problem.batch.count * slices.count);
+  const int64_t blocks = ceil_div(wanted, problem.batch.count * splits.count);
   refine(cols, ceil_div(blocks, rows.count), lanes_hold_features ? kFewRows : 2 * lanes);
   refine(rows, ceil_div(blocks, cols.count), lanes_hold_features ? 1 : kRowQuantum / 4);
 
-  const int64_t tasks = problem.batch.count * slices.count * rows.count * cols.count;
-  const int64_t merge_tasks = slices.count > 1 ? problem.batch.count * problem.rows : 0;
-  const int64_t workspace_bytes = slices.count * merge_tasks * problem.cols * size;
-  return {problem, lanes_hold_features, rows, cols, slices, wanted > 1, tasks, merge_tasks, workspace_bytes};
+  const int64_t tasks = problem.batch.count * splits.count * rows.count * cols.count;
+  const int64_t merge_tasks = splits.count > 1 ? problem.batch.count * problem.rows : 0;
+  const int64_t workspace_bytes = splits.count * merge_tasks * problem.cols * size;
+  return {problem, lanes_hold_features, rows, cols, splits, wanted > 1, tasks, merge_tasks, workspace_bytes};
 }
 
-BackwardSchedule schedule_backward(const Pull& pull, int threads) {
-  const Problem& problem = pull.problem;
+BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
+  const Problem& problem = vjp.problem;
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
   Cut features = even_cut(problem.features, kGradientLineBytes / size, lanes);
   Cut rows = even_cut(problem.rows, kWeightLineBytes / size, kRowQuantum);
   static_assert(kWeightLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
 
   const Cut runs{problem.cols, kStepCols};
-  const Cut elements{pull.kept * problem.rows * problem.features, kGradientLineBytes / size};
-  const Cut parts = parts_of(pull, pull.summed * runs.count, elements.length * size, features.count);
+  const Cut elements{vjp.kept * problem.rows * problem.features, kGradientLineBytes / size};
+  const Cut parts = parts_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
 
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
-  const int64_t blocks = ceil_div(wanted, pull.kept * parts.count);
+  const int64_t blocks = ceil_div(wanted, vjp.kept * parts.count);
   refine(rows, ceil_div(blocks, features.count), kRowQuantum / 2);
   refine(features, ceil_div(blocks, rows.count), 4 * lanes);
 
-  const int64_t tasks = pull.kept * parts.count * rows.count * features.count;
+  const int64_t tasks = vjp.kept * parts.count * rows.count * features.count;
   const int64_t merge_tasks = parts.count > 1 ? elements.count : 0;
   const int64_t workspace_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
-  return {pull, rows, features, runs, parts, elements, wanted > 1, tasks, merge_tasks, workspace_bytes};
+  return {vjp, rows, features, runs, parts, elements, wanted > 1, tasks, merge_tasks, workspace_bytes};
 }
 
 SearchSchedule schedule_search(const Search& search, int threads) {
-  constexpr int64_t kMostCols = 128;
+  constexpr int64_t kMaxCols = 128;
   const Problem& problem = search.problem;
   // Column tiles write no sum without a feature.
-  const bool lanes_hold_features = suits_row_sweeps(problem) || problem.features == 0;
+  const bool lanes_hold_features = is_skinny(problem) || problem.features == 0;
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
-  const int64_t step_cols = lesser(panel_cols(problem), kMostCols) / quantum * quantum;
+  const int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
 
   // Columns are shared out first, since every block of rows reads and transposes all of its part.
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
   const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
   const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));
-  const int64_t count = greater<int64_t>(lesser(ceil_div(blocks, rows.count), kWorkspaceBytes / part_bytes), 1);
+  const int64_t count = max<int64_t>(min(ceil_div(blocks, rows.count), kWorkspaceBytes / part_bytes), 1);
   const int64_t part_cols = round_up(ceil_div(problem.cols, count), lanes_hold_features ? 1 : quantum);
-  Cut parts{problem.cols, greater<int64_t>(part_cols, 1)};
-  parts.count = greater<int64_t>(parts.count, 1);  // an empty part still writes the empty slots
+  Cut parts{problem.cols, max<int64_t>(part_cols, 1)};
+  parts.count = max<int64_t>(parts.count, 1);  // an empty part still writes the empty slots
   refine(rows, ceil_div(blocks, parts.count), lanes_hold_features ? 1 : kRowQuantum / 4);
 
   const int64_t tasks = problem.batch.count * parts.count * rows.count;

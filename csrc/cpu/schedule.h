@@ -10,7 +10,7 @@ namespace cdist::cpu {
 inline constexpr int kWidestVectorBytes = 64;
 inline constexpr int kSumsBytes = 48 << 10;     // a block of results; as much again holds its current runs
 inline constexpr int kPanelBytes = 32 << 10;    // forward: a run of features of a block's columns
-inline constexpr int kPanelDepth = 128;         // forward: the most features in that run
+inline constexpr int kMaxPanelK = 128;          // forward: the most features in that run
 inline constexpr int kWeightLineBytes = 384;    // backward: one weight for each row of a block
 inline constexpr int kGradientLineBytes = 512;  // backward: the features of one row of a block
 inline constexpr int kStepCols = 128;           // backward: the columns of one step
@@ -34,7 +34,7 @@ struct Cut {
     task /= count;
     return index;
   }
-  CDIST_INLINE Range at(int64_t index) const { return {index * piece, lesser((index + 1) * piece, length)}; }
+  CDIST_INLINE Range at(int64_t index) const { return {index * piece, min((index + 1) * piece, length)}; }
   CDIST_INLINE Range take(int64_t& task) const { return at(take_index(task)); }
 };
 
@@ -43,7 +43,7 @@ struct Cut {
 struct ForwardSchedule {
   Problem problem;  // transposed, if that fills the vectors better
   bool lanes_hold_features;
-  Cut rows, cols, slices;
+  Cut rows, cols, splits;
   bool threaded;
   int64_t tasks, merge_tasks, workspace_bytes;
 };
@@ -52,7 +52,7 @@ struct ForwardSchedule {
 // one run of columns of one summed batch. With several parts, their sums go to the workspace as [part, element], and
 // a second pass has a task for each piece of the elements.
 struct BackwardSchedule {
-  Pull pull;
+  Vjp vjp;
   Cut rows, features, runs, parts, elements;
   bool threaded;
   int64_t tasks, merge_tasks, workspace_bytes;
@@ -73,7 +73,7 @@ struct SearchSchedule {
 // All ask for no more workspace than the least limit allows. They need a problem with no empty dimension, but a search
 // may have no columns or features.
 ForwardSchedule schedule_forward(const Problem& problem, int threads);
-BackwardSchedule schedule_backward(const Pull& pull, int threads);
+BackwardSchedule schedule_backward(const Vjp& vjp, int threads);
 SearchSchedule schedule_search(const Search& search, int threads);
 
 }  // namespace cdist::cpu

@@ -12,99 +12,100 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 // The part of a range that is not padding. Its size is negative or 0 if there is none.
 CDIST_INLINE Range unpadded(Range range, const int64_t* lengths, int64_t batch) {
-  return {range.begin, lengths ? lesser(greater<int64_t>(lengths[batch], 0), range.end) : range.end};
+  return {range.begin, lengths ? min(max<int64_t>(lengths[batch], 0), range.end) : range.end};
 }
 
 // One list for each row of each matrix.
 template <class T>
-CDIST_INLINE Nearest<T> results_of(const Search& search) {
+CDIST_INLINE NeighbourHeap<T> results_of(const Search& search) {
   return {static_cast<T*>(search.distances), search.indices, search.k};
 }
 
 template <class T>
-CDIST_INLINE Nearest<T> lists_of_part(const SearchSchedule& schedule, void* workspace, int64_t part) {
+CDIST_INLINE NeighbourHeap<T> lists_of_part(const SearchSchedule& schedule, void* workspace, int64_t part) {
   if (schedule.parts.count == 1) return results_of<T>(schedule.search);
   const int64_t k = schedule.search.k, slots = schedule.parts.count * schedule.merge_tasks * k;
   int64_t* const indices = static_cast<int64_t*>(workspace);
-  return Nearest<T>{reinterpret_cast<T*>(indices + slots), indices, k}[part * schedule.merge_tasks];
+  return NeighbourHeap<T>{reinterpret_cast<T*>(indices + slots), indices, k}[part * schedule.merge_tasks];
 }
 
 // The least sum in each lane, or inf. NaN is passed over.
 template <class T>
-CDIST_INLINE Vector<T> least_sums(const T* sums, int64_t count) {
+CDIST_INLINE Vector<T> min_sums(const T* sums, int64_t count) {
   constexpr int kWidth = kLanes<T>, kChains = 4;
-  Vector<T> least[kChains];
+  Vector<T> minimum[kChains];
   CDIST_UNROLL
-  for (int chain = 0; chain < kChains; ++chain) least[chain] = splat(RealTraits<T>::kInfinity);
+  for (int chain = 0; chain < kChains; ++chain) minimum[chain] = splat(RealTraits<T>::kInfinity);
   int64_t j = 0;
   for (; j + kChains * kWidth <= count; j += kChains * kWidth) {
     CDIST_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) least[chain] = lesser(least[chain], load(sums + j + chain * kWidth));
+    for (int chain = 0; chain < kChains; ++chain) minimum[chain] = min(minimum[chain], load(sums + j + chain * kWidth));
   }
-  for (; j < count; j += kWidth) least[0] = lesser(least[0], load(sums + j));
-  return lesser(lesser(least[0], least[1]), lesser(least[2], least[3]));
+  for (; j < count; j += kWidth) minimum[0] = min(minimum[0], load(sums + j));
+  return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3]));
 }
 
 // Offers row i of a block to its list. The columns start at first_col, and `skipped` is the index of none or one.
-template <class Norm, class T>
-CDIST_NOINLINE void offer_row(const Norm norm, const T* sums, ZeroCheck<T>& block, int64_t i, int64_t first_col,
-                              int64_t skipped, const Nearest<T> nearest) {
+template <class Metric, class T>
+CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& block, int64_t i, int64_t first_col,
+                              int64_t skipped, const NeighbourHeap<T> nearest) {
   const int64_t count = block.y.count;
-  T bound = norm.sum_bound(nearest.farthest_distance());
+  T bound = metric.sum_bound(nearest.farthest_distance());
   for (int64_t j = 0; j < count; j += kLanes<T>) {
     const Vector<T> vector = load(sums + j);
     if (!any(~(vector > bound))) continue;
-    const Bits<Vector<T>> ranks = ranks_of(finish_vector(norm, vector, block, i, j));
+    const Bits<Vector<T>> keys = sort_keys_of(finalize_vector(metric, vector, block, i, j));
     // Columns come in order, so one that ties with the farthest has lost.
-    for (uint32_t lanes = lane_flags(ranks < nearest.farthest().rank); lanes; lanes &= lanes - 1) {
+    for (uint32_t lanes = lane_flags(keys < nearest.farthest().key); lanes; lanes &= lanes - 1) {
       const int lane = __builtin_ctz(lanes);
       const int64_t index = first_col + j + lane;
-      if (j + lane < count && index != skipped) nearest.offer({ranks[lane], index});
+      if (j + lane < count && index != skipped) nearest.offer({keys[lane], index});
     }
-    bound = norm.sum_bound(nearest.farthest_distance());
+    bound = metric.sum_bound(nearest.farthest_distance());
   }
 }
 
-template <class Norm, class T>
-CDIST_NOINLINE void search_block(const Norm norm, const SearchSchedule& schedule, BatchOffsets at, Range rows,
-                                 Range part, const Nearest<T> lists) {
+template <class Metric, class T>
+CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
+                                 Range part, const NeighbourHeap<T> lists) {
   const Problem& problem = schedule.search.problem;
   alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)];
   const Range features{0, problem.features};
   const Rows<T> x(problem.x, at.x, rows, features);
   for (int64_t first = part.begin; first < part.end; first += schedule.step_cols) {
-    const Rows<T> y(problem.y, at.y, {first, lesser(first + schedule.step_cols, part.end)}, features);
+    const Rows<T> y(problem.y, at.y, {first, min(first + schedule.step_cols, part.end)}, features);
     const int64_t stride = round_up(y.count, kLanes<T>);
     if (schedule.lanes_hold_features) {
-      sum_by_row_sweeps(norm, x, y, sums, stride);
+      sum_skinny(metric, x, y, sums, stride);
     } else {
-      sum_by_column_tiles(norm, x, y, sums, stride);
+      sum_by_column_tiles(metric, x, y, sums, stride);
     }
     ZeroCheck<T> check{x, y};
     for (int64_t i = 0; i < x.count; ++i) {
       T* const line = sums + i * stride;
       for (int64_t j = y.count; j < stride; ++j) line[j] = RealTraits<T>::kInfinity;
-      if (!any(~(least_sums(line, stride) > norm.sum_bound(lists[i].farthest_distance())))) continue;
-      offer_row(norm, line, check, i, first, schedule.search.exclude_self ? rows.begin + i : -1, lists[i]);
+      if (!any(~(min_sums(line, stride) > metric.sum_bound(lists[i].farthest_distance())))) continue;
+      offer_row(metric, line, check, i, first, schedule.search.exclude_self ? rows.begin + i : -1, lists[i]);
     }
   }
 }
 
-template <class Norm>
-CDIST_NOINLINE void search_parts(const Norm norm, const SearchSchedule& schedule, void* workspace, Range tasks) {
-  using T = typename Norm::Real;
+template <class Metric>
+CDIST_NOINLINE void search_parts(const Metric metric, const SearchSchedule& schedule, void* workspace, Range tasks) {
+  using T = typename Metric::Real;
   const Search& search = schedule.search;
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range rows = schedule.rows.take(digits);
     const int64_t part = schedule.parts.take_index(digits), batch = digits;
-    const Nearest<T> lists = lists_of_part<T>(schedule, workspace, part)[batch * search.problem.rows + rows.begin];
+    const NeighbourHeap<T> lists =
+        lists_of_part<T>(schedule, workspace, part)[batch * search.problem.rows + rows.begin];
     for (int64_t i = 0; i < rows.size(); ++i) lists[i].clear();
 
     const Range real_rows = unpadded(rows, search.x_lengths, batch);
     const Range cols = unpadded(schedule.parts.at(part), search.y_lengths, batch);
     if (real_rows.size() > 0 && cols.size() > 0) {
-      search_block(norm, schedule, search.problem.batch.offsets(batch), real_rows, cols, lists);
+      search_block(metric, schedule, search.problem.batch.offsets(batch), real_rows, cols, lists);
     }
     if (schedule.parts.count > 1) continue;
     for (int64_t i = 0; i < rows.size(); ++i) lists[i].sort();
@@ -114,10 +115,10 @@ CDIST_NOINLINE void search_parts(const Norm norm, const SearchSchedule& schedule
 template <class T>
 CDIST_NOINLINE void merge_lists(const SearchSchedule& schedule, void* workspace, Range tasks) {
   for (int64_t row = tasks.begin; row < tasks.end; ++row) {
-    const Nearest<T> result = results_of<T>(schedule.search)[row];
+    const NeighbourHeap<T> result = results_of<T>(schedule.search)[row];
     result.clear();
     for (int64_t part = 0; part < schedule.parts.count; ++part) {
-      const Nearest<T> list = lists_of_part<T>(schedule, workspace, part)[row];
+      const NeighbourHeap<T> list = lists_of_part<T>(schedule, workspace, part)[row];
       for (int64_t slot = 0; slot < list.k; ++slot) result.offer(list.at(slot));
     }
     result.sort();

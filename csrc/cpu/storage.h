@@ -48,7 +48,7 @@ CDIST_INLINE Words narrow(Floats value, Dtype dtype) {
   if (dtype == Dtype::bfloat16)
     return value == value ? drop_bits(Words(value), kBfloat16DroppedBits) : splat(kBfloat16Nan);
   const Floats size = absolute(value);
-  const Words normal = lesser(drop_bits(Words(size) - kFloat16Rebias, kFloat16DroppedBits), splat(kFloat16Infinity));
+  const Words normal = min(drop_bits(Words(size) - kFloat16Rebias, kFloat16DroppedBits), splat(kFloat16Infinity));
   // The last place of 0.5 is that of a float16 subnormal, so the addition does the rounding.
   const Words subnormal = Words(size + 0.5f) - Words(splat(0.5f));
   const Words bits = size < 0x1p-14f ? subnormal : size == size ? normal : splat(kFloat16Nan);
@@ -81,7 +81,7 @@ CDIST_NOINLINE void convert_from(Line line, T* to) {
   } else if constexpr (sizeof(T) == 4) {
     for (int64_t n = 0; n < line.count; n += kLanes<T>) {
       const uint16_t* from = line.start<uint16_t>() + n * line.stride;
-      const int64_t lanes = lesser<int64_t>(line.count - n, kLanes<T>);
+      const int64_t lanes = min<int64_t>(line.count - n, kLanes<T>);
       Halves halves{};
       if (line.stride == 1 && lanes == kLanes<T>) {
         __builtin_memcpy(&halves, from, sizeof halves);
@@ -100,7 +100,7 @@ CDIST_NOINLINE void convert_to(Line line, const T* from) {
   } else if constexpr (sizeof(T) == 4) {
     for (int64_t n = 0; n < line.count; n += kLanes<T>) {
       uint16_t* to = line.start<uint16_t>() + n * line.stride;
-      const int64_t lanes = lesser<int64_t>(line.count - n, kLanes<T>);
+      const int64_t lanes = min<int64_t>(line.count - n, kLanes<T>);
       const Halves halves = __builtin_convertvector(narrow(load_up_to(from + n, lanes), line.dtype), Halves);
       if (line.stride == 1 && lanes == kLanes<T>) {
         __builtin_memcpy(to, &halves, sizeof halves);

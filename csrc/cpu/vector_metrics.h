@@ -1,7 +1,8 @@
 // The structs of norms.h with a vector in place of each number. Their constants and the rules for using them are there.
 //
-// weigh() fills kWeightParts vectors, and pull() takes them with x - y. A quick form has a cheaper pull, which is right
-// wherever serves() says so. There the full form gives the same bits, so it does not matter which pairs share a block.
+// weigh() fills kCoefficientParts vectors, and pull() takes them with x - y. A quick form has a cheaper pull, which is
+// right wherever serves() says so. There the full form gives the same bits, so it does not matter which pairs share a
+// block.
 #pragma once
 
 #include "metrics/metrics.h"
@@ -10,18 +11,18 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-template <class Norm>
+template <class Metric>
 struct VectorForm {
-  using Real = typename Norm::Real;
-  static constexpr bool kAdds = Norm::kAdds, kRescales = Norm::kRescales;
-  static constexpr int kRun = Norm::kRun;
+  using Real = typename Metric::Real;
+  static constexpr bool kAdds = Metric::kAdds, kRescales = Metric::kRescales;
+  static constexpr int kRun = Metric::kRun;
   // The register tiles: the rows of forward's, and the vectors of backward's.
-  static constexpr int kTileRows = kRegisters / 4, kPullVectors = kRegisters / 4;
+  static constexpr int kTileRows = kRegisters / 4, kGradientVectors = kRegisters / 4;
   // Backward keeps so many sums for each vector, which take the columns in turn. Two halve both the wait and the error.
   static constexpr int kChains = 1;
-  static constexpr bool kHasQuickForm = false, kIsQuick = false, kBoundByLoads = false;
+  static constexpr bool kHasFastPath = false, kIsFastPath = false, kBoundByLoads = false;
 
-  Norm scalar;
+  Metric scalar;
 
   // A pair with a sum above this is farther than `distance`, even if redone. A bound of inf or NaN rules out nothing.
   CDIST_INLINE Real sum_bound(Real distance) const { return kRescales ? RealTraits<Real>::kInfinity : distance; }
@@ -30,51 +31,57 @@ struct VectorForm {
 template <class T>
 struct VectorHamming : VectorForm<Hamming<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 0;
+  static constexpr int kCoefficientParts = 0;
 
-  CDIST_INLINE V step(V sum, V t) const { return sum + (absolute(t) > 0 ? splat(T(1)) : absolute(t)); }
-  CDIST_INLINE V finish(V sum) const { return sum; }
+  CDIST_INLINE V accumulate(V sum, V t) const { return sum + (absolute(t) > 0 ? splat(T(1)) : absolute(t)); }
+  CDIST_INLINE V finalize(V sum) const { return sum; }
 };
 
 template <class T>
-struct VectorQuickManhattan : VectorForm<Manhattan<T>> {
+struct VectorFastManhattan : VectorForm<Manhattan<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 1, kChains = 2;
-  static constexpr bool kIsQuick = true;
+  static constexpr int kCoefficientParts = 1, kChains = 2;
+  static constexpr bool kIsFastPath = true;
 
-  CDIST_INLINE void weigh(V upstream, V, V* weight) const { weight[0] = upstream * T(0.5); }
-  CDIST_INLINE Mask<V> serves(V weight, V upstream, V) const { return finite(weight) & (weight + weight == upstream); }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return multiply_add(weight[0], twice_sign(t), sum); }
+  CDIST_INLINE void grad_coefficient(V grad_output, V, V* weight) const { weight[0] = grad_output * T(0.5); }
+  CDIST_INLINE Mask<V> is_valid(V weight, V grad_output, V) const {
+    return finite(weight) & (weight + weight == grad_output);
+  }
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const {
+    return multiply_add(weight[0], twice_sign(t), sum);
+  }
 };
 
 template <class T>
 struct VectorManhattan : VectorForm<Manhattan<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 1, kChains = VectorQuickManhattan<T>::kChains;
-  static constexpr bool kHasQuickForm = kHasSignInstruction<T>;
+  static constexpr int kCoefficientParts = 1, kChains = VectorFastManhattan<T>::kChains;
+  static constexpr bool kHasFastPath = kHasSignInstruction<T>;
 
-  CDIST_INLINE V step(V sum, V t) const { return sum + absolute(t); }
-  CDIST_INLINE V finish(V sum) const { return sum; }
+  CDIST_INLINE V accumulate(V sum, V t) const { return sum + absolute(t); }
+  CDIST_INLINE V finalize(V sum) const { return sum; }
 
-  CDIST_INLINE VectorQuickManhattan<T> quick() const { return {*this}; }
-  CDIST_INLINE void weigh(V upstream, V, V* weight) const { weight[0] = upstream; }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return sum + (t != 0 ? times_sign_of(weight[0], t) : V{}); }
+  CDIST_INLINE VectorFastManhattan<T> fast() const { return {*this}; }
+  CDIST_INLINE void grad_coefficient(V grad_output, V, V* weight) const { weight[0] = grad_output; }
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const {
+    return sum + (t != 0 ? times_sign_of(weight[0], t) : V{});
+  }
 };
 
 template <class T>
-struct VectorQuickEuclidean : VectorForm<Euclidean<T>> {
+struct VectorFastEuclidean : VectorForm<Euclidean<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 1, kChains = 2;
-  static constexpr bool kIsQuick = true, kBoundByLoads = true;
+  static constexpr int kCoefficientParts = 1, kChains = 2;
+  static constexpr bool kIsFastPath = true, kBoundByLoads = true;
 
-  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
-    weight[0] = this->scalar.squared ? upstream + upstream : distance == 0 ? V{} : upstream / distance;
+  CDIST_INLINE void grad_coefficient(V grad_output, V distance, V* weight) const {
+    weight[0] = this->scalar.squared ? grad_output + grad_output : distance == 0 ? V{} : grad_output / distance;
   }
-  CDIST_INLINE Mask<V> serves(V weight, V upstream, V distance) const {
+  CDIST_INLINE Mask<V> is_valid(V weight, V grad_output, V distance) const {
     if (this->scalar.squared) return finite(weight);
-    return finite(weight) & ((absolute(weight) >= RealTraits<T>::kMinNormal) | (upstream == 0) | (distance == 0));
+    return finite(weight) & ((absolute(weight) >= RealTraits<T>::kMinNormal) | (grad_output == 0) | (distance == 0));
   }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const { return multiply_add(weight[0], t, sum); }
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const { return multiply_add(weight[0], t, sum); }
 };
 
 template <class T>
@@ -82,17 +89,17 @@ struct VectorEuclidean : VectorForm<Euclidean<T>> {
   using V = Vector<T>;
   using Traits = RealTraits<T>;
   static constexpr int kTileRows = kRegisters == 16 ? 6 : 8;
-  static constexpr int kWeightParts = 2, kChains = VectorQuickEuclidean<T>::kChains;
-  static constexpr bool kHasQuickForm = true;
+  static constexpr int kCoefficientParts = 2, kChains = VectorFastEuclidean<T>::kChains;
+  static constexpr bool kHasFastPath = true;
 
-  CDIST_INLINE V step(V sum, V t) const { return multiply_add(t, t, sum); }
-  CDIST_INLINE V finish(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
+  CDIST_INLINE V accumulate(V sum, V t) const { return multiply_add(t, t, sum); }
+  CDIST_INLINE V finalize(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
 
   // The margin covers the rounding of the square and the root. Near overflow, a sum of inf may yet be the nearer.
   CDIST_INLINE T sum_bound(T distance) const {
     if (this->scalar.squared) return distance;
     const T bound = distance * distance * T(1 + 0x1p-20);
-    return bound < Traits::kMax / 2 ? greater(bound, this->scalar.lowest) : Traits::kInfinity;
+    return bound < Traits::kMax / 2 ? max(bound, this->scalar.lowest) : Traits::kInfinity;
   }
 
   CDIST_INLINE T lowest() const { return this->scalar.lowest; }
@@ -100,21 +107,21 @@ struct VectorEuclidean : VectorForm<Euclidean<T>> {
 
   struct Rescaled : VectorForm<Euclidean<T>> {
     T factor;
-    CDIST_INLINE V step(V sum, V t) const { return multiply_add(t * factor, t * factor, sum); }
+    CDIST_INLINE V accumulate(V sum, V t) const { return multiply_add(t * factor, t * factor, sum); }
   };
   CDIST_INLINE Rescaled rescaled(T largest) const { return {*this, Euclidean<T>::scale(largest).factor}; }
 
-  CDIST_INLINE VectorQuickEuclidean<T> quick() const { return {*this}; }
-  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
-    V quick_weight;
-    quick().weigh(upstream, distance, &quick_weight);
-    const Mask<V> served = quick().serves(quick_weight, upstream, distance);
+  CDIST_INLINE VectorFastEuclidean<T> fast() const { return {*this}; }
+  CDIST_INLINE void grad_coefficient(V grad_output, V distance, V* weight) const {
+    V fast_weight;
+    fast().grad_coefficient(grad_output, distance, &fast_weight);
+    const Mask<V> valid = fast().is_valid(fast_weight, grad_output, distance);
     const V binade = V(Bits<V>(distance) & Bits<V>(splat(Traits::kInfinity)));
-    const V factor = 1 / lesser(greater(binade, splat(Traits::kMinNormal)), splat(1 / Traits::kMinNormal));
-    weight[0] = served ? quick_weight : this->scalar.squared ? upstream : upstream / (distance * factor);
-    weight[1] = served ? splat(T(1)) : this->scalar.squared ? splat(T(2)) : factor;
+    const V factor = 1 / min(max(binade, splat(Traits::kMinNormal)), splat(1 / Traits::kMinNormal));
+    weight[0] = valid ? fast_weight : this->scalar.squared ? grad_output : grad_output / (distance * factor);
+    weight[1] = valid ? splat(T(1)) : this->scalar.squared ? splat(T(2)) : factor;
   }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const {
     return multiply_add(t != 0 ? weight[0] : V{}, t * weight[1], sum);
   }
 };
@@ -122,21 +129,21 @@ struct VectorEuclidean : VectorForm<Euclidean<T>> {
 template <class T>
 struct VectorChebyshev : VectorForm<Chebyshev<T>> {
   using V = Vector<T>;
-  static constexpr int kWeightParts = 2;
+  static constexpr int kCoefficientParts = 2;
 
   // As integers, magnitudes keep their order and NaN is above them all. Few CPUs have a 64-bit integer maximum, so
   // doubles take in the bits of a NaN instead.
-  CDIST_INLINE V step(V largest, V t) const {
-    if constexpr (sizeof(T) == 4) return V(greater(Mask<V>(largest), Mask<V>(absolute(t))));
-    return V(Bits<V>(greater(largest, absolute(t))) | Bits<V>(t != t ? absolute(t) : V{}));
+  CDIST_INLINE V accumulate(V largest, V t) const {
+    if constexpr (sizeof(T) == 4) return V(max(Mask<V>(largest), Mask<V>(absolute(t))));
+    return V(Bits<V>(max(largest, absolute(t))) | Bits<V>(t != t ? absolute(t) : V{}));
   }
-  CDIST_INLINE V finish(V largest) const { return largest; }
+  CDIST_INLINE V finalize(V largest) const { return largest; }
 
-  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
-    weight[0] = distance == 0 ? V{} : upstream;
+  CDIST_INLINE void grad_coefficient(V grad_output, V distance, V* weight) const {
+    weight[0] = distance == 0 ? V{} : grad_output;
     weight[1] = distance;
   }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const {
     return sum + (absolute(t) == weight[1] ? times_sign_of(weight[0], t) : V{});
   }
 };
@@ -145,13 +152,13 @@ template <class T>
 struct VectorMinkowski : VectorForm<Minkowski<T>> {
   using V = Vector<T>;
   using Log = VectorLog<T>;
-  static constexpr int kTileRows = 2, kPullVectors = 2, kChains = 2, kWeightParts = 3;
+  static constexpr int kTileRows = 2, kGradientVectors = 2, kChains = 2, kCoefficientParts = 3;
 
-  CDIST_INLINE V step(V sum, V t) const {
+  CDIST_INLINE V accumulate(V sum, V t) const {
     const V size = absolute(t);
     return sum + (ordinary(size) ? clamped_exp_two(this->scalar.p * Log::of(size).value()) : size);
   }
-  CDIST_INLINE V finish(V sum) const {
+  CDIST_INLINE V finalize(V sum) const {
     const V exponent = this->scalar.inverse_p * Log::of(sum).value();
     return ordinary(sum) ? times_exp_two(splat(T(1)), exponent) : sum;
   }
@@ -162,19 +169,19 @@ struct VectorMinkowski : VectorForm<Minkowski<T>> {
 
   struct Rescaled : VectorForm<Minkowski<T>> {
     Log largest;
-    CDIST_INLINE V step(V sum, V t) const {
+    CDIST_INLINE V accumulate(V sum, V t) const {
       return sum + (t != 0 ? clamped_exp_two(this->scalar.p * Log::of(absolute(t)).below(largest)) : V{});
     }
   };
   CDIST_INLINE Rescaled rescaled(T largest) const { return {*this, Log::of(splat(largest))}; }
 
-  CDIST_INLINE void weigh(V upstream, V distance, V* weight) const {
+  CDIST_INLINE void grad_coefficient(V grad_output, V distance, V* weight) const {
     const Log log = Log::of(distance);
-    weight[0] = distance == 0 ? V{} : finite(distance) ? upstream : distance - distance;
+    weight[0] = distance == 0 ? V{} : finite(distance) ? grad_output : distance - distance;
     weight[1] = log.whole;
     weight[2] = log.fraction;
   }
-  CDIST_INLINE V pull(V sum, V t, const V* weight) const {
+  CDIST_INLINE V accumulate_gradient(V sum, V t, const V* weight) const {
     const V exponent = this->scalar.p_minus_one * Log::of(absolute(t)).below({weight[1], weight[2]});
     return sum + times_exp_two(t != 0 ? times_sign_of(weight[0], t) : V{}, exponent);
   }
@@ -184,24 +191,24 @@ struct VectorMinkowski : VectorForm<Minkowski<T>> {
 };
 
 template <class T>
-CDIST_INLINE VectorHamming<T> vector_form(const Hamming<T>& norm) {
-  return {{norm}};
+CDIST_INLINE VectorHamming<T> vector_form(const Hamming<T>& metric) {
+  return {{metric}};
 }
 template <class T>
-CDIST_INLINE VectorManhattan<T> vector_form(const Manhattan<T>& norm) {
-  return {{norm}};
+CDIST_INLINE VectorManhattan<T> vector_form(const Manhattan<T>& metric) {
+  return {{metric}};
 }
 template <class T>
-CDIST_INLINE VectorEuclidean<T> vector_form(const Euclidean<T>& norm) {
-  return {{norm}};
+CDIST_INLINE VectorEuclidean<T> vector_form(const Euclidean<T>& metric) {
+  return {{metric}};
 }
 template <class T>
-CDIST_INLINE VectorChebyshev<T> vector_form(const Chebyshev<T>& norm) {
-  return {{norm}};
+CDIST_INLINE VectorChebyshev<T> vector_form(const Chebyshev<T>& metric) {
+  return {{metric}};
 }
 template <class T>
-CDIST_INLINE VectorMinkowski<T> vector_form(const Minkowski<T>& norm) {
-  return {{norm}};
+CDIST_INLINE VectorMinkowski<T> vector_form(const Minkowski<T>& metric) {
+  return {{metric}};
 }
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

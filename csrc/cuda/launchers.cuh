@@ -17,21 +17,21 @@ using plan::Launch;
 
 // An array over [slice][batch][row][column] with adjacent columns: a result, or partial results in the workspace.
 // It is indexed by position in the whole result, and slices count from the launch's first.
-struct Sink {
+struct OutputView {
   PairMatrix matrix;
-  int64_t origin, slice_stride, batch_stride;
+  int64_t origin, split_stride, batch_stride;
 
-  CDIST_INLINE int64_t base(int64_t slice, int64_t batch) const {
-    return origin + slice * slice_stride + batch * batch_stride;
+  CDIST_INLINE int64_t base(int64_t split, int64_t batch) const {
+    return origin + split * split_stride + batch * batch_stride;
   }
-  CDIST_INLINE int64_t offset(int64_t slice, int64_t batch, int64_t row, int64_t col) const {
-    return base(slice, batch) + matrix.offset(row, col);
+  CDIST_INLINE int64_t offset(int64_t split, int64_t batch, int64_t row, int64_t col) const {
+    return base(split, batch) + matrix.offset(row, col);
   }
   CDIST_INLINE bool keeps(int64_t row, int64_t col) const { return matrix.condensed_rows == 0 || row < col; }
 };
 
 struct Job {
-  const Pull& task;
+  const Vjp& task;
   const plan::Pass& pass;
   const Launch& launch;
   char* workspace;
@@ -46,14 +46,14 @@ struct TileFlags {
   int64_t down, across;
 
   CDIST_INLINE uint8_t& at(int64_t batch, int64_t row, int64_t col) const {
-    return data[(batch * down + row / plan::kProductTile) * across + lesser(col / plan::kProductTile, across - 1)];
+    return data[(batch * down + row / plan::kGemmTile) * across + min(col / plan::kGemmTile, across - 1)];
   }
 };
 
 inline TileFlags flags_of(const Job& job) {
   const plan::Pass& pass = job.pass;
   return {pass.flags_offset < 0 ? nullptr : reinterpret_cast<uint8_t*>(job.workspace + pass.flags_offset),
-          ceil_div(pass.size.rows, plan::kProductTile), job.search ? 1 : ceil_div(pass.size.cols, plan::kProductTile)};
+          ceil_div(pass.size.rows, plan::kGemmTile), job.search ? 1 : ceil_div(pass.size.cols, plan::kGemmTile)};
 }
 
 // How a combining launch continues the one before it.
@@ -62,19 +62,20 @@ struct Carry {
   bool read, write;
 };
 
-void launch_distance_tiles(const Job& job, const Sink& sink);
-void launch_distance_strips(const Job& job, const Sink& sink);
-void launch_gradient_tiles(const Job& job, const Sink& sink);
-void launch_gradient_small(const Job& job, const Sink& sink);
-void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts);
-void launch_gradient_chosen(const Job& job, const Sink& sink);
-void launch_preparation(const Job& job);
-void launch_distance_product(const Job& job, const Sink& sink);
-void launch_gradient_product(const Job& job, const Sink& sink);
-void launch_minima_tiles(const Job& job, const Sink& keys);
-void launch_minima_product(const Job& job, const Sink& keys);
-void launch_selection(const Job& job, const Sink& keys);
-void launch_combine(const Job& job, const Sink& parts, int64_t part_count, Carry carry, const Sink& result);
+void launch_distance_tiles(const Job& job, const OutputView& output);
+void launch_distance_skinny(const Job& job, const OutputView& output);
+void launch_gradient_tiles(const Job& job, const OutputView& output);
+void launch_gradient_small(const Job& job, const OutputView& output);
+void launch_gradient_low_dim(const Job& job, const OutputView& x_partials, const OutputView& y_partials);
+void launch_gradient_edges(const Job& job, const OutputView& output);
+void launch_packing(const Job& job);
+void launch_distance_gemm(const Job& job, const OutputView& output);
+void launch_gradient_gemm(const Job& job, const OutputView& output);
+void launch_group_min_tiles(const Job& job, const OutputView& bounds);
+void launch_group_min_gemm(const Job& job, const OutputView& bounds);
+void launch_selection(const Job& job, const OutputView& bounds);
+void launch_reduce(const Job& job, const OutputView& partials, int64_t partial_count, Carry carry,
+                   const OutputView& result);
 
 // The architecture that the current device's kernels were compiled for, or 0 if it has none.
 int compiled_capability();

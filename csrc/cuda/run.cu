@@ -46,34 +46,34 @@ plan::Device query(int device) {
           attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio),
-          greater(attribute(cudaDevAttrClockRate) * 1e-6, kSlowClockGhz),
-          greater(2 * attribute(cudaDevAttrMemoryClockRate) * 1e-6 * bus_bytes, kSlowBytesPerNs)};
+          max(attribute(cudaDevAttrClockRate) * 1e-6, kSlowClockGhz),
+          max(2 * attribute(cudaDevAttrMemoryClockRate) * 1e-6 * bus_bytes, kSlowBytesPerNs)};
 }
 
-Sink dense(void* data, Dtype dtype, Extent origin, Extent size) {
-  Sink sink{{data, dtype, size.cols, 1, 0}, 0, size.count(), size.rows * size.cols};
-  sink.origin = -sink.offset(0, origin.batches, origin.rows, origin.cols);
-  return sink;
+OutputView dense(void* data, Dtype dtype, Extent origin, Extent size) {
+  OutputView output{{data, dtype, size.cols, 1, 0}, 0, size.count(), size.rows * size.cols};
+  output.origin = -output.offset(0, origin.batches, origin.rows, origin.cols);
+  return output;
 }
 
-Sink result_of(const Pull& task, const plan::Pass& pass) {
+OutputView result_of(const Vjp& task, const plan::Pass& pass) {
   if (task.gradient.data) return dense(task.gradient.data, task.gradient.dtype, {}, pass.size);
   const PairMatrix& out = task.problem.distances;
-  Sink sink = dense(out.data, out.dtype, {}, pass.size);
+  OutputView output = dense(out.data, out.dtype, {}, pass.size);
   if (out.condensed_rows) {
-    sink.matrix.condensed_rows = out.condensed_rows;
-    sink.batch_stride = out.condensed_rows * (out.condensed_rows - 1) / 2;
+    output.matrix.condensed_rows = out.condensed_rows;
+    output.batch_stride = out.condensed_rows * (out.condensed_rows - 1) / 2;
   }
-  return sink;
+  return output;
 }
 
 // The keys of a search's chunk. They count from its first column, except as distances, which other kernels write.
-Sink keys_of(const Job& job) {
+OutputView bounds_of(const Job& job) {
   const plan::Selection& selection = job.pass.selection;
   Extent origin = job.launch.origin, size = job.launch.size;
   if (selection.group > 1) origin.cols = 0;
   size.cols = selection.pitch;
-  return dense(job.workspace + selection.keys, job.task.problem.real, origin, size);
+  return dense(job.workspace + selection.bounds, job.task.problem.real, origin, size);
 }
 
 void dispatch(const plan::Plan& plan, const Job& job) {
@@ -81,60 +81,60 @@ void dispatch(const plan::Plan& plan, const Job& job) {
   const plan::Pass& pass = job.pass;
   const Launch& launch = job.launch;
   const Problem& problem = job.task.problem;
-  const Sink result = pass.selection.k ? keys_of(job) : result_of(job.task, pass);
-  const Sink parts = dense(workspace + pass.parts.offset, problem.real, launch.origin, launch.size);
-  const Sink& sink = pass.slices > 1 ? parts : result;
+  const OutputView result = pass.selection.k ? bounds_of(job) : result_of(job.task, pass);
+  const OutputView partials = dense(workspace + pass.partials.offset, problem.real, launch.origin, launch.size);
+  const OutputView& output = pass.splits > 1 ? partials : result;
 
   // The fused pass leaves the parts of whole gradients, for passes of their own to add up.
-  const auto whole_parts = [&](const Pull& task, const plan::Parts& where) {
+  const auto whole_partials = [&](const Vjp& task, const plan::Partials& where) {
     const Extent size{task.problem.batch.count, task.problem.rows, task.problem.features};
     return dense(task.gradient.data && !where.is_result ? workspace + where.offset : task.gradient.data, problem.real,
                  {}, size);
   };
 
   switch (launch.kernel) {
-    case Kernel::distance_tiles: return launch_distance_tiles(job, sink);
-    case Kernel::distance_strips: return launch_distance_strips(job, sink);
-    case Kernel::gradient_tiles: return launch_gradient_tiles(job, sink);
-    case Kernel::gradient_small: return launch_gradient_small(job, sink);
-    case Kernel::gradient_chosen: return launch_gradient_chosen(job, sink);
-    case Kernel::gradient_narrow:
-      return launch_gradient_narrow(job, whole_parts(plan.tasks[0], pass.parts),
-                                    whole_parts(plan.tasks[1], pass.other_parts));
+    case Kernel::distance_tiles: return launch_distance_tiles(job, output);
+    case Kernel::distance_skinny: return launch_distance_skinny(job, output);
+    case Kernel::gradient_tiles: return launch_gradient_tiles(job, output);
+    case Kernel::gradient_small: return launch_gradient_small(job, output);
+    case Kernel::gradient_edges: return launch_gradient_edges(job, output);
+    case Kernel::gradient_low_dim:
+      return launch_gradient_low_dim(job, whole_partials(plan.tasks[0], pass.partials),
+                                     whole_partials(plan.tasks[1], pass.other_partials));
     case Kernel::find_centres:
-    case Kernel::prepare_x:
-    case Kernel::prepare_y:
-    case Kernel::transpose_y: return launch_preparation(job);
-    case Kernel::distance_product: return launch_distance_product(job, sink);
-    case Kernel::gradient_product: return launch_gradient_product(job, sink);
-    case Kernel::minima_tiles: return launch_minima_tiles(job, result);
-    case Kernel::minima_product: return launch_minima_product(job, result);
+    case Kernel::pack_x:
+    case Kernel::pack_y:
+    case Kernel::transpose_y: return launch_packing(job);
+    case Kernel::distance_gemm: return launch_distance_gemm(job, output);
+    case Kernel::gradient_gemm: return launch_gradient_gemm(job, output);
+    case Kernel::group_min_tiles: return launch_group_min_tiles(job, result);
+    case Kernel::group_min_gemm: return launch_group_min_gemm(job, result);
     case Kernel::select_nearest:
     case Kernel::merge_lists: return launch_selection(job, result);
-    case Kernel::combine_distances:
-    case Kernel::combine_sums: {
+    case Kernel::reduce_distances:
+    case Kernel::reduce_sums: {
       if (pass.kernel == launch.kernel)
-        return launch_combine(job, whole_parts(job.task, pass.parts), pass.depth, {}, result);
-      const Carry carry{reinterpret_cast<double*>(workspace + pass.parts.carry_offset), launch.first_slice > 0,
-                        launch.first_slice + launch.slices < pass.slices};
-      return launch_combine(job, parts, launch.slices, carry, result);
+        return launch_reduce(job, whole_partials(job.task, pass.partials), pass.k_size, {}, result);
+      const Carry carry{reinterpret_cast<double*>(workspace + pass.partials.carry_offset), launch.first_split > 0,
+                        launch.first_split + launch.splits < pass.splits};
+      return launch_reduce(job, partials, launch.splits, carry, result);
     }
   }
 }
 
 }  // namespace
 
-plan::Device device_facts(int device) {
+plan::Device device_properties(int device) {
   static std::mutex mutex;
   static std::map<int, plan::Device> known;
   const std::lock_guard lock(mutex);
   const auto found = known.find(device);
-  plan::Device facts = found != known.end() ? found->second : known[device] = query(device);
-  if (const int pretended = plan::switches.multiprocessors) {
-    facts.bytes_per_ns *= double(pretended) / facts.multiprocessors;
-    facts.multiprocessors = pretended;
+  plan::Device properties = found != known.end() ? found->second : known[device] = query(device);
+  if (const int pretended = plan::switches.num_sms) {
+    properties.bytes_per_ns *= double(pretended) / properties.num_sms;
+    properties.num_sms = pretended;
   }
-  return facts;
+  return properties;
 }
 
 void run(const plan::Plan& plan, void* workspace, int device, void* stream) {

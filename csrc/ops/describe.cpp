@@ -26,20 +26,20 @@ void require(bool holds, const Parts&... parts) {
 }
 
 // Dimensions are counted from the last, as broadcasting aligns them. A missing one has size 1.
-template <class Facts>
-int64_t size_at(const Facts& tensor, size_t from_end) {
+template <class View>
+int64_t size_at(const View& tensor, size_t from_end) {
   return from_end < tensor.sizes.size() ? tensor.sizes[tensor.sizes.size() - 1 - from_end] : 1;
 }
 
-template <class Facts>
-int64_t stride_at(const Facts& tensor, size_t from_end) {
+template <class View>
+int64_t stride_at(const View& tensor, size_t from_end) {
   return size_at(tensor, from_end) == 1 ? 0 : tensor.strides[tensor.sizes.size() - 1 - from_end];
 }
 
 bool has_zero(const Sizes& sizes) { return std::find(sizes.begin(), sizes.end(), 0) != sizes.end(); }
 
-template <class Facts>
-void require_contiguous(const Facts& tensor, const char* name) {
+template <class View>
+void require_contiguous(const View& tensor, const char* name) {
   if (has_zero(tensor.sizes)) return;
   int64_t expected = 1;
   for (size_t d = 0; d < tensor.sizes.size(); ++d) {
@@ -49,30 +49,30 @@ void require_contiguous(const Facts& tensor, const char* name) {
   }
 }
 
-template <class Facts>
-void require_array(const Facts& tensor, const Sizes& sizes, const char* name) {
+template <class View>
+void require_array(const View& tensor, const Sizes& sizes, const char* name) {
   require(tensor.sizes == sizes, name, " must have sizes ", sizes, ", but has ", tensor.sizes);
   require_contiguous(tensor, name);
 }
 
-void require_width(const TensorFacts& tensor, Dtype real, const char* name) {
+void require_width(const TensorView& tensor, Dtype real, const char* name) {
   require((tensor.dtype == Dtype::float64) == (real == Dtype::float64), name, " has ", size_of(tensor.dtype),
           "-byte elements, which do not go with inputs of ", size_of(real), "-byte elements");
 }
 
-Metric metric_of(const Options& options) {
+MetricSpec metric_of(const Options& options) {
   const double p = options.p;
   require(p >= 0, "p must not be negative or NaN, but is ", p);
   require(!options.squared || p == 2, "squared=True needs p=2, but p is ", p);
-  const NormKind kind = p == 0          ? NormKind::hamming
-                        : p == 1        ? NormKind::manhattan
-                        : p == 2        ? NormKind::euclidean
-                        : std::isinf(p) ? NormKind::chebyshev
-                                        : NormKind::minkowski;
+  const MetricKind kind = p == 0          ? MetricKind::hamming
+                          : p == 1        ? MetricKind::manhattan
+                          : p == 2        ? MetricKind::euclidean
+                          : std::isinf(p) ? MetricKind::chebyshev
+                                          : MetricKind::minkowski;
   return {kind, p, options.squared};
 }
 
-Points points_of(const TensorFacts& tensor, const char* name) {
+Points points_of(const TensorView& tensor, const char* name) {
   require(tensor.sizes.size() >= 2, name, " needs at least 2 dimensions, but has sizes ", tensor.sizes);
   require(size_of(tensor.dtype) >= 4, name, " must be float32 or float64, but has 2-byte elements");
   require(is_empty(tensor) || size_at(tensor, 0) == 1 || stride_at(tensor, 0) == 1, name,
@@ -81,9 +81,9 @@ Points points_of(const TensorFacts& tensor, const char* name) {
 }
 
 // The sizes that every pair matrix of this call must have.
-Sizes pair_sizes(const TensorFacts& x1, const TensorFacts& x2, bool condensed) {
+Sizes pair_sizes(const TensorView& x1, const TensorView& x2, bool condensed) {
   Sizes sizes;
-  for (size_t d = greater(x1.sizes.size(), x2.sizes.size()) - 1; d >= 2; --d) {
+  for (size_t d = max(x1.sizes.size(), x2.sizes.size()) - 1; d >= 2; --d) {
     const int64_t a = size_at(x1, d), b = size_at(x2, d);
     require(a == b || a == 1 || b == 1, "the batches of ", x1.sizes, " and ", x2.sizes, " do not broadcast");
     sizes.push_back(a == 1 ? b : a);
@@ -99,8 +99,8 @@ Sizes pair_sizes(const TensorFacts& x1, const TensorFacts& x2, bool condensed) {
 }
 
 // With `slots`, the pair matrices have so many columns, not one for each row of x2.
-Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts* distances,
-                 const TensorFacts* upstream, const Options& options, std::optional<int64_t> slots = std::nullopt) {
+Problem describe(const TensorView& x1, const TensorView& x2, const TensorView* distances, const TensorView* grad_output,
+                 const Options& options, std::optional<int64_t> slots = std::nullopt) {
   Problem problem{};
   problem.metric = metric_of(options);
   problem.x = points_of(x1, "x1");
@@ -117,7 +117,7 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
 
   Sizes sizes = pair_sizes(x1, x2, options.condensed);
   if (slots) sizes.back() = *slots;
-  const auto matrix_of = [&](const TensorFacts* tensor, const char* name) -> PairMatrix {
+  const auto matrix_of = [&](const TensorView* tensor, const char* name) -> PairMatrix {
     if (!tensor) return {nullptr, problem.real, 0, 0, 0};
     require(tensor->sizes == sizes, name, " must have sizes ", sizes, ", but has ", tensor->sizes);
     require_width(*tensor, problem.real, name);
@@ -125,7 +125,7 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
     return {tensor->data, tensor->dtype, stride_at(*tensor, 1), stride_at(*tensor, 0), 0};
   };
   problem.distances = matrix_of(distances, "the distances");
-  problem.upstream = matrix_of(upstream, "the upstream gradient");
+  problem.grad_output = matrix_of(grad_output, "the upstream gradient");
 
   Batch& batch = problem.batch;
   batch.count = 1;
@@ -136,7 +136,7 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
     require(batch.rank < kMaxBatchRank, "sizes ", sizes, " have over ", kMaxBatchRank, " batch dimensions above 1");
     const BatchOffsets stride{stride_at(x1, d + 2), stride_at(x2, d + 2),
                               distances ? stride_at(*distances, d + pair_dims) : 0,
-                              upstream ? stride_at(*upstream, d + pair_dims) : 0};
+                              grad_output ? stride_at(*grad_output, d + pair_dims) : 0};
     batch.dims[batch.rank++] = {size, stride, size_at(x1, d + 2) == 1, size_at(x2, d + 2) == 1};
     require(!__builtin_mul_overflow(batch.count, size, &batch.count), "sizes ", sizes, " are too large to index");
   }
@@ -145,48 +145,48 @@ Problem describe(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts
 
 }  // namespace
 
-bool is_empty(const TensorFacts& tensor) { return has_zero(tensor.sizes); }
+bool is_empty(const TensorView& tensor) { return has_zero(tensor.sizes); }
 
-Problem describe_forward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& out, const Options& options) {
+Problem describe_forward(const TensorView& x1, const TensorView& x2, const TensorView& out, const Options& options) {
   require_contiguous(out, "the output");
   return simplified(describe(x1, x2, &out, nullptr, options));
 }
 
-Problem describe_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
-                          const TensorFacts* distances, const Options& options) {
-  const Metric metric = metric_of(options);
+Problem describe_backward(const TensorView& x1, const TensorView& x2, const TensorView& grad_output,
+                          const TensorView* distances, const Options& options) {
+  const MetricSpec metric = metric_of(options);
   const bool reads = metric.gradient_reads_distances();
   require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
-  return simplified(describe(x1, x2, reads || metric.squared ? distances : nullptr, &upstream, options));
+  return simplified(describe(x1, x2, reads || metric.squared ? distances : nullptr, &grad_output, options));
 }
 
-Gradient describe_gradient(const TensorFacts* gradient, const TensorFacts& input) {
+Gradient describe_gradient(const TensorView* gradient, const TensorView& input) {
   if (!gradient) return {nullptr, input.dtype};
   require_array(*gradient, input.sizes, "a gradient");
   require_width(*gradient, input.dtype, "a gradient");
   return {is_empty(*gradient) ? nullptr : gradient->data, gradient->dtype};
 }
 
-Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const IntegerFacts* lengths1,
-                       const IntegerFacts* lengths2, const TensorFacts& distances, const IntegerFacts& indices,
+Search describe_search(const TensorView& x1, const TensorView& x2, const IntegerView* lengths1,
+                       const IntegerView* lengths2, const TensorView& distances, const IntegerView& indices,
                        const Options& options, bool exclude_self) {
   const Problem problem = describe(x1, x2, nullptr, nullptr, options);
   const int64_t k = size_at(distances, 0);
-  require(k >= 1 && k <= kMostNeighbours, "k must be from 1 to ", kMostNeighbours, ", but is ", k);
+  require(k >= 1 && k <= kMaxNeighbours, "k must be from 1 to ", kMaxNeighbours, ", but is ", k);
   Sizes sizes = pair_sizes(x1, x2, false);
   sizes.back() = k;
   require_array(distances, sizes, "the distances");
   require(distances.dtype == problem.real, "the distances must have the inputs' ", size_of(problem.real),
           "-byte elements, but have ", size_of(distances.dtype), "-byte elements");
   require_array(indices, sizes, "the indices");
-  const auto lengths_of = [&](const IntegerFacts* lengths, const char* name) -> const int64_t* {
+  const auto lengths_of = [&](const IntegerView* lengths, const char* name) -> const int64_t* {
     if (!lengths) return nullptr;
     require_array(*lengths, {sizes.begin(), sizes.end() - 2}, name);
     return lengths->data;
   };
   // Folding the batch into the rows would lose a row's own number and its matrix's lengths.
-  const bool may_fold = !lengths1 && !lengths2 && !exclude_self;
-  return {may_fold ? simplified(problem) : problem,
+  const bool may_merge = !lengths1 && !lengths2 && !exclude_self;
+  return {may_merge ? simplified(problem) : problem,
           k,
           exclude_self,
           lengths_of(lengths1, "lengths1"),
@@ -195,14 +195,14 @@ Search describe_search(const TensorFacts& x1, const TensorFacts& x2, const Integ
           indices.data};
 }
 
-Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, const TensorFacts& upstream,
-                                const TensorFacts* distances, const IntegerFacts& indices,
-                                const IntegerFacts* sorted_slots, const IntegerFacts* starts, const Options& options) {
+Search describe_search_backward(const TensorView& x1, const TensorView& x2, const TensorView& grad_output,
+                                const TensorView* distances, const IntegerView& indices,
+                                const IntegerView* sorted_slots, const IntegerView* starts, const Options& options) {
   const bool reads = metric_of(options).gradient_reads_distances();
   require(distances || !reads, "the gradient for p=", options.p, " needs the distances");
-  const Problem problem = describe(x1, x2, reads ? distances : nullptr, &upstream, options, size_at(indices, 0));
-  require_array(indices, upstream.sizes, "the indices");
-  require(problem.upstream.dtype == problem.real && problem.distances.dtype == problem.real,
+  const Problem problem = describe(x1, x2, reads ? distances : nullptr, &grad_output, options, size_at(indices, 0));
+  require_array(indices, grad_output.sizes, "the indices");
+  require(problem.grad_output.dtype == problem.real && problem.distances.dtype == problem.real,
           "the upstream gradient and the distances must have the inputs' ", size_of(problem.real), "-byte elements");
   require(std::equal(x1.sizes.begin(), x1.sizes.end() - 2, x2.sizes.begin(), x2.sizes.end() - 2), "the batches of ",
           x1.sizes, " and ", x2.sizes, " must be equal");
@@ -218,10 +218,10 @@ Search describe_search_backward(const TensorFacts& x1, const TensorFacts& x2, co
 }
 
 Limits checked_limits(double launch_ms, int64_t workspace_bytes) {
-  require(launch_ms >= kLeastLimits.launch_ms, "launch_ms must be at least ", kLeastLimits.launch_ms, ", but is ",
+  require(launch_ms >= kMinLimits.launch_ms, "launch_ms must be at least ", kMinLimits.launch_ms, ", but is ",
           launch_ms);
-  require(workspace_bytes >= kLeastLimits.workspace_bytes, "workspace_bytes must be at least ",
-          kLeastLimits.workspace_bytes, ", but is ", workspace_bytes);
+  require(workspace_bytes >= kMinLimits.workspace_bytes, "workspace_bytes must be at least ",
+          kMinLimits.workspace_bytes, ", but is ", workspace_bytes);
   return {launch_ms, workspace_bytes};
 }
 

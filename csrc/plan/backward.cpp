@@ -10,56 +10,57 @@
 namespace cdist::plan {
 namespace {
 
-Pass gradient_pass(Kernel kernel, const Pull& pull, const Device& device) {
-  const Problem& problem = pull.problem;
+Pass gradient_pass(Kernel kernel, const Vjp& vjp, const Device& device) {
+  const Problem& problem = vjp.problem;
   Pass pass{};
   pass.kernel = kernel;
-  pass.size = {pull.kept, problem.rows, problem.features};
-  pass.depth = problem.metric.kind == NormKind::hamming ? 0 : pull.summed * problem.cols;
+  pass.size = {vjp.kept, problem.rows, problem.features};
+  pass.k_size = problem.metric.kind == MetricKind::hamming ? 0 : vjp.summed * problem.cols;
   pass.element_bytes = size_of(problem.real);
-  pass.combine_worst = combine_time(device, 4);
+  pass.reduce_worst = reduce_time(device, 4);
   return pass;
 }
 
 int matrices_read(const Problem& problem) { return problem.metric.gradient_reads_distances() ? 2 : 1; }
 
 // The values that gradient_tiles stages for each pair.
-int weight_planes(NormKind kind) { return kind == NormKind::minkowski || kind == NormKind::chebyshev ? 2 : 1; }
+int weight_planes(MetricKind kind) { return kind == MetricKind::minkowski || kind == MetricKind::chebyshev ? 2 : 1; }
 
 // A block has `vectors` threads along the features, and as many groups of rows as fit beside them.
-Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device) {
-  const Problem& problem = pull.problem;
-  Pass pass = gradient_pass(Kernel::gradient_tiles, pull, device);
+Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
+  const Problem& problem = vjp.problem;
+  Pass pass = gradient_pass(Kernel::gradient_tiles, vjp, device);
   const int width = kVectorBytes / pass.element_bytes, step = kGradientStepBytes / pass.element_bytes;
   const int planes = weight_planes(problem.metric.kind);
   const int staged_rows = (kPlainSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
-  const int most_groups = lesser(most_threads / vectors, staged_rows / kGradientRows);
+  const int max_groups = min(max_threads / vectors, staged_rows / kGradientRows);
   const int64_t all_groups = ceil_div(problem.rows, kGradientRows);
-  const int groups = int(ceil_div(all_groups, ceil_div(all_groups, most_groups)));
+  const int groups = int(ceil_div(all_groups, ceil_div(all_groups, max_groups)));
   const int warps = int(ceil_div(vectors * groups, kWarp));
   pass.tile = {1, groups * kGradientRows, vectors * width};
   // Threads beyond the tile's only help to stage weights.
-  pass.threads = kWarp * greater(warps, lesser(groups / 4, 4));
-  pass.depth_granule = step;
+  pass.threads = kWarp * max(warps, min(groups / 4, 4));
+  pass.k_granule = step;
   pass.shared_bytes = kGradientStepBytes * int(planes * (pass.tile.rows + width) + pass.tile.cols);
-  pass.resident = lesser(2 * kGradientThreads / pass.threads,
-                         greater(device.shared_bytes_per_multiprocessor / (pass.shared_bytes + 1024), 1));
+  pass.blocks_per_sm =
+      min(2 * kGradientThreads / pass.threads, max(device.shared_bytes_per_sm / (pass.shared_bytes + 1024), 1));
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
+  const MetricWork work = work_of(problem);
   // A block's warps keep step, so it takes as long as the scheduler that has most of them.
   const double own = kGradientRows * width, entries = double(warps > 4 ? round_up(warps, 4) : warps) * kWarp * own;
-  const double rows = double(lesser(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
+  const double rows = double(min(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
   // A short matrix fills only part of each step, yet waits as long.
-  const double step_rows = double(lesser<int64_t>(step, greater<int64_t>(problem.cols, 1)));
+  const double step_rows = double(min<int64_t>(step, max<int64_t>(problem.cols, 1)));
   const double staging_rounds = std::ceil(rows * step / (8.0 * pass.threads));
   const auto cost = [&](const Work& per, double read_ns, double pair_bytes, double tries) {
-    const BlockTime arithmetic{entries * 24, entries * (per.pull + 0.3) + rows * per.weigh * step / step_rows +
-                                                 6 * cols + 200 * pass.threads / step_rows};
+    const BlockTime arithmetic{entries * 24, entries * (per.gradient + 0.3) +
+                                                 rows * per.grad_coefficient * step / step_rows + 6 * cols +
+                                                 200 * pass.threads / step_rows};
     const BlockTime memory{
         2 * rows * cols * pass.element_bytes * rates.memory_ns,
         rows * matrices_read(problem) * pair_bytes * rates.memory_ns + cols * pass.element_bytes * read_ns};
-    const double alone = warps < 4 ? own * per.pull * rates.alone_ns : 0;
+    const double alone = warps < 4 ? own * per.gradient * rates.alone_ns : 0;
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {2 * kMemoryLatencyNs, alone + tries * staging_rounds * kMemoryLatencyNs / step_rows}};
   };
@@ -69,25 +70,25 @@ Pass tiles(const Pull& pull, int vectors, int most_threads, const Device& device
   return pass;
 }
 
-Pass small(const Pull& pull, int lanes, const Device& device) {
-  const Problem& problem = pull.problem;
-  Pass pass = gradient_pass(Kernel::gradient_small, pull, device);
+Pass small(const Vjp& vjp, int lanes, const Device& device) {
+  const Problem& problem = vjp.problem;
+  Pass pass = gradient_pass(Kernel::gradient_small, vjp, device);
   pass.tile = {1, 1, kSmallFeatures};
   pass.threads = kFlatThreads;
   pass.lanes = lanes;
-  pass.resident = 3;
-  pass.depth_granule = 4 * lanes;
+  pass.blocks_per_sm = 3;
+  pass.k_granule = 4 * lanes;
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
+  const MetricWork work = work_of(problem);
   const double items = kFlatThreads / lanes;
   // Lanes that read far apart queue in the L1 cache.
-  const bool along_cols = std::abs(problem.upstream.col_stride) <= std::abs(problem.upstream.row_stride);
+  const bool along_cols = std::abs(problem.grad_output.col_stride) <= std::abs(problem.grad_output.row_stride);
   const double adjacent = along_cols ? lanes : kWarp / lanes;
-  const double sharing = double(lesser<int64_t>(ceil_div(problem.features, kSmallFeatures), kWarp));
-  const double queueing = 128 * (matrices_read(problem) / (adjacent * sharing) + greater(lanes, 4) * sharing / 64 / 8);
+  const double sharing = double(min<int64_t>(ceil_div(problem.features, kSmallFeatures), kWarp));
+  const double queueing = 128 * (matrices_read(problem) / (adjacent * sharing) + max(lanes, 4) * sharing / 64 / 8);
   const auto cost = [&](const Work& per, double bytes) {
-    const double instructions = greater(30 + 1.5 * per.weigh + kSmallFeatures * (per.pull + 3), queueing);
+    const double instructions = max(30 + 1.5 * per.grad_coefficient + kSmallFeatures * (per.gradient + 3), queueing);
     const BlockTime arithmetic{kFlatThreads * (150 + 10 * std::log2(lanes)), items * instructions};
     const BlockTime memory{items * 2 * kSmallFeatures * pass.element_bytes, items * bytes};
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, rates.memory_ns)),
@@ -95,36 +96,36 @@ Pass small(const Pull& pull, int lanes, const Device& device) {
   };
   pass.typical = cost(work.typical, matrices_read(problem) * pass.element_bytes / sharing);
   pass.worst = with_margin(cost(work.worst, 6 * kSectorBytes));
-  pass.worst.waiting.per_depth *= 4;
+  pass.worst.waiting.per_k *= 4;
   return pass;
 }
 
 // Side 0 walks its own lists, and side 1 scans all slots for its rows, or walks their sorted slots: one a list at most.
-Pass chosen(const Search& search, const Pull& pull, int side, const Device& device) {
-  const Problem& problem = pull.problem;
-  Pass pass = gradient_pass(Kernel::gradient_chosen, pull, device);
+Pass chosen(const Search& search, const Vjp& vjp, int side, const Device& device) {
+  const Problem& problem = vjp.problem;
+  Pass pass = gradient_pass(Kernel::gradient_edges, vjp, device);
   pass.task = side;
   const bool scans = side == 1 && !search.starts;
-  if (pass.depth > 0) pass.depth = side == 0 ? search.k : problem.cols * (scans ? search.k : 1);
+  if (pass.k_size > 0) pass.k_size = side == 0 ? search.k : problem.cols * (scans ? search.k : 1);
   int row_threads = 1;
   while (row_threads < kWarp && row_threads * kSmallFeatures < problem.features) row_threads *= 2;
   pass.tile = {1, kFlatThreads / row_threads, row_threads * kSmallFeatures};
   pass.threads = kFlatThreads;
-  pass.resident = 3;
-  pass.depth_granule = scans ? 4 * kWarp : 1;
+  pass.blocks_per_sm = 3;
+  pass.k_granule = scans ? 4 * kWarp : 1;
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
+  const MetricWork work = work_of(problem);
   const auto cost = [&](const Work& per, double warps_with_term, double waits) {
-    const double instructions = 100 + per.weigh + kSmallFeatures * (per.pull + 6);
-    const double term = greater(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
-    const double reading = scans * kFlatThreads / kWarp * greater(12 * rates.instruction_ns, 8 * rates.cache_ns);
+    const double instructions = 100 + per.grad_coefficient + kSmallFeatures * (per.gradient + 6);
+    const double term = max(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
+    const double reading = scans * kFlatThreads / kWarp * max(12 * rates.instruction_ns, 8 * rates.cache_ns);
     return Cost{{kFlatThreads * (300 * rates.instruction_ns + 2 * kSectorBytes * rates.memory_ns),
                  warps_with_term * kWarp * term + reading},
                 {3 * kMemoryLatencyNs, waits * (kMemoryLatencyNs + instructions * rates.alone_ns)}};
   };
   const double rows = double(problem.rows), k = double(search.k), warps = kFlatThreads / kWarp;
-  const double share = lesser(1.0, double(pass.tile.rows) / rows);
+  const double share = min(1.0, double(pass.tile.rows) / rows);
   if (side == 0) {
     pass.typical = cost(work.typical, warps, 2);
     pass.worst = cost(work.worst, warps, 2);
@@ -132,8 +133,8 @@ Pass chosen(const Search& search, const Pull& pull, int side, const Device& devi
     pass.typical = cost(work.typical, share, 1.0 / (4 * kWarp) + 2 / rows);
     pass.worst = cost(work.worst, 1, 1.1);
   } else {
-    pass.typical = cost(work.typical, lesser(share * k, warps), 0.75 * lesser(k / rows, 1.0));
-    pass.worst = cost(work.worst, lesser(k, warps), 0.75);
+    pass.typical = cost(work.typical, min(share * k, warps), 0.75 * min(k / rows, 1.0));
+    pass.worst = cost(work.worst, min(k, warps), 0.75);
   }
   pass.worst = with_margin(pass.worst);
   return pass;
@@ -142,29 +143,29 @@ Pass chosen(const Search& search, const Pull& pull, int side, const Device& devi
 // The blocks of a sorted pass share a known number of terms, so they cannot all meet their worst case. If those terms
 // fit half of the time limit, and the longest walk a quarter, the blocks are planned without them in the rest.
 Limits set_terms_aside(Pass& pass, int64_t k, const Device& device, const Limits& limits) {
-  const double term_ms = (pass.resident * pass.worst.busy.per_depth + pass.worst.waiting.per_depth) / 1e6;
+  const double term_ms = (pass.blocks_per_sm * pass.worst.busy.per_k + pass.worst.waiting.per_k) / 1e6;
   const double terms =
-      double(pass.size.batches) * double(pass.depth) * double(k) * double(ceil_div(pass.size.cols, pass.tile.cols));
-  const double shared_ms = terms * term_ms / (device.multiprocessors * pass.resident);
+      double(pass.size.batches) * double(pass.k_size) * double(k) * double(ceil_div(pass.size.cols, pass.tile.cols));
+  const double shared_ms = terms * term_ms / (device.num_sms * pass.blocks_per_sm);
   if (shared_ms > limits.launch_ms / 2) return limits;
-  pass.longest_slice = int64_t(std::clamp(limits.launch_ms / 4 / term_ms, 1.0, double(kMostInLaunch)));
-  pass.set_aside_ms = shared_ms + term_ms * double(lesser(pass.longest_slice, pass.depth));
-  pass.worst.busy.per_depth = pass.worst.waiting.per_depth = 0;
+  pass.max_split_length = int64_t(std::clamp(limits.launch_ms / 4 / term_ms, 1.0, double(kMaxInLaunch)));
+  pass.set_aside_ms = shared_ms + term_ms * double(min(pass.max_split_length, pass.k_size));
+  pass.worst.busy.per_k = pass.worst.waiting.per_k = 0;
   return {limits.launch_ms / 4, limits.workspace_bytes};
 }
 
-Candidate best_one_sided(const Pull& pull, const Device& device, const Limits& limits) {
+Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& limits) {
   Candidate best = no_candidate();
-  for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_slices(small(pull, lanes, device), device, limits));
-  const int64_t all_vectors = ceil_div(pull.problem.features * size_of(pull.problem.real), kVectorBytes);
+  for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_splits(small(vjp, lanes, device), device, limits));
+  const int64_t all_vectors = ceil_div(vjp.problem.features * size_of(vjp.problem.real), kVectorBytes);
   int64_t tried = 0;
-  for (const int most_vectors : {64, 42, 32, 21, 16}) {
-    const int64_t vectors = ceil_div(all_vectors, ceil_div(all_vectors, most_vectors));
+  for (const int max_vectors : {64, 42, 32, 21, 16}) {
+    const int64_t vectors = ceil_div(all_vectors, ceil_div(all_vectors, max_vectors));
     if (vectors == tried) continue;
     tried = vectors;
-    keep_faster(best, with_best_slices(tiles(pull, int(vectors), kGradientThreads, device), device, limits));
+    keep_faster(best, with_best_splits(tiles(vjp, int(vectors), kGradientThreads, device), device, limits));
   }
-  keep_faster(best, gradient_product(pull, device, limits));
+  keep_faster(best, gradient_gemm(vjp, device, limits));
   return best;
 }
 
@@ -177,59 +178,61 @@ struct Fused {
 
 Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device& device, const Limits& limits) {
   const int element_bytes = size_of(problem.real);
-  if (problem.metric.kind != NormKind::euclidean || problem.features > narrow_width(kNarrowWidthCount - 1)) return {};
-  if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.upstream.condensed_rows) return {};
+  if (problem.metric.kind != MetricKind::euclidean || problem.features > low_dim_width(kLowDimWidthCount - 1))
+    return {};
+  if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.grad_output.condensed_rows)
+    return {};
   for (int d = 0; d < problem.batch.rank; ++d) {
     const BatchDim& dim = problem.batch.dims[d];
     if ((dim.x_broadcast && gradients[0].data) || (dim.y_broadcast && gradients[1].data)) return {};
   }
 
   Pass pass{};
-  pass.kernel = Kernel::gradient_narrow;
+  pass.kernel = Kernel::gradient_low_dim;
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.element_bytes = element_bytes;
-  while (narrow_width(pass.variant) < problem.features) ++pass.variant;
-  const int width = narrow_width(pass.variant), row_bytes = width * element_bytes;
-  const int thread_cols = problem.cols <= kWarp && narrow_has_one_col(row_bytes) ? 1 : narrow_thread_cols(row_bytes);
-  pass.threads = int(lesser<int64_t>(kNarrowThreads, round_up(ceil_div(problem.cols, thread_cols), kWarp)));
-  pass.resident = narrow_resident(row_bytes, thread_cols) * kNarrowThreads / pass.threads;
+  while (low_dim_width(pass.variant) < problem.features) ++pass.variant;
+  const int width = low_dim_width(pass.variant), row_bytes = width * element_bytes;
+  const int thread_cols = problem.cols <= kWarp && low_dim_has_one_col(row_bytes) ? 1 : low_dim_thread_cols(row_bytes);
+  pass.threads = int(min<int64_t>(kLowDimThreads, round_up(ceil_div(problem.cols, thread_cols), kWarp)));
+  pass.blocks_per_sm = low_dim_blocks_per_sm(row_bytes, thread_cols) * kLowDimThreads / pass.threads;
 
   const Rates rates(device, problem.real);
   const double cols = pass.threads * thread_cols, part_bytes = double(problem.features) * element_bytes;
-  const double stride_bytes = std::abs(double(problem.upstream.col_stride)) * element_bytes;
+  const double stride_bytes = std::abs(double(problem.grad_output.col_stride)) * element_bytes;
   Fused best;
-  for (int64_t rows = 32; rows <= 4096 && rows < 2 * greater<int64_t>(problem.rows, 32); rows *= 2) {
+  for (int64_t rows = 32; rows <= 4096 && rows < 2 * max<int64_t>(problem.rows, 32); rows *= 2) {
     pass.tile = {1, rows, int64_t(cols)};
-    const double walked = double(lesser(rows, problem.rows));
+    const double block_rows = double(min(rows, problem.rows));
     const auto cost = [&](double instructions, double bytes, double rows_in_flight) {
-      const double busy = greater((walked * cols * instructions + 700 * pass.threads) * rates.instruction_ns,
-                                  (walked * cols * bytes + 2 * (walked + cols) * part_bytes) * rates.memory_ns);
-      return Cost{{busy, 0}, {kMemoryLatencyNs * (3 + walked / rows_in_flight), 0}};
+      const double busy = max((block_rows * cols * instructions + 700 * pass.threads) * rates.instruction_ns,
+                              (block_rows * cols * bytes + 2 * (block_rows + cols) * part_bytes) * rates.memory_ns);
+      return Cost{{busy, 0}, {kMemoryLatencyNs * (3 + block_rows / rows_in_flight), 0}};
     };
     pass.typical = cost(5 * width + 6 + (4.0 * width + 24) / thread_cols,
                         stride_bytes > kSectorBytes ? 3 * element_bytes : element_bytes, 8);
     pass.worst = with_margin(cost(20 * width + 150, 4 * kSectorBytes, 0.5));
-    const Candidate candidate = with_best_slices(pass, device, limits, false);
+    const Candidate candidate = with_best_splits(pass, device, limits, false);
 
     Fused option{candidate.pass, {}, candidate.expected_ns + kAllocationNs};
     const int64_t owned[2] = {problem.rows, problem.cols};
-    const int64_t parts[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
+    const int64_t partials[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
     for (int side = 0; side < 2; ++side) {
       if (!gradients[side].data) continue;
-      Parts& where = side ? option.pass.other_parts : option.pass.parts;
-      where.is_result = parts[side] == 1 && gradients[side].dtype == problem.real;
+      Partials& where = side ? option.pass.other_partials : option.pass.partials;
+      where.is_result = partials[side] == 1 && gradients[side].dtype == problem.real;
       if (where.is_result) continue;
       const Extent size{problem.batch.count, owned[side], problem.features};
-      const double bytes = double(size.count()) * double(parts[side]) * element_bytes;
+      const double bytes = double(size.count()) * double(partials[side]) * element_bytes;
       const Candidate sum =
-          with_best_slices(sum_of_parts(size, parts[side], device, problem.real), device, limits, false);
+          with_best_splits(sum_of_partials(size, partials[side], device, problem.real), device, limits, false);
       const int64_t offset = option.pass.workspace_bytes;
       if (std::isinf(sum.expected_ns) || offset + bytes + kWorkspaceAlignment > double(limits.workspace_bytes)) {
         option.expected_ns = INFINITY;
         break;
       }
       option.sums[side] = sum.pass;
-      option.sums[side].parts.offset = where.offset = offset;
+      option.sums[side].partials.offset = where.offset = offset;
       option.pass.workspace_bytes += round_up(int64_t(bytes), kWorkspaceAlignment);
       option.expected_ns += kLaunchNs + bytes / device.bytes_per_ns;
     }
@@ -250,11 +253,11 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
   double separate_ns = 0;
   plan.tasks.reserve(2);
   for (int side = 0; side < 2; ++side) {
-    plan.tasks.push_back(pull_on_x(sides[side], gradients[side]));
+    plan.tasks.push_back(vjp_of_x(sides[side], gradients[side]));
     if (!gradients[side].data) continue;
     separate[side] = best_one_sided(plan.tasks[side], device, limits);
     separate[side].pass.task = side;
-    if (problem.metric.squared && separate[side].pass.kernel != Kernel::gradient_product) {
+    if (problem.metric.squared && separate[side].pass.kernel != Kernel::gradient_gemm) {
       plan.tasks[side].problem.distances.data = nullptr;  // only the guard needs them
     }
     separate_ns += separate[side].expected_ns;
@@ -269,7 +272,7 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     for (int side = 0; side < 2; ++side) {
       Pass sum = options[lead].sums[side];
       sum.task = side;
-      if (sum.depth > 0) schedule(sum, plan, limits);
+      if (sum.k_size > 0) schedule(sum, plan, limits);
     }
     return plan;
   }
@@ -289,7 +292,7 @@ Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool ad
     Pass pass = chosen(search, plan.tasks[side], side, device);
     pass.adds = side == 0 && adds_to_x;
     const Limits left = side == 1 && search.starts ? set_terms_aside(pass, search.k, device, limits) : limits;
-    schedule(with_best_slices(pass, device, left, !pass.adds).pass, plan, left);
+    schedule(with_best_splits(pass, device, left, !pass.adds).pass, plan, left);
   }
   return plan;
 }

@@ -14,9 +14,9 @@ Pass distance_pass(Kernel kernel, const Problem& problem, const Device& device) 
   Pass pass{};
   pass.kernel = kernel;
   pass.size = {problem.batch.count, problem.rows, problem.cols};
-  pass.depth = problem.features;
+  pass.k_size = problem.features;
   pass.element_bytes = size_of(problem.real);
-  pass.combine_worst = combine_time(device, problem.metric.kind == NormKind::minkowski ? 200 : 20);
+  pass.reduce_worst = reduce_time(device, problem.metric.kind == MetricKind::minkowski ? 200 : 20);
   return pass;
 }
 
@@ -36,29 +36,29 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   pass.variant = variant;
   pass.tile = {1, shape.rows(), shape.cols()};
   pass.threads = shape.threads();
-  pass.depth_granule = shape.step_bytes / pass.element_bytes;
-  pass.resident = resident_tiles(variant, device);
+  pass.k_granule = shape.step_bytes / pass.element_bytes;
+  pass.blocks_per_sm = tile_blocks_per_sm(variant, device);
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
+  const MetricWork work = work_of(problem);
   const double entries = shape.rows() * shape.cols(), own = shape.thread_rows * shape.thread_cols;
-  const double rows = double(lesser<int64_t>(shape.rows(), problem.rows)),
-               cols = double(lesser<int64_t>(shape.cols(), problem.cols));
+  const double rows = double(min<int64_t>(shape.rows(), problem.rows)),
+               cols = double(min<int64_t>(shape.cols(), problem.cols));
   // Reading shared memory and filling it, per pair and feature; setting a thread up, per pair.
   const double staging = 0.9 * (shape.thread_rows + shape.thread_cols) / own + 12 * (rows + cols) / entries;
   const double warp_rows = kWarp / shape.col_threads * shape.thread_rows;
   const double working =
-      shape.is_short() ? lesser(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;
+      shape.is_short() ? min(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;
   const double setup = 600 / own;
   // Memory takes short pieces of rows slowly.
   const double scattering = problem.cols > shape.cols() ? 0.9 + 48.0 / (shape.cols() * pass.element_bytes) : 1;
-  const auto cost = [&](const Work& per, double share, double read_ns, double sweeps) {
-    const BlockTime arithmetic{entries * (per.finish + setup), entries * (share * per.step + sweeps * staging)};
-    const BlockTime memory{rows * cols * greater(scattering, 1.0) * rates.memory_ns, sweeps * (rows + cols) * read_ns};
+  const auto cost = [&](const Work& per, double share, double read_ns, double reads) {
+    const BlockTime arithmetic{entries * (per.finalize + setup), entries * (share * per.accumulate + reads * staging)};
+    const BlockTime memory{rows * cols * max(scattering, 1.0) * rates.memory_ns, reads * (rows + cols) * read_ns};
     // A small register tile waits on its own chain of sums.
-    const double alone = own < 16 ? (own * per.step + 16) * rates.alone_ns : 0;
+    const double alone = own < 16 ? (own * per.accumulate + 16) * rates.alone_ns : 0;
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, pass.element_bytes)),
-                {2 * sweeps * kMemoryLatencyNs, greater(alone, sweeps * kMemoryLatencyNs / pass.depth_granule / 2)}};
+                {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
   pass.typical = cost(work.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
@@ -66,65 +66,65 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
   return pass;
 }
 
-Pass strips(const Problem& problem, const Device& device) {
-  Pass pass = distance_pass(Kernel::distance_strips, problem, device);
-  pass.tile = {1, 1, kStripCols};
+Pass skinny(const Problem& problem, const Device& device) {
+  Pass pass = distance_pass(Kernel::distance_skinny, problem, device);
+  pass.tile = {1, 1, kSkinnyCols};
   pass.threads = kFlatThreads;
-  pass.resident = 4;
+  pass.blocks_per_sm = 4;
   pass.lanes = 1;
   while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
-  pass.depth_granule = 8 * pass.lanes;
+  pass.k_granule = 8 * pass.lanes;
   // Tiny rows make so little work that a thread takes several, to share the cost of finding its place.
-  pass.variant = problem.features <= kStripTinyFeatures;
-  const double all_strips = double(pass.size.count()) / kStripCols,
-               threads = double(device.multiprocessors) * device.threads_per_multiprocessor;
-  const int64_t most_rows =
-      pass.variant && problem.metric.kind != NormKind::minkowski && all_strips > 4 * threads ? 8 : 1;
-  pass.tile.rows = ceil_div(problem.rows, ceil_div(problem.rows, most_rows));
+  pass.variant = problem.features <= kSkinnyTinyFeatures;
+  const double all_spans = double(pass.size.count()) / kSkinnyCols,
+               threads = double(device.num_sms) * device.threads_per_sm;
+  const int64_t max_rows =
+      pass.variant && problem.metric.kind != MetricKind::minkowski && all_spans > 4 * threads ? 8 : 1;
+  pass.tile.rows = ceil_div(problem.rows, ceil_div(problem.rows, max_rows));
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
-  const double items = kFlatThreads / pass.lanes, entries = items * kStripCols * pass.tile.rows;
-  const double loads = items * (kStripCols + 1) * pass.tile.rows * pass.element_bytes;
+  const MetricWork work = work_of(problem);
+  const double items = kFlatThreads / pass.lanes, entries = items * kSkinnyCols * pass.tile.rows;
+  const double loads = items * (kSkinnyCols + 1) * pass.tile.rows * pass.element_bytes;
   // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again, at best from the L2 cache.
   const bool tiny = (problem.rows + problem.cols) * problem.features * pass.element_bytes <= 2048;
   const double typical_read_ns = tiny               ? rates.cache_ns / 8
                                  : problem.rows > 1 ? 0.8 * rates.cache_ns
                                                     : 0.8 * rates.memory_ns;
-  const auto cost = [&](const Work& per, double read_ns, double sweeps) {
-    const BlockTime arithmetic{kFlatThreads * (250 + pass.tile.rows * (30 + kStripCols * per.finish)),
-                               entries * (per.step + 3 * sweeps)};
-    const BlockTime memory{entries * pass.element_bytes * rates.memory_ns, sweeps * loads * read_ns};
+  const auto cost = [&](const Work& per, double read_ns, double reads) {
+    const BlockTime arithmetic{kFlatThreads * (250 + pass.tile.rows * (30 + kSkinnyCols * per.finalize)),
+                               entries * (per.accumulate + 3 * reads)};
+    const BlockTime memory{entries * pass.element_bytes * rates.memory_ns, reads * loads * read_ns};
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
-                {sweeps * kMemoryLatencyNs, sweeps * kMemoryLatencyNs / (4 * pass.lanes)}};
+                {reads * kMemoryLatencyNs, reads * kMemoryLatencyNs / (4 * pass.lanes)}};
   };
   pass.typical = cost(work.typical, typical_read_ns, 1);
-  const double unused_sector = greater(1.0, double(kSectorBytes) / (pass.lanes * pass.element_bytes));
+  const double unused_sector = max(1.0, double(kSectorBytes) / (pass.lanes * pass.element_bytes));
   pass.worst = with_margin(cost(work.worst, unused_sector * rates.memory_ns, 3));
   return pass;
 }
 
 }  // namespace
 
-int resident_tiles(int variant, const Device& device) {
+int tile_blocks_per_sm(int variant, const Device& device) {
   const TileShape shape = tile_shape(variant);
   const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
-  return lesser(shape.resident, greater(device.shared_bytes_per_multiprocessor / shared_bytes, 1));
+  return min(shape.blocks_per_sm, max(device.shared_bytes_per_sm / shared_bytes, 1));
 }
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
-  Candidate best = with_best_slices(strips(problem, device), device, limits);
+  Candidate best = with_best_splits(skinny(problem, device), device, limits);
   for (int variant = 0; variant < kTileShapeCount; ++variant) {
     if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
-    keep_faster(best, with_best_slices(tiles(problem, variant, device), device, limits));
+    keep_faster(best, with_best_splits(tiles(problem, variant, device), device, limits));
   }
   return best;
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
   const int variant = largest_tile_shape(problem.metric.kind, problem.real);
-  const Candidate largest = with_best_slices(tiles(problem, variant, device), device, limits, false);
-  return std::isinf(largest.expected_ns) ? with_best_slices(tiles(problem, 1, device), device, limits, false) : largest;
+  const Candidate largest = with_best_splits(tiles(problem, variant, device), device, limits, false);
+  return std::isinf(largest.expected_ns) ? with_best_splits(tiles(problem, 1, device), device, limits, false) : largest;
 }
 
 Plan forward(const Problem& given, const Device& device, const Limits& limits) {
@@ -135,17 +135,16 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   const Problem& problem = plan.tasks[0].problem;
 
   Candidate best = direct_distances(problem, device, limits);
-  if (const Candidate product = distance_product(plan.tasks[0], device, limits);
-      product.expected_ns < best.expected_ns) {
-    Candidate redo = whole_tiles(problem, device, limits);
-    if (!std::isinf(redo.expected_ns)) {
-      redo.pass.flags_offset = product.pass.flags_offset;
-      schedule(product.pass, plan, limits);
-      schedule(redo.pass, plan, limits);
+  if (const Candidate gemm = distance_gemm(plan.tasks[0], device, limits); gemm.expected_ns < best.expected_ns) {
+    Candidate fallback = whole_tiles(problem, device, limits);
+    if (!std::isinf(fallback.expected_ns)) {
+      fallback.pass.flags_offset = gemm.pass.flags_offset;
+      schedule(gemm.pass, plan, limits);
+      schedule(fallback.pass, plan, limits);
       return plan;
     }
   }
-  if (best.pass.kernel == Kernel::distance_tiles && best.pass.slices == 1) {
+  if (best.pass.kernel == Kernel::distance_tiles && best.pass.splits == 1) {
     best.pass.row_phases = row_phases(problem, tile_shape(best.pass.variant));
   }
   schedule(best.pass, plan, limits);

@@ -6,15 +6,15 @@
 namespace cdist::plan {
 
 // All come back with their chunks chosen, or with an infinite time.
-Candidate distance_product(const Pull& task, const Device& device, const Limits& limits);
-Candidate minima_product(const Search& search, const Device& device, const Limits& limits);
-Candidate gradient_product(const Pull& pull, const Device& device, const Limits& limits);
+Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits);
+Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits);
+Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits);
 
 // The launches that must come before this one, given the one before it (or null). Returns how many there are.
-inline constexpr int kMostPreparations = 4;
-int preparations(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
-                 Launch (&result)[kMostPreparations]);
+inline constexpr int kMaxPackingLaunches = 4;
+int packing_launches(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
+                     Launch (&result)[kMaxPackingLaunches]);
 
-int64_t count_preparations(const Pass& pass);
+int64_t count_packing_launches(const Pass& pass);
 
 }  // namespace cdist::plan

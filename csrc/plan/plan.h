@@ -12,9 +12,9 @@ namespace cdist::plan {
 struct Device {
   int capability;           // 90 for sm_90
   int compiled_capability;  // of the kernels that it runs, which may be older
-  int multiprocessors;
-  int threads_per_multiprocessor;
-  int shared_bytes_per_multiprocessor;
+  int num_sms;
+  int threads_per_sm;
+  int shared_bytes_per_sm;
   int float64_slowdown;
   double clock_ghz;
   double bytes_per_ns;
@@ -24,23 +24,23 @@ inline constexpr int64_t kMaxGridX = (int64_t{1} << 31) - 1, kMaxGridYZ = 65535;
 
 enum class Kernel {
   distance_tiles,
-  distance_strips,
-  combine_distances,
+  distance_skinny,
+  reduce_distances,
   gradient_tiles,
   gradient_small,
-  gradient_narrow,
-  combine_sums,
+  gradient_low_dim,
+  reduce_sums,
   find_centres,
-  prepare_x,
-  prepare_y,
+  pack_x,
+  pack_y,
   transpose_y,
-  distance_product,
-  gradient_product,
-  minima_tiles,
-  minima_product,
+  distance_gemm,
+  gradient_gemm,
+  group_min_tiles,
+  group_min_gemm,
   select_nearest,
   merge_lists,
-  gradient_chosen,
+  gradient_edges,
 };
 
 const char* name_of(Kernel kernel);
@@ -56,8 +56,8 @@ struct Extent {
 struct Launch {
   Kernel kernel;
   Extent origin, size;
-  int64_t first_slice, slices;
-  int64_t slice_length, depth;
+  int64_t first_split, splits;
+  int64_t split_length, k_size;
   // Tiled kernels: x runs over column tiles and then slices, y over row tiles, z over batches.
   // Flat kernels: x runs over the box's items, y over slices.
   int64_t grid_x, grid_y, grid_z;
@@ -74,9 +74,9 @@ struct Launch {
 
 // The time of one block, in ns, for a given share of the depth.
 struct BlockTime {
-  double fixed, per_depth;
+  double fixed, per_k;
 
-  double at(int64_t depth) const { return fixed + per_depth * double(depth); }
+  double at(int64_t k_size) const { return fixed + per_k * double(k_size); }
 };
 
 struct Cost {
@@ -85,7 +85,7 @@ struct Cost {
 };
 
 // Where partial results lie in the workspace: [slice][batch][row][column] over a box, in the computing type.
-struct Parts {
+struct Partials {
   int64_t offset = 0;
   bool is_result = false;     // a single part needs no adding up, and goes straight to the result
   int64_t carry_offset = -1;  // float64 results so far, when one box takes several launches
@@ -93,10 +93,10 @@ struct Parts {
 
 // Workspace offsets of one side of a matrix product, which has room for `slots` rows in each batch of a chunk.
 struct OperandPlace {
-  int64_t facts = 0, images = -1, slots = 0;
+  int64_t stats = 0, packed_tiles = -1, slots = 0;
 };
 
-struct ProductPlan {
+struct GemmPlan {
   int64_t features = 0;  // zero in a pass of any other kernel
   double guard = 0;
   // A search: relative errors of a stored row, and of a squared distance beside |a|^2 + |b|^2.
@@ -113,11 +113,11 @@ struct Selection {
   int group = 1;
   int64_t budget = 0;       // nonzero if a row with many groups to rescan flags its tile for the direct pass
   Cost typical{}, worst{};  // by number of columns
-  int64_t slices = 1;       // warps that share a row
-  int64_t most_cols = 0;    // of a chunk, for the sake of the time limit
+  int64_t splits = 1;       // warps that share a row
+  int64_t max_cols = 0;     // of a chunk, for the sake of the time limit
 
-  int64_t keys = 0, lists = 0;  // workspace offsets: [batch][row][pitch], and with slices [batch][row][slice][k]
-  int64_t pitch = 0, slice_cols = 0, most_blocks = 0;
+  int64_t bounds = 0, lists = 0;  // workspace offsets: [batch][row][pitch], and with slices [batch][row][slice][k]
+  int64_t pitch = 0, split_cols = 0, max_blocks = 0;
 };
 
 // One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward
@@ -125,47 +125,47 @@ struct Selection {
 struct Pass {
   Kernel kernel;
   Extent size, tile;
-  int64_t depth = 0;
-  int64_t depth_granule = 1;  // slices are multiples of this where time allows
+  int64_t k_size = 0;
+  int64_t k_granule = 1;  // slices are multiples of this where time allows
 
-  int64_t longest_slice = int64_t{1} << 30;
+  int64_t max_split_length = int64_t{1} << 30;
 
   int threads = 0;
   int shared_bytes = 0;
-  int resident = 1;    // blocks on a multiprocessor at once
-  int variant = 0;     // an index into the kernel's table in shapes.h
-  int lanes = 0;       // nonzero for a flat kernel, whose "tile" is one item
-  int row_phases = 1;  // distance_tiles: a block takes every so-manyth row, and shifts its columns to align stores
+  int blocks_per_sm = 1;  // blocks on a multiprocessor at once
+  int variant = 0;        // an index into the kernel's table in shapes.h
+  int lanes = 0;          // nonzero for a flat kernel, whose "tile" is one item
+  int row_phases = 1;     // distance_tiles: a block takes every so-manyth row, and shifts its columns to align stores
 
   Cost typical{}, worst{};
-  double set_aside_ms = 0;    // the worst time of work that all blocks of a launch share, and `worst` leaves out
-  BlockTime combine_worst{};  // one entry's share of a combining block, by number of parts
+  double set_aside_ms = 0;   // the worst time of work that all blocks of a launch share, and `worst` leaves out
+  BlockTime reduce_worst{};  // one entry's share of a combining block, by number of parts
   int element_bytes = 4;
 
   // Filled in by schedule().
-  int64_t slice_length = 0, slices = 1;
+  int64_t split_length = 0, splits = 1;
   Extent chunk{};
-  int64_t chunk_slices = 1;
-  int64_t most_blocks = 0;
+  int64_t chunk_splits = 1;
+  int64_t max_blocks = 0;
   bool overlaps = false;  // see Launch
-  Parts parts;
+  Partials partials;
   int64_t workspace_bytes = 0;
 
-  ProductPlan product;
+  GemmPlan gemm;
   Selection selection;
   // Forward: a byte for each tile of the product, which says that the direct pass after it must redo that tile. A
   // search has one for each row of tiles.
   int64_t flags_offset = -1;
 
-  bool adds = false;  // gradient_chosen: to what the result holds
-  int task = 0;       // an index into Plan::tasks
-  Parts other_parts;  // gradient_narrow: those of the second gradient
+  bool adds = false;        // gradient_edges: to what the result holds
+  int task = 0;             // an index into Plan::tasks
+  Partials other_partials;  // gradient_low_dim: those of the second gradient
 };
 
 // Passes run in order and share the workspace. In forward, a task has only its problem.
 struct Plan {
   Device device;
-  std::vector<Pull> tasks;
+  std::vector<Vjp> tasks;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
   std::optional<Search> search{};

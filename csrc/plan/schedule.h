@@ -7,7 +7,7 @@
 namespace cdist::plan {
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
-inline constexpr int64_t kMostInLaunch = int64_t{1} << 30;  // blocks, items, or depth of a slice: kernels count in int
+inline constexpr int64_t kMaxInLaunch = int64_t{1} << 30;  // blocks, items, or depth of a slice: kernels count in int
 
 // A way to run a pass: its slices are chosen, but not yet its chunks.
 struct Candidate {
@@ -16,7 +16,7 @@ struct Candidate {
 };
 
 // Picks the number of slices that is fastest within the time limit.
-Candidate with_best_slices(Pass pass, const Device& device, const Limits& limits, bool may_split = true);
+Candidate with_best_splits(Pass pass, const Device& device, const Limits& limits, bool may_split = true);
 
 // Keeps whichever is faster. no_candidate() loses to anything.
 void keep_faster(Candidate& best, const Candidate& other);
@@ -29,16 +29,16 @@ void schedule(Pass pass, Plan& plan, const Limits& limits);
 void choose_boxes(Pass& pass, const Device& device, const Limits& limits);
 
 // Makes room at the start of the workspace for the parts of one chunk, if the pass has slices.
-void place_parts(Pass& pass);
+void place_partials(Pass& pass);
 
 Extent chunks_of(const Pass& pass);
 
-double worst_ms(const Cost& cost, int resident, int64_t blocks, int64_t length, const Device& device);
+double worst_ms(const Cost& cost, int blocks_per_sm, int64_t blocks, int64_t length, const Device& device);
 
 // What it takes to combine partial results, at `instructions` a part.
-BlockTime combine_time(const Device& device, double instructions);
+BlockTime reduce_time(const Device& device, double instructions);
 
 // A pass that only adds up `parts` partial results, which an earlier pass left in the workspace.
-Pass sum_of_parts(Extent size, int64_t parts, const Device& device, Dtype real);
+Pass sum_of_partials(Extent size, int64_t partials, const Device& device, Dtype real);
 
 }  // namespace cdist::plan

@@ -10,49 +10,48 @@
 namespace cdist::plan {
 namespace {
 
-constexpr int kMostBlockCols = 8192, kMostGroup = 2048;
+constexpr int kMaxBlockCols = 8192, kMaxGroup = 2048;
 
 // A block walks several tiles, so that narrow rows do not spend their time on setting it up.
-Pass minima_tiles(const Search& search, int group, const Device& device) {
+Pass group_min_tiles(const Search& search, int group, const Device& device) {
   const Problem& problem = search.problem;
   Pass pass{};
-  pass.kernel = Kernel::minima_tiles;
+  pass.kernel = Kernel::group_min_tiles;
   pass.variant = largest_tile_shape(problem.metric.kind, problem.real);
   const TileShape shape = tile_shape(pass.variant);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
-  pass.tile = {1, shape.rows(), kMostBlockCols};
-  pass.depth = problem.features;
+  pass.tile = {1, shape.rows(), kMaxBlockCols};
+  pass.k_size = problem.features;
   pass.threads = shape.threads();
   pass.element_bytes = size_of(problem.real);
-  pass.resident = resident_tiles(pass.variant, device);
+  pass.blocks_per_sm = tile_blocks_per_sm(pass.variant, device);
 
   const double row_tiles = double(problem.batch.count) * double(ceil_div(problem.rows, shape.rows()));
   const auto is_too_wide = [&] {
     // The longer a block, the more waves it takes to make up for the half-empty last one.
-    const double waves = greater(3.5, double(pass.tile.cols) / 256);
-    return row_tiles * double(ceil_div(problem.cols, pass.tile.cols)) <
-               waves * device.multiprocessors * pass.resident ||
-           pass.tile.cols >= 2 * problem.cols || pass.tile.cols * problem.features > 4 * kMostBlockCols;
+    const double waves = max(3.5, double(pass.tile.cols) / 256);
+    return row_tiles * double(ceil_div(problem.cols, pass.tile.cols)) < waves * device.num_sms * pass.blocks_per_sm ||
+           pass.tile.cols >= 2 * problem.cols || pass.tile.cols * problem.features > 4 * kMaxBlockCols;
   };
   while (pass.tile.cols > group && is_too_wide()) pass.tile.cols /= 2;
 
   const Rates rates(device, problem.real);
-  const NormWork work = work_of(problem);
+  const MetricWork work = work_of(problem);
   const double tiles = double(pass.tile.cols / shape.cols()), entries = double(pass.tile.count());
   const double own = shape.thread_rows * shape.thread_cols, step_features = shape.step_bytes / pass.element_bytes;
-  const auto cost = [&](double step, double finish, double read_ns) {
+  const auto cost = [&](double step, double finalize, double read_ns) {
     const BlockTime arithmetic{
-        pass.threads * (300 + tiles * (60 + own) + double(pass.tile.cols / group) * (50 + finish)),
+        pass.threads * (300 + tiles * (60 + own) + double(pass.tile.cols / group) * (50 + finalize)),
         entries * (step + 24 / own)};
     const BlockTime memory{entries / group * kSectorBytes * rates.cache_ns,
                            tiles * (shape.rows() + shape.cols()) * pass.element_bytes * read_ns};
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {(2 + tiles / 2) * kMemoryLatencyNs, tiles * kMemoryLatencyNs / step_features / 2}};
   };
-  pass.typical = cost(work.typical.step, work.typical.finish, rates.cache_ns);
+  pass.typical = cost(work.typical.accumulate, work.typical.finalize, rates.cache_ns);
   // Nothing is redone here, so the worst step of a norm that rescales does not apply.
-  pass.worst = with_margin(
-      cost(rescales(problem) ? 1.5 * work.typical.step : work.worst.step, work.worst.finish, rates.memory_ns));
+  pass.worst = with_margin(cost(rescales(problem) ? 1.5 * work.typical.accumulate : work.worst.accumulate,
+                                work.worst.finalize, rates.memory_ns));
   return pass;
 }
 
@@ -61,22 +60,23 @@ Candidate with_selection(Candidate candidate, const Selection& selection, int64_
                          const Limits& limits) {
   Pass& pass = candidate.pass;
   pass.selection = selection;
-  const int64_t spare = lesser(limits.workspace_bytes, kMostInLaunch) - reserved - 2 * kWorkspaceAlignment;
-  const int64_t for_parts = pass.slices > 1 ? limits.workspace_bytes / 2 : 0;
-  const int64_t keys = (pass.slices > 1 ? spare / 2 : spare) * (selection.slices > 1 ? 3 : 4) / 4 / pass.element_bytes;
-  const auto whole_tiles_of = [](int64_t most, int64_t all, int64_t tile) {
-    return most >= all ? all : lesser(greater(most / tile, int64_t{1}) * tile, all);
+  const int64_t spare = min(limits.workspace_bytes, kMaxInLaunch) - reserved - 2 * kWorkspaceAlignment;
+  const int64_t for_partials = pass.splits > 1 ? limits.workspace_bytes / 2 : 0;
+  const int64_t bounds =
+      (pass.splits > 1 ? spare / 2 : spare) * (selection.splits > 1 ? 3 : 4) / 4 / pass.element_bytes;
+  const auto whole_tiles_of = [](int64_t maximum, int64_t all, int64_t tile) {
+    return maximum >= all ? all : min(max(maximum / tile, int64_t{1}) * tile, all);
   };
 
   const Extent all = pass.size;
-  const int64_t wanted_rows = greater(lesser(rows_in_wave(device), int64_t(std::sqrt(double(keys)))), pass.tile.rows);
-  const int64_t pitch = keys / lesser(all.batches * all.rows, wanted_rows) - kSectorBytes;
-  pass.size.cols = whole_tiles_of(lesser(pitch * selection.group, selection.most_cols), all.cols, pass.tile.cols);
-  if (pass.size.cols > selection.most_cols) candidate.expected_ns = INFINITY;
-  const int64_t rows = keys / round_up(ceil_div(pass.size.cols, selection.group), kSectorBytes / 4);
+  const int64_t wanted_rows = max(min(rows_in_wave(device), int64_t(std::sqrt(double(bounds)))), pass.tile.rows);
+  const int64_t pitch = bounds / min(all.batches * all.rows, wanted_rows) - kSectorBytes;
+  pass.size.cols = whole_tiles_of(min(pitch * selection.group, selection.max_cols), all.cols, pass.tile.cols);
+  if (pass.size.cols > selection.max_cols) candidate.expected_ns = INFINITY;
+  const int64_t rows = bounds / round_up(ceil_div(pass.size.cols, selection.group), kSectorBytes / 4);
   pass.size.rows = whole_tiles_of(rows, all.rows, pass.tile.rows);
   pass.size.batches = whole_tiles_of(rows / all.rows, all.batches, 1);
-  choose_boxes(pass, device, {limits.launch_ms, for_parts});
+  choose_boxes(pass, device, {limits.launch_ms, for_partials});
   pass.size = all;
 
   pass.workspace_bytes += reserved;
@@ -89,14 +89,14 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
                         const Limits& limits) {
   const Problem& problem = search.problem;
   Candidate best = with_selection(distances, selection_for(search, 1, false, device, limits), reserved, device, limits);
-  const int least = tile_shape(largest_tile_shape(problem.metric.kind, problem.real)).cols();
-  if (problem.features == 0 || problem.cols <= search.k * least) return best;
+  const int minimum = tile_shape(largest_tile_shape(problem.metric.kind, problem.real)).cols();
+  if (problem.features == 0 || problem.cols <= search.k * minimum) return best;
 
   const Rates rates(device, problem.real);
-  const double key_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
-  const int group = best_group(search, key_ns, least, kMostGroup, device);
-  if (switches.prefers_product) best.expected_ns *= 1e9;
-  keep_faster(best, with_selection(with_best_slices(minima_tiles(search, group, device), device, limits, false),
+  const double bound_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
+  const int group = best_group(search, bound_ns, minimum, kMaxGroup, device);
+  if (switches.prefers_gemm) best.expected_ns *= 1e9;
+  keep_faster(best, with_selection(with_best_splits(group_min_tiles(search, group, device), device, limits, false),
                                    selection_for(search, group, false, device, limits), reserved, device, limits));
   return best;
 }
@@ -107,8 +107,8 @@ Pass empty_lists(const Search& search, const Device& device, const Limits& limit
   pass.kernel = Kernel::select_nearest;
   pass.size = {search.problem.batch.count, search.problem.rows, 1};
   pass.tile = {1, 1, 1};
-  pass.chunk = {lesser(greater<int64_t>(kMostInLaunch / pass.size.rows, 1), pass.size.batches),
-                lesser(pass.size.rows, kMostInLaunch), 1};
+  pass.chunk = {min(max<int64_t>(kMaxInLaunch / pass.size.rows, 1), pass.size.batches),
+                min(pass.size.rows, kMaxInLaunch), 1};
   pass.selection = selection_for(search, 1, false, device, limits);
   place_selection(pass, device, limits);
   pass.workspace_bytes = 0;
@@ -129,13 +129,13 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   }
 
   const Candidate direct = direct_search(search, direct_distances(problem, device, limits), 0, device, limits);
-  if (const Candidate product = minima_product(search, device, limits); product.expected_ns < direct.expected_ns) {
-    Candidate redo =
-        direct_search(search, whole_tiles(problem, device, limits), product.pass.product.centres, device, limits);
-    if (!std::isinf(redo.expected_ns)) {
-      redo.pass.flags_offset = product.pass.flags_offset;
-      schedule(product.pass, plan, limits);
-      schedule(redo.pass, plan, limits);
+  if (const Candidate gemm = group_min_gemm(search, device, limits); gemm.expected_ns < direct.expected_ns) {
+    Candidate fallback =
+        direct_search(search, whole_tiles(problem, device, limits), gemm.pass.gemm.centres, device, limits);
+    if (!std::isinf(fallback.expected_ns)) {
+      fallback.pass.flags_offset = gemm.pass.flags_offset;
+      schedule(gemm.pass, plan, limits);
+      schedule(fallback.pass, plan, limits);
       return plan;
     }
   }

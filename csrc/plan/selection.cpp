@@ -8,12 +8,12 @@
 namespace cdist::plan {
 namespace {
 
-constexpr int64_t kShortestSlice = 8192;  // columns
+constexpr int64_t kMinSplitLength = 8192;  // columns
 constexpr int64_t kListEntryBytes = 16;
 constexpr int kBudgetShare = 64;  // rescanning one group in so many takes about as long as the product
 
-int resident_blocks(const Device& device) {
-  return std::clamp(device.shared_bytes_per_multiprocessor / (kSelectSharedBytes + 1024), 1, kSelectResident);
+int select_blocks_per_sm(const Device& device) {
+  return std::clamp(device.shared_bytes_per_sm / (kSelectSharedBytes + 1024), 1, kSelectBlocksPerSm);
 }
 
 // What one warp spends on one item.
@@ -34,21 +34,21 @@ Price instructions(double count, const Device& device) {
 
 Price insertion(int64_t k, const Device& device) { return instructions(24 + 14 * double(ceil_div(k, kWarp)), device); }
 
-Price key_read(const Problem& problem, const Device& device) {
+Price bound_read(const Problem& problem, const Device& device) {
   return Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, kMemoryLatencyNs / kBuckets};
 }
 
 // Of one column.
-Price rescan(const Problem& problem, double step, double sweeps, double read_share, const Device& device) {
+Price refine(const Problem& problem, double step, double reads, double read_share, const Device& device) {
   const Rates rates(device, problem.real);
   const double features = double(problem.features), bytes = features * size_of(problem.real);
-  const double arithmetic = features * (step + 5 * sweeps), rounds = sweeps * std::ceil(bytes / kRescanStepBytes);
-  return {greater((arithmetic + 40) * rates.instruction_ns, sweeps * bytes * read_share * rates.memory_ns),
+  const double arithmetic = features * (step + 5 * reads), rounds = reads * std::ceil(bytes / kRefineStepBytes);
+  return {max((arithmetic + 40) * rates.instruction_ns, reads * bytes * read_share * rates.memory_ns),
           (rounds * read_share * kMemoryLatencyNs + (arithmetic + 40) * rates.alone_ns) / kWarp};
 }
 
-Price typical_rescan(const Problem& problem, const Device& device) {
-  return rescan(problem, work_of(problem).typical.step, 1, 0.6, device);
+Price typical_refine(const Problem& problem, const Device& device) {
+  return refine(problem, work_of(problem).typical.accumulate, 1, 0.6, device);
 }
 
 // One slice's list, if all of it enters the result.
@@ -60,11 +60,11 @@ Cost merge_cost(int64_t k, const Device& device) {
 
 // The longest share of the depth with which `blocks` blocks, or a full device if that is fewer, end in time.
 int64_t longest_in_time(const Cost& cost, int64_t blocks, const Device& device, const Limits& limits) {
-  const int resident = resident_blocks(device);
-  blocks = lesser<int64_t>(blocks, device.multiprocessors * resident);
-  const double fixed = worst_ms(cost, resident, blocks, 0, device);
-  const double length = (limits.launch_ms - fixed) / (worst_ms(cost, resident, blocks, 1 << 20, device) - fixed);
-  return int64_t(std::clamp(length * (1 << 20), 0.0, double(kMostInLaunch)));
+  const int blocks_per_sm = select_blocks_per_sm(device);
+  blocks = min<int64_t>(blocks, device.num_sms * blocks_per_sm);
+  const double fixed = worst_ms(cost, blocks_per_sm, blocks, 0, device);
+  const double length = (limits.launch_ms - fixed) / (worst_ms(cost, blocks_per_sm, blocks, 1 << 20, device) - fixed);
+  return int64_t(std::clamp(length * (1 << 20), 0.0, double(kMaxInLaunch)));
 }
 
 int64_t blocks_for(Extent box) { return ceil_div(box.batches * box.rows, kSelectWarps); }
@@ -72,15 +72,15 @@ int64_t blocks_for(Extent box) { return ceil_div(box.batches * box.rows, kSelect
 }  // namespace
 
 int64_t rows_in_wave(const Device& device) {
-  return int64_t{device.multiprocessors} * resident_blocks(device) * kSelectWarps;
+  return int64_t{device.num_sms} * select_blocks_per_sm(device) * kSelectWarps;
 }
 
-int best_group(const Search& search, double key_ns, int least, int most, const Device& device) {
-  const Price price = typical_rescan(search.problem, device);
-  const double col_ns = price.busy + price.waiting / (resident_blocks(device) * kSelectWarps);
-  const double best = std::sqrt(double(search.problem.cols) * key_ns / (double(search.k) * col_ns));
-  int group = least;
-  while (group < most && group * 1.4 < best) group *= 2;
+int best_group(const Search& search, double bound_ns, int minimum, int maximum, const Device& device) {
+  const Price price = typical_refine(search.problem, device);
+  const double col_ns = price.busy + price.waiting / (select_blocks_per_sm(device) * kSelectWarps);
+  const double best = std::sqrt(double(search.problem.cols) * bound_ns / (double(search.k) * col_ns));
+  int group = minimum;
+  while (group < maximum && group * 1.4 < best) group *= 2;
   return group;
 }
 
@@ -88,33 +88,33 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
   const Problem& problem = search.problem;
   const double k = double(search.k);
   Selection selection{int(search.k), group};
-  const Price key = key_read(problem, device) * (1.0 / group), insert = insertion(search.k, device);
+  const Price bound = bound_read(problem, device) * (1.0 / group), insert = insertion(search.k, device);
   const Price start = instructions(150 + 15 * k, device) + Price{0, 4 * kMemoryLatencyNs};
-  const Price usual = group > 1 ? typical_rescan(problem, device) : Price{};
+  const Price usual = group > 1 ? typical_refine(problem, device) : Price{};
   selection.typical =
-      block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * key.busy, key.waiting / 2});
+      block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * bound.busy, bound.waiting / 2});
 
   // At worst every column is rescanned, rescaled, and nearer than all before it.
-  const double inserted = group >= kWarp ? lesser(k / kWarp, 1.0) : 1;
-  const Price col = insert * inserted +
-                    (group > 1 ? rescan(problem, work_of(problem).worst.step, rescales(problem) ? 3 : 1, 1, device)
-                               : Price{0, kMemoryLatencyNs / kWarp});
+  const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
+  const Price col = insert * inserted + (group > 1 ? refine(problem, work_of(problem).worst.accumulate,
+                                                            rescales(problem) ? 3 : 1, 1, device)
+                                                   : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
-      has_budget ? block_cost(start + col * double(selection.budget * group), key * 2 + col * (1.0 / kBudgetShare))
-                 : block_cost(start, key * 2 + col));
+      has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
+                 : block_cost(start, bound * 2 + col));
 
   // Slices each find k neighbours of their own, which pays only where that takes no rescans.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
   if (group == 1 && 2 * rows <= rows_in_wave(device)) {
-    selection.slices =
-        std::max<int64_t>(std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kShortestSlice,
+    selection.splits =
+        std::max<int64_t>(std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kMinSplitLength,
                                     limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
                                     longest_in_time(merge_cost(search.k, device), blocks, device, limits)}),
                           1);
   }
-  const int64_t longest = longest_in_time(selection.worst, blocks * selection.slices, device, limits);
-  selection.most_cols = lesser(longest / kBuckets * kBuckets * selection.slices, kMostInLaunch);
+  const int64_t longest = longest_in_time(selection.worst, blocks * selection.splits, device, limits);
+  selection.max_cols = min(longest / kBuckets * kBuckets * selection.splits, kMaxInLaunch);
   return selection;
 }
 
@@ -122,22 +122,22 @@ void place_selection(Pass& pass, const Device& device, const Limits& limits) {
   Selection& selection = pass.selection;
   const int64_t rows = pass.chunk.batches * pass.chunk.rows;
   // Whole tiles of the product write their keys, and rows start on a sector.
-  const int64_t cols = pass.product.features ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
+  const int64_t cols = pass.gemm.features ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
   selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4);
-  selection.slice_cols = round_up(ceil_div(pass.chunk.cols, selection.slices), kBuckets);
-  selection.keys = round_up(pass.workspace_bytes, kWorkspaceAlignment);
-  selection.lists = selection.keys + rows * selection.pitch * pass.element_bytes;
-  const int64_t entries = selection.slices > 1 ? rows * selection.slices * selection.k : 0;
+  selection.split_cols = round_up(ceil_div(pass.chunk.cols, selection.splits), kBuckets);
+  selection.bounds = round_up(pass.workspace_bytes, kWorkspaceAlignment);
+  selection.lists = selection.bounds + rows * selection.pitch * pass.element_bytes;
+  const int64_t entries = selection.splits > 1 ? rows * selection.splits * selection.k : 0;
   pass.workspace_bytes = selection.lists + entries * kListEntryBytes;
 
-  const int resident = resident_blocks(device);
-  const int64_t wave = int64_t{device.multiprocessors} * resident;
-  const double wave_ms = worst_ms(selection.worst, resident, wave, selection.slice_cols, device);
-  selection.most_blocks = wave * int64_t(std::clamp(limits.launch_ms / wave_ms, 1.0, double(kMostInLaunch / wave)));
+  const int blocks_per_sm = select_blocks_per_sm(device);
+  const int64_t wave = int64_t{device.num_sms} * blocks_per_sm;
+  const double wave_ms = worst_ms(selection.worst, blocks_per_sm, wave, selection.split_cols, device);
+  selection.max_blocks = wave * int64_t(std::clamp(limits.launch_ms / wave_ms, 1.0, double(kMaxInLaunch / wave)));
 }
 
-int64_t most_rescans(const Selection& selection) {
-  return selection.budget ? selection.budget + selection.slice_cols / selection.group / kBudgetShare : kMostInLaunch;
+int64_t max_refined(const Selection& selection) {
+  return selection.budget ? selection.budget + selection.split_cols / selection.group / kBudgetShare : kMaxInLaunch;
 }
 
 double selection_ns(const Pass& pass, const Device& device) {
@@ -147,8 +147,8 @@ double selection_ns(const Pass& pass, const Device& device) {
   const double share = (1 + std::log(double(chunks.cols))) / double(chunks.cols);
   Cost cost = selection.typical;
   cost.busy.fixed *= share;
-  const double chunk_ms =
-      worst_ms(cost, resident_blocks(device), blocks_for(pass.chunk) * selection.slices, selection.slice_cols, device);
+  const double chunk_ms = worst_ms(cost, select_blocks_per_sm(device), blocks_for(pass.chunk) * selection.splits,
+                                   selection.split_cols, device);
   const double rows_share =
       double(pass.size.batches) * double(pass.size.rows) / double(pass.chunk.batches * pass.chunk.rows);
   return rows_share * double(chunks.cols) * chunk_ms * 1e6 + double(count_selections(pass)) * kLaunchNs / 2;
@@ -159,30 +159,30 @@ bool for_each_selection(const Pass& pass, const Launch& finished, const Device& 
   const Selection& selection = pass.selection;
   const int64_t blocks = blocks_for(finished.size);
   Launch launch = finished;
-  launch.first_slice = 0;
-  launch.slices = selection.slices;
-  launch.slice_length = selection.slice_cols;
+  launch.first_split = 0;
+  launch.splits = selection.splits;
+  launch.split_length = selection.split_cols;
   launch.threads = kSelectWarps * kWarp;
   launch.lanes = kWarp;
   launch.items_down = int(launch.size.rows);
   launch.items_across = 1;
   launch.grid_z = 1;
-  const auto issue = [&](Kernel kernel, int64_t first, int64_t end, int64_t slices, const Cost& cost, int64_t length) {
+  const auto issue = [&](Kernel kernel, int64_t first, int64_t end, int64_t splits, const Cost& cost, int64_t length) {
     launch.kernel = kernel;
     launch.first_block = first;
     launch.end_block = end;
     launch.grid_x = end - first;
-    launch.grid_y = slices;
-    launch.worst_ms = worst_ms(cost, resident_blocks(device), launch.grid_x * slices, length, device);
+    launch.grid_y = splits;
+    launch.worst_ms = worst_ms(cost, select_blocks_per_sm(device), launch.grid_x * splits, length, device);
     return visit(launch);
   };
-  for (int64_t first = 0; first < blocks; first += selection.most_blocks) {
-    if (!issue(Kernel::select_nearest, first, lesser(first + selection.most_blocks, blocks), selection.slices,
-               selection.worst, selection.slice_cols))
+  for (int64_t first = 0; first < blocks; first += selection.max_blocks) {
+    if (!issue(Kernel::select_nearest, first, min(first + selection.max_blocks, blocks), selection.splits,
+               selection.worst, selection.split_cols))
       return false;
   }
-  return selection.slices == 1 ||
-         issue(Kernel::merge_lists, 0, blocks, 1, merge_cost(selection.k, device), selection.slices);
+  return selection.splits == 1 ||
+         issue(Kernel::merge_lists, 0, blocks, 1, merge_cost(selection.k, device), selection.splits);
 }
 
 int64_t count_selections(const Pass& pass) {
@@ -195,7 +195,7 @@ int64_t count_selections(const Pass& pass) {
       if (box.batches == 0 || box.rows == 0) continue;
       count += (last_batches ? 1 : pass.size.batches / pass.chunk.batches) *
                (last_rows ? 1 : pass.size.rows / pass.chunk.rows) *
-               (ceil_div(blocks_for(box), pass.selection.most_blocks) + (pass.selection.slices > 1));
+               (ceil_div(blocks_for(box), pass.selection.max_blocks) + (pass.selection.splits > 1));
     }
   }
   return count * chunks_of(pass).cols;

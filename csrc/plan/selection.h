@@ -8,8 +8,8 @@ namespace cdist::plan {
 // For keys that each stand for `group` columns. With a budget, a row that would rescan many groups gives up instead.
 Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits);
 
-// The group that balances `key_ns` for each key against rescanning k groups: a power of two in [least, most].
-int best_group(const Search& search, double key_ns, int least, int most, const Device& device);
+// The group that balances `bound_ns` for each key against rescanning k groups: a power of two in [least, most].
+int best_group(const Search& search, double bound_ns, int minimum, int maximum, const Device& device);
 
 // The rows that fill the device, at a warp each.
 int64_t rows_in_wave(const Device& device);
@@ -18,7 +18,7 @@ int64_t rows_in_wave(const Device& device);
 void place_selection(Pass& pass, const Device& device, const Limits& limits);
 
 // The groups that one row may rescan in one chunk.
-int64_t most_rescans(const Selection& selection);
+int64_t max_refined(const Selection& selection);
 
 double selection_ns(const Pass& pass, const Device& device);
 

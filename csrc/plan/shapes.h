@@ -15,8 +15,8 @@ inline constexpr int kFlatThreads = 256;  // blocks of the kernels that number t
 struct TileShape {
   int row_threads, col_threads;
   int thread_rows, thread_cols;
-  int step_bytes;  // how much of each row is staged at a time
-  int resident;    // blocks that share a multiprocessor, which caps their registers
+  int step_bytes;     // how much of each row is staged at a time
+  int blocks_per_sm;  // blocks that share a multiprocessor, which caps their registers
 
   CDIST_INLINE constexpr int rows() const { return row_threads * thread_rows; }
   CDIST_INLINE constexpr int cols() const { return col_threads * thread_cols; }
@@ -39,17 +39,17 @@ CDIST_INLINE constexpr TileShape tile_shape(int index) {
 }
 
 // The largest tile pays only where a step is two float32 instructions.
-CDIST_INLINE constexpr bool has_tile_shape(int index, NormKind kind, Dtype real) {
-  return index != 0 || (real == Dtype::float32 && kind != NormKind::minkowski && kind != NormKind::hamming);
+CDIST_INLINE constexpr bool has_tile_shape(int index, MetricKind kind, Dtype real) {
+  return index != 0 || (real == Dtype::float32 && kind != MetricKind::minkowski && kind != MetricKind::hamming);
 }
 
-CDIST_INLINE constexpr int largest_tile_shape(NormKind kind, Dtype real) {
+CDIST_INLINE constexpr int largest_tile_shape(MetricKind kind, Dtype real) {
   return has_tile_shape(0, kind, real) ? 0 : 1;
 }
 
-// distance_strips: the adjacent entries of a row that one group of lanes computes.
-inline constexpr int kStripCols = 4;
-inline constexpr int kStripTinyFeatures = 4;
+// distance_skinny: the adjacent entries of a row that one group of lanes computes.
+inline constexpr int kSkinnyCols = 4;
+inline constexpr int kSkinnyTinyFeatures = 4;
 
 // gradient_tiles: a thread owns so many rows, and one vector's worth of features.
 inline constexpr int kGradientRows = 8;
@@ -59,31 +59,31 @@ inline constexpr int kGradientStepBytes = 128;  // how much of each upstream row
 // gradient_small: the adjacent features of a row that one group of lanes computes.
 inline constexpr int kSmallFeatures = 4;
 
-// gradient_narrow: rows are padded to one of these widths.
-inline constexpr int kNarrowWidthCount = 8;
-inline constexpr int kNarrowThreads = 128;
+// gradient_low_dim: rows are padded to one of these widths.
+inline constexpr int kLowDimWidthCount = 8;
+inline constexpr int kLowDimThreads = 128;
 
-CDIST_INLINE constexpr int narrow_width(int index) {
-  constexpr int kWidths[kNarrowWidthCount] = {2, 3, 4, 6, 8, 10, 12, 16};
+CDIST_INLINE constexpr int low_dim_width(int index) {
+  constexpr int kWidths[kLowDimWidthCount] = {2, 3, 4, 6, 8, 10, 12, 16};
   return kWidths[index];
 }
 
-CDIST_INLINE constexpr int narrow_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : row_bytes <= 96 ? 2 : 1; }
+CDIST_INLINE constexpr int low_dim_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : row_bytes <= 96 ? 2 : 1; }
 // Matrices no wider than a warp get one column a thread.
-CDIST_INLINE constexpr bool narrow_has_one_col(int row_bytes) { return row_bytes <= 16; }
-CDIST_INLINE constexpr int narrow_resident(int row_bytes, int thread_cols) {
+CDIST_INLINE constexpr bool low_dim_has_one_col(int row_bytes) { return row_bytes <= 16; }
+CDIST_INLINE constexpr int low_dim_blocks_per_sm(int row_bytes, int thread_cols) {
   if (thread_cols == 1) return row_bytes <= 16 ? 6 : 3;
   return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
 }
 
-// minima_tiles: the largest tile has a loop of its own for each of these numbers of features.
-inline constexpr int kLeastFixedFeatures = 2, kMostFixedFeatures = 4;
+// group_min_tiles: the largest tile has a loop of its own for each of these numbers of features.
+inline constexpr int kMinFixedFeatures = 2, kMaxFixedFeatures = 4;
 
 // select_nearest: a warp takes a row. It deals the keys into buckets, four a lane, and stages so much of each row of y
 // that it rescans.
-inline constexpr int kSelectWarps = 4, kSelectResident = 6;
+inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
-inline constexpr int kRescanStepBytes = 128;
+inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 31 * 1024;
 
 }  // namespace cdist::plan

@@ -54,17 +54,17 @@ struct VectorLog {
   static CDIST_INLINE VectorLog of(V a) {
     constexpr auto kSeries = logarithm_series<T>();
     const Mask<V> subnormal = a < RealTraits<T>::kMinNormal;
-    const Bits<V> least_mantissa = Bits<V>(splat(T(kRootOfHalf)));
-    const Bits<V> bits = Bits<V>(subnormal ? a * kUnitScale<T> : a) + (Bits<V>(splat(T(1))) - least_mantissa);
+    const Bits<V> min_mantissa = Bits<V>(splat(T(kRootOfHalf)));
+    const Bits<V> bits = Bits<V>(subnormal ? a * kUnitScale<T> : a) + (Bits<V>(splat(T(1))) - min_mantissa);
     const Bits<V> exponent = bits >> kMantissaBits<T>;
-    const V mantissa = V(bits - (exponent << kMantissaBits<T>)+least_mantissa);
+    const V mantissa = V(bits - (exponent << kMantissaBits<T>)+min_mantissa);
     const V whole = V(exponent | Bits<V>(splat(kUnitScale<T>))) - (kUnitScale<T> + kExponentBias<T>);
     const V s = (mantissa - 1) / (mantissa + 1);
     return {whole - (subnormal ? splat(T(kMantissaBits<T>)) : V{}), s * kSeries.at(s * s)};
   }
   CDIST_INLINE V value() const { return whole + fraction; }
   CDIST_INLINE V below(VectorLog larger) const {
-    return lesser((whole - larger.whole) + (fraction - larger.fraction), V{});
+    return min((whole - larger.whole) + (fraction - larger.fraction), V{});
   }
 };
 
@@ -73,7 +73,7 @@ template <class V, class T = Lane<V>>
 CDIST_INLINE V clamped_exp_two(V a) {
   constexpr auto kSeries = power_series<T>();
   constexpr T kRounder = kUnitScale<T> + kExponentBias<T>;
-  a = lesser(greater(a, splat(T(-RealTraits<T>::kMaxExponent))), splat(T(kExponentBias<T>)));
+  a = min(max(a, splat(T(-RealTraits<T>::kMaxExponent))), splat(T(kExponentBias<T>)));
   const V rounded = a + kRounder;
   return kSeries.at(a - (rounded - kRounder)) * V(Bits<V>(rounded) << kMantissaBits<T>);
 }

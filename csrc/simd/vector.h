@@ -218,7 +218,7 @@ CDIST_INLINE Mask<V> finite(V a) {
 
 // The vector form of fold() in real.h.
 template <class V>
-CDIST_INLINE void fold_lanes(V& total, V& run) {
+CDIST_INLINE void compensated_add_lanes(V& total, V& run) {
   const V sum = total + run;
   run = finite(sum) ? run - (sum - total) : V{};
   total = sum;

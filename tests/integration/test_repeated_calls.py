@@ -42,7 +42,7 @@ def test_both_passes_are_replayed_on_new_tensors(device, planned, regime, p):
 
 
 def test_the_product_is_replayed(gpu, planned):
-    switch_planner(prefers_product=True)
+    switch_planner(prefers_gemm=True)
     try:
         assert_replayed(planned, lambda: points(gpu, 300, 333, 70), check)
     finally:

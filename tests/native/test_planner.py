@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.regimes import FEW_MULTIPROCESSORS, MINIATURES, REGIMES
+from support.regimes import FEW_SMS, MINIATURES, REGIMES
 from torch_cdist_safe import limits
 from torch_cdist_safe._explain import plans
 from torch_cdist_safe._extension import C
@@ -20,9 +20,9 @@ from torch_cdist_safe._native import Options
 
 class Card(NamedTuple):
     capability: int
-    multiprocessors: int
-    threads_per_multiprocessor: int
-    shared_bytes_per_multiprocessor: int
+    num_sms: int
+    threads_per_sm: int
+    shared_bytes_per_sm: int
     float64_slowdown: int
     clock_ghz: float
     bytes_per_ns: float
@@ -30,7 +30,7 @@ class Card(NamedTuple):
     def instructions_per_ms(self, dtype):
         lanes = 64 if self.capability <= 80 else 128
         slowdown = self.float64_slowdown if dtype == torch.float64 else 1
-        return self.multiprocessors * lanes * self.clock_ghz * 1e6 / slowdown
+        return self.num_sms * lanes * self.clock_ghz * 1e6 / slowdown
 
 
 H100 = Card(90, 132, 2048, 228 * 1024, 2, 1.98, 3352)
@@ -56,15 +56,15 @@ class Call(NamedTuple):
     workspace_bytes: int = 2**28
     allow_mm: bool = False
 
-    def plans(self, most_launches=LISTED):
+    def plans(self, max_launches=LISTED):
         x1 = torch.empty(self.batch1, self.rows, self.features, dtype=self.dtype, device="meta")
         x2 = torch.empty(self.batch2, self.cols, self.features, dtype=self.dtype, device="meta")
         with limits(launch_ms=self.launch_ms, workspace_bytes=self.workspace_bytes):
             return plans(
-                x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), most_launches
+                x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), max_launches
             )
 
-    def search_plan(self, k, most_launches=LISTED, plan=C.plan_search):
+    def search_plan(self, k, max_launches=LISTED, plan=C.plan_search):
         def layout(*sizes):
             dtype = C.Dtype.float64 if self.dtype == torch.float64 else C.Dtype.float32
             return C.Layout(256, dtype, sizes, (sizes[1] * sizes[2], sizes[2], 1))
@@ -72,16 +72,16 @@ class Call(NamedTuple):
         x1, x2 = layout(self.batch1, self.rows, self.features), layout(self.batch2, self.cols, self.features)
         lists, options = layout(max(self.batch1, self.batch2), self.rows, k), C.Options(self.p, True, False, False)
         device = C.Device(self.card.capability, *self.card)
-        return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, most_launches)
+        return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, max_launches)
 
-    def search_backward_plans(self, k, most_launches=LISTED):
+    def search_backward_plans(self, k, max_launches=LISTED):
         batch = max(self.batch1, self.batch2)
         call = self._replace(batch1=batch, batch2=batch)
         ways = [functools.partial(C.plan_search_backward, sorted=is_sorted) for is_sorted in (False, True)]
-        return [call.search_plan(k, most_launches, way) for way in ways]
+        return [call.search_plan(k, max_launches, way) for way in ways]
 
-    def passes(self, most_launches=LISTED):
-        return [step for plan in self.plans(most_launches) for step in plan["passes"]]
+    def passes(self, max_launches=LISTED):
+        return [step for plan in self.plans(max_launches) for step in plan["passes"]]
 
 
 @st.composite
@@ -108,7 +108,7 @@ def calls(draw, most_bits):
 
 
 def is_combining(step, launch):
-    return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("combine")
+    return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("reduce")
 
 
 def is_selecting(launch):
@@ -127,8 +127,8 @@ def test_no_launch_passes_a_limit(call, k):
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
             # The driver reserves 1 KiB. All kernels but one also have static shared memory.
-            unavailable = 1024 if step["kernel"] == "gradient_product" else 2048
-            assert step["shared_bytes"] <= call.card.shared_bytes_per_multiprocessor - unavailable
+            unavailable = 1024 if step["kernel"] == "gradient_gemm" else 2048
+            assert step["shared_bytes"] <= call.card.shared_bytes_per_sm - unavailable
             for launch in step["launches"]:
                 x, y, z = launch["grid"]
                 assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535
@@ -136,20 +136,20 @@ def test_no_launch_passes_a_limit(call, k):
                 assert launch["worst_ms"] <= call.launch_ms
                 if launch["lanes"]:
                     assert x * launch["threads"] // launch["lanes"] < 2**32
-                if step["slices"] > 1 and not is_selecting(launch):
+                if step["splits"] > 1 and not is_selecting(launch):
                     element_bytes = 8 if call.dtype == torch.float64 else 4
-                    assert math.prod(launch["size"]) * launch["slices"] * element_bytes <= step["workspace_bytes"]
+                    assert math.prod(launch["size"]) * launch["splits"] * element_bytes <= step["workspace_bytes"]
 
 
 @seeded
 @given(calls(most_bits=56))
 def test_estimates_never_beat_the_cards_peak(call):
-    for step in call.passes(most_launches=4):
+    for step in call.passes(max_launches=4):
         launch = step["launches"][0]
-        if step["kernel"].startswith("combine") or step["kernel"].endswith("product"):
+        if step["kernel"].startswith("reduce") or step["kernel"].endswith("gemm"):
             continue
-        depth = min(step["depth"], step["slice_length"] * launch["slices"])
-        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_narrow" else depth)
+        depth = min(step["k_size"], step["split_length"] * launch["splits"])
+        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_low_dim" else depth)
         share = (launch["end_block"] - launch["first_block"]) / math.prod(launch["grid"][:2])
         assert launch["worst_ms"] >= 2 * terms * share / call.card.instructions_per_ms(call.dtype)
 
@@ -160,17 +160,17 @@ def blocks_needed(step, launch):
     _, tile_rows, tile_cols = (1, 1, 1) if is_combining(step, launch) else step["tile"]
     if launch["lanes"]:
         items = batches * math.ceil(rows / tile_rows) * math.ceil(cols / tile_cols)
-        slices = 1 if is_combining(step, launch) else launch["slices"]
+        slices = 1 if is_combining(step, launch) else launch["splits"]
         return math.ceil(items * launch["lanes"] / launch["threads"]), slices, 1
     phases = step["row_phases"]
     across = math.ceil((cols + phases - 1) / tile_cols)
-    return across * launch["slices"], math.ceil(rows / (tile_rows * phases)) * phases, batches
+    return across * launch["splits"], math.ceil(rows / (tile_rows * phases)) * phases, batches
 
 
 def boxes_computed(step, launch):
     """Boxes as ranges over batches, rows, columns and slices. A launch that idles some blocks has several."""
     box = [(start, start + size) for start, size in zip(launch["origin"], launch["size"], strict=True)]
-    box.append((launch["first_slice"], launch["first_slice"] + launch["slices"]))
+    box.append((launch["first_split"], launch["first_split"] + launch["splits"]))
     across, down, _ = launch["grid"]
     first, end = launch["first_block"], launch["end_block"]
     if (first, end) == (0, across * down):
@@ -208,13 +208,13 @@ def test_each_entry_and_slice_is_covered_once(call):
         launches = step["launches"]
         assert len(launches) == min(step["launch_count"], LISTED)
         launches = [launch for launch in launches if not is_preparing(step, launch)]
-        assert (step["slices"] - 1) * step["slice_length"] < max(step["depth"], 1)
-        assert step["slices"] * step["slice_length"] >= step["depth"]
+        assert (step["splits"] - 1) * step["split_length"] < max(step["k_size"], 1)
+        assert step["splits"] * step["split_length"] >= step["k_size"]
         for launch in launches:
             assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
         if step["launch_count"] > LISTED:
             continue
-        whole = corners([[(0, size) for size in (*step["size"], step["slices"])]])
+        whole = corners([[(0, size) for size in (*step["size"], step["splits"])]])
         for _, group in itertools.groupby(sorted(launches, key=lambda x: x["kernel"]), key=lambda x: x["kernel"]):
             assert corners([box for launch in group for box in boxes_computed(step, launch)]) == whole
 
@@ -222,14 +222,14 @@ def test_each_entry_and_slice_is_covered_once(call):
 @seeded
 @given(calls(most_bits=56))
 def test_passes_span_the_results(call):
-    forward, backward = call.plans(most_launches=1)
+    forward, backward = call.plans(max_launches=1)
     batch = max(call.batch1, call.batch2)
-    assert len(forward["passes"]) == 1 + (forward["passes"][0]["kernel"] == "distance_product")
+    assert len(forward["passes"]) == 1 + (forward["passes"][0]["kernel"] == "distance_gemm")
     for step in forward["passes"]:
-        assert (math.prod(step["size"]), step["depth"]) == (batch * call.rows * call.cols, call.features)
-    written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_narrow"]
+        assert (math.prod(step["size"]), step["k_size"]) == (batch * call.rows * call.cols, call.features)
+    written = [math.prod(step["size"]) for step in backward["passes"] if step["kernel"] != "gradient_low_dim"]
     fused = backward["passes"][0]
-    if fused["kernel"] == "gradient_narrow":
+    if fused["kernel"] == "gradient_low_dim":
         # With one tile along an axis, the fused pass writes the other axis's gradient itself.
         (batches, rows, cols), (_, tile_rows, tile_cols) = fused["size"], fused["tile"]
         direct = [rows] * (cols <= tile_cols) + [cols] * (rows <= tile_rows)
@@ -272,8 +272,8 @@ def test_slow_float64_takes_more_launches():
 @pytest.mark.parametrize(
     ("sizes", "p", "forward", "backward"),
     [
-        ((1, 1, 16384, 16384, 3), 2, ("distance_tiles", (1, 128, 128)), "gradient_narrow"),
-        ((70000, 70000, 20, 20, 2), 1, ("distance_strips", (1, 7, 4)), "gradient_small"),
+        ((1, 1, 16384, 16384, 3), 2, ("distance_tiles", (1, 128, 128)), "gradient_low_dim"),
+        ((70000, 70000, 20, 20, 2), 1, ("distance_skinny", (1, 7, 4)), "gradient_small"),
         ((1, 1, 16, 262144, 144), 1, ("distance_tiles", (1, 32, 128)), "gradient_tiles"),
         ((1, 1, 262144, 16, 144), 1, ("distance_tiles", (1, 128, 16)), "gradient_tiles"),
         ((1, 1, 16, 16, 1000000), 2, ("distance_tiles", (1, 16, 16)), "gradient_tiles"),
@@ -300,12 +300,12 @@ def test_the_miniatures_reach_all_that_the_regimes_do():
             for step in Call(b, b, m, n, d, p, dtype, card).passes():
                 kernel = step["kernel"]
                 found.add((dtype, kernel, step["tile"] if kernel == "distance_tiles" else None))
-                found |= {(kernel, "sliced", step["slices"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
+                found |= {(kernel, "sliced", step["splits"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
         return found
 
     metrics = (torch.float32, 1), (torch.float32, 2), (torch.float64, 2), (torch.float64, 3)
-    share = FEW_MULTIPROCESSORS / H100.multiprocessors
-    small = H100._replace(multiprocessors=FEW_MULTIPROCESSORS, bytes_per_ns=share * H100.bytes_per_ns)
+    share = FEW_SMS / H100.num_sms
+    small = H100._replace(num_sms=FEW_SMS, bytes_per_ns=share * H100.bytes_per_ns)
     assert reached(REGIMES, H100) - reached(MINIATURES, small) == set()
 
 
@@ -315,7 +315,7 @@ def test_wide_euclidean_rows_get_the_product_where_it_is_allowed(dtype):
         return {step["kernel"] for step in call.passes()}
 
     call = Call(1, 1, 8192, 8192, 256, dtype=dtype, allow_mm=True)
-    assert kernels(call) == {"distance_product", "distance_tiles", "gradient_product"}
+    assert kernels(call) == {"distance_gemm", "distance_tiles", "gradient_gemm"}
     for other in (call._replace(allow_mm=False), call._replace(card=GTX_1650), call._replace(p=3)):
         assert kernels(other) == {"distance_tiles", "gradient_tiles"}
 
@@ -328,13 +328,13 @@ def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, wo
         holds = {}
         for launch in step["launches"]:
             (b, i, j), (batches, m, n) = launch["origin"], launch["size"]
-            of_y = b, batches, j, n, launch["first_slice"], launch["slices"]
-            needs = {"find_centres": (b, batches), "prepare_x": (b, batches, i, m), "prepare_y": of_y}
-            if step["kernel"] == "gradient_product":
+            of_y = b, batches, j, n, launch["first_split"], launch["splits"]
+            needs = {"find_centres": (b, batches), "pack_x": (b, batches, i, m), "pack_y": of_y}
+            if step["kernel"] == "gradient_gemm":
                 needs["transpose_y"] = of_y
             if is_preparing(step, launch):
                 holds[launch["kernel"]] = needs[launch["kernel"]]
-            elif launch["kernel"].endswith("product"):
+            elif launch["kernel"].endswith("gemm"):
                 assert holds == needs
 
 
@@ -363,9 +363,9 @@ def test_a_search_selects_from_each_chunk_once(call, k):
 @pytest.mark.parametrize(
     ("sizes", "k", "kernel"),
     [
-        ((1, 1, 102400, 102400, 3), 16, "minima_tiles"),
-        ((1, 1, 10000, 1000000, 128), 10, "minima_product"),
-        ((1, 1, 1, 10000000, 3), 10, "distance_strips"),
+        ((1, 1, 102400, 102400, 3), 16, "group_min_tiles"),
+        ((1, 1, 10000, 1000000, 128), 10, "group_min_gemm"),
+        ((1, 1, 1, 10000000, 3), 10, "distance_skinny"),
     ],
 )
 def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):

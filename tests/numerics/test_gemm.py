@@ -31,20 +31,20 @@ def _prefer_the_product(gpu, monkeypatch):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the product needs sm_80")
     monkeypatch.setattr("torch_cdist_safe._kernels._LEAST_GUARDED_WORK", 0)
-    switch_planner(prefers_product=True)
+    switch_planner(prefers_gemm=True)
     yield
     switch_planner()
 
 
 @contextlib.contextmanager
 def unguarded():
-    switch_planner(prefers_product=True, unguarded=True)
+    switch_planner(prefers_gemm=True, unguarded=True)
     yield
-    switch_planner(prefers_product=True)
+    switch_planner(prefers_gemm=True)
 
 
 def check_product(x1, x2, upstream=None):
-    assert "distance_product" in str(explain(x1, x2))
+    assert "distance_gemm" in str(explain(x1, x2))
     with described(str(x1.dtype)):
         return check(x1, x2, 2, upstream)
 
@@ -74,9 +74,9 @@ def clusters(count, rows, d, device, dtype=torch.float32):
 def test_both_passes_reach_the_tensor_cores_unless_forbidden(gpu, dtype, squared):
     x1, x2 = points(gpu, 300, 400, 160, dtype)
     used = kernels_of(lambda: check(x1, x2, squared=squared))
-    assert "distance_product" in used and "gradient_product" in used
+    assert "distance_gemm" in used and "gradient_gemm" in used
     used = kernels_of(lambda: both_passes(x1, x2, squared=squared, compute_mode=NO_MM))
-    assert "distance_" in used and "_product" not in used
+    assert "distance_" in used and "_gemm" not in used
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -178,7 +178,7 @@ def test_self_distances_are_symmetric_to_the_bit(gpu, dtype):
         for setting in (limits, tiny_limits):
             with setting():
                 result = cdist(x, x)
-                assert "distance_product" in str(explain(x, x))
+                assert "distance_gemm" in str(explain(x, x))
             assert torch.equal(result, result.mT)
             oracle.assert_values(result, x, x)
 

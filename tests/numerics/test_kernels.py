@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.checks import FULL_TYPES, MODES, NORMS, check, check_sample, points, switch_planner, tiny_limits
-from support.regimes import FAMILIES, FEW_MULTIPROCESSORS, MINIATURES, REGIMES, regime_points
+from support.regimes import FAMILIES, FEW_SMS, MINIATURES, REGIMES, regime_points
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
@@ -54,7 +54,7 @@ def test_every_compute_mode(device, mode):
 
 @pytest.fixture
 def miniature(device):
-    switch_planner(multiprocessors=FEW_MULTIPROCESSORS)
+    switch_planner(num_sms=FEW_SMS)
     yield lambda name, dtype=torch.float32: regime_points(name, device, dtype, MINIATURES)
     switch_planner()
 

@@ -13,7 +13,7 @@ from torch_cdist_safe import _chosen_kernel, knn, limits
 @pytest.fixture
 def minima(gpu):
     """Left alone, the planner would write the distances themselves for these small inputs."""
-    switch_planner(prefers_product=True)
+    switch_planner(prefers_gemm=True)
     yield gpu
     switch_planner()
 
@@ -52,7 +52,7 @@ def hard_cases(device, d, dtype, m=130, n=2100):
 def test_minima_of_tiles(minima, dtype, p):
     for m, n, d, k in [(131, 3001, 3, 1), (70, 9001, 9, 17), (200, 1300, 16, 4), (33, 20000, 2, 128)]:
         x1, x2 = points(minima, m, n, d, dtype)
-        assert "minima_tiles" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k, p))
+        assert "group_min_tiles" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k, p))
         check_knn(x1, x2, k, p)
     if p != 2:
         check_knn(*points(minima, 131, 1500, 301, dtype), 3, p)
@@ -68,7 +68,7 @@ def test_minima_of_the_product(product, dtype):
         (5, 3, 64, 4),
     ]:
         x1, x2 = points(product, m, n, d, dtype)
-        assert "minima_product" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k))
+        assert "group_min_gemm" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k))
         check_knn(x1, x2, k)
         check_knn(x1, x2, k, squared=True)
 
@@ -90,7 +90,7 @@ def test_the_keys_do_not_change_the_result(gpu, d):
     x1, x2 = points(gpu, 3000, 5000, d)
     x2[2500:] = x2[:2500]
     plain = knn(x1, x2, 5, p=1)
-    switch_planner(prefers_product=True)
+    switch_planner(prefers_gemm=True)
     try:
         assert all(map(torch.equal, knn(x1, x2, 5, p=1), plain))
     finally:
@@ -125,7 +125,7 @@ def test_slices_of_one_row_are_merged(gpu):
 )
 @pytest.mark.parametrize("preferred", [False, True])
 def test_lists_continue_from_chunk_to_chunk(minima, preferred, m, n, d, k):
-    switch_planner(prefers_product=preferred)
+    switch_planner(prefers_gemm=preferred)
     x1, x2 = points(minima, m, n, d)
     x2[-(n // 3) :] = x2[: n // 3]
     x2[n // 2 :: 2], x1[::200] = 5 + 1e-5 * x2[n // 2 :: 2], 5
@@ -138,7 +138,7 @@ def test_the_product_misses_neighbours_without_its_error_bound(product):
     x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=product))
     x2[400:] *= 2
     check_knn(x1, x2, 1)
-    switch_planner(prefers_product=True, unguarded=True)
+    switch_planner(prefers_gemm=True, unguarded=True)
     with pytest.raises(AssertionError, match="omitted"):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 
@@ -185,5 +185,5 @@ def test_these_cases_reach_their_kernels(gpu, sorts):
     assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
     x1, x2 = (x.requires_grad_() for x in points(gpu, 300, 70, 3, batch=(2,)))
     kernels = kernels_of(knn(x1, x2, 4).distances.sum().backward)
-    assert "gradient_chosen" in kernels
+    assert "gradient_edges" in kernels
     assert ("searchsorted" in kernels) == sorts

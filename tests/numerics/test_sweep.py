@@ -146,7 +146,7 @@ def sweep(monkeypatch):
         failures = []
         for number in numbers:
             draw = Draw(f"{name} {number}", device, for_product=device == "cuda" and number % 3 == 0)
-            switch_planner(prefers_product=draw.for_product)
+            switch_planner(prefers_gemm=draw.for_product)
             launch_ms, workspace = draw.pick("limits", ((100, 256 * MIB), (1, MIB), (1, 256 * MIB), (100, 3 * MIB)))
             try:
                 with limits(launch_ms=launch_ms, workspace_bytes=workspace):

@@ -34,7 +34,7 @@ REGIMES = {
 FAMILIES = ("narrow-shifted-stores", "medium-tiles", "few-rows", "one-row", "tiny-batches", "long-rows")
 
 # Planned for so few multiprocessors, these reach the same kernels and tiles, with work that racecheck can follow.
-FEW_MULTIPROCESSORS = 2
+FEW_SMS = 2
 MINIATURES = {
     "large-tiles": (1, 250, 255, 35),
     "narrow-aligned": (1, 253, 256, 4),

@@ -6,15 +6,15 @@
 namespace cdist::cuda {
 
 // A launch's share of the depth.
-struct Slice {
+struct Split {
   int index;  // within the launch
   int64_t begin;
   int length;
 
-  __device__ __forceinline__ Slice(const plan::Launch& launch, int index)
+  __device__ __forceinline__ Split(const plan::Launch& launch, int index)
       : index(index),
-        begin((launch.first_slice + index) * launch.slice_length),
-        length(int(lesser(launch.slice_length, launch.depth - begin))) {}
+        begin((launch.first_split + index) * launch.split_length),
+        length(int(min(launch.split_length, launch.k_size - begin))) {}
 };
 
 __device__ __forceinline__ bool block_is_idle(const plan::Launch& launch) {
@@ -39,16 +39,16 @@ __device__ __forceinline__ void outlast_previous_launch([[maybe_unused]] const p
 // A tiled kernel's block. Tiles count from the corner of the launch's box.
 struct TilePlace {
   int64_t batch, row_tile, col_tile;
-  Slice slice;
+  Split split;
 
   static __device__ __forceinline__ TilePlace of(const plan::Launch& launch) {
-    unsigned col_tile = blockIdx.x, slice = 0;
-    if (launch.slices > 1) {
-      const unsigned across = gridDim.x / unsigned(launch.slices);
-      slice = col_tile / across;
-      col_tile -= slice * across;
+    unsigned col_tile = blockIdx.x, split = 0;
+    if (launch.splits > 1) {
+      const unsigned across = gridDim.x / unsigned(launch.splits);
+      split = col_tile / across;
+      col_tile -= split * across;
     }
-    return {launch.origin.batches + blockIdx.z, blockIdx.y, col_tile, Slice(launch, slice)};
+    return {launch.origin.batches + blockIdx.z, blockIdx.y, col_tile, Split(launch, split)};
   }
 };
 
@@ -64,13 +64,13 @@ struct ItemPlace {
     const unsigned across = launch.items_across, down = launch.items_down;
     const unsigned items = across * down * unsigned(launch.size.batches);
     exists = item < items;
-    item = lesser(item, items - 1);
+    item = min(item, items - 1);
     const unsigned line = item / across, matrix = line / down;
     const int64_t first = int64_t{item - line * across} * kCols;
     batch = launch.origin.batches + matrix;
     row = launch.origin.rows + (line - matrix * down);
     col = launch.origin.cols + first;
-    cols = int(lesser<int64_t>(kCols, launch.size.cols - first));
+    cols = int(min<int64_t>(kCols, launch.size.cols - first));
     row_step = down;
   }
 };

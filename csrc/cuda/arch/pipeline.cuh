@@ -14,22 +14,22 @@
 
 namespace cdist::cuda {
 
-struct RingSignals {
-  uint64_t filled[plan::kMostStages], emptied[plan::kMostStages], departures[plan::kMostStages];
+struct PipelineBarriers {
+  uint64_t filled[plan::kMaxStages], emptied[plan::kMaxStages], departures[plan::kMaxStages];
 };
 
-__device__ __forceinline__ char* aligned_for_images(char* shared) {
-  return shared + (-shared_address(shared) & (plan::kImageAlignment - 1));
+__device__ __forceinline__ char* aligned_for_tiles(char* shared) {
+  return shared + (-shared_address(shared) & (plan::kPackedTileAlignment - 1));
 }
 
 // A step is kPieceBytes from each source, and the pieces of one source follow each other.
 template <int kSources, int kPieceBytes, int kStageBytes>
-class Ring {
+class Pipeline {
  public:
   // The whole block must construct it.
-  __device__ __forceinline__ Ring(char* memory, RingSignals& signals, int stages, int steps,
-                                  const char* const (&sources)[kSources])
-      : memory_(memory), signals_(uniform(shared_address(&signals))), stages_(stages), steps_(steps) {
+  __device__ __forceinline__ Pipeline(char* memory, PipelineBarriers& barriers, int stages, int steps,
+                                      const char* const (&sources)[kSources])
+      : memory_(memory), barriers_(uniform(shared_address(&barriers))), stages_(stages), steps_(steps) {
 #pragma unroll
     for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
 #if __CUDA_ARCH__ >= 900
@@ -37,12 +37,12 @@ class Ring {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
         initialise(filled(stage), 1);
-        initialise(emptied(stage), plan::kProductThreads);
-        signals.departures[stage] = 0;
+        initialise(emptied(stage), plan::kGemmThreads);
+        barriers.departures[stage] = 0;
       }
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #pragma unroll 1
-      for (int step = 0; step < lesser(stages, steps); ++step) fill(step, step);
+      for (int step = 0; step < min(stages, steps); ++step) fill(step, step);
     }
     __syncthreads();
 #else
@@ -77,7 +77,7 @@ class Ring {
         "@first atom.shared.inc.u32 %0, [%3], %4;\n}"
         : "+r"(departure_)
         : "r"(threadIdx.x % plan::kWarp), "r"(emptied(stage_)),
-          "r"(uint32_t(filled(stage_) + offsetof(RingSignals, departures))), "n"(plan::kProductWarps - 1)
+          "r"(uint32_t(filled(stage_) + offsetof(PipelineBarriers, departures))), "n"(plan::kGemmWarps - 1)
         : "memory");
 #endif
     if (++stage_ == stages_) {
@@ -89,7 +89,7 @@ class Ring {
   // The warp that left the previous step last starts the copy into its stage.
   __device__ __forceinline__ void refill([[maybe_unused]] int step) {
 #if __CUDA_ARCH__ >= 900
-    if (__any_sync(~0u, departure_ == plan::kProductWarps - 1) && step - 1 + stages_ < steps_) {
+    if (__any_sync(~0u, departure_ == plan::kGemmWarps - 1) && step - 1 + stages_ < steps_) {
       const int stage = (stage_ == 0 ? stages_ : stage_) - 1;
       wait(emptied(stage), lap_ ^ (stage_ == 0));
       if (threadIdx.x % plan::kWarp == 0) fill(step - 1 + stages_, stage);
@@ -99,9 +99,9 @@ class Ring {
 
  private:
 #if __CUDA_ARCH__ >= 900
-  __device__ __forceinline__ uint32_t filled(int stage) const { return signals_ + stage * sizeof(uint64_t); }
+  __device__ __forceinline__ uint32_t filled(int stage) const { return barriers_ + stage * sizeof(uint64_t); }
   __device__ __forceinline__ uint32_t emptied(int stage) const {
-    return filled(stage) + offsetof(RingSignals, emptied);
+    return filled(stage) + offsetof(PipelineBarriers, emptied);
   }
 
   static __device__ __forceinline__ void initialise(uint32_t barrier, int arrivals) {
@@ -137,7 +137,7 @@ class Ring {
     for (int s = 0; s < kSources && step < steps_; ++s) {
       const char* source = sources_[s] + int64_t{step} * kPieceBytes;
 #pragma unroll
-      for (int first = 0; first < kPieceBytes; first += plan::kProductThreads * 16) {
+      for (int first = 0; first < kPieceBytes; first += plan::kGemmThreads * 16) {
         const int at = first + threadIdx.x * 16;
         copy_chunk_async_if(at < kPieceBytes, destination(stage, s) + at, source + at);
       }
@@ -151,7 +151,7 @@ class Ring {
   }
 
   char* memory_;
-  uint32_t signals_;
+  uint32_t barriers_;
   const char* sources_[kSources];
   int stages_, steps_, stage_ = 0, lap_ = 0;
   unsigned departure_ = 0;

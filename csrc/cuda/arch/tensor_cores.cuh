@@ -2,8 +2,8 @@
 //
 // A warp multiplies 16 rows, held in registers, by the 128 lines of an image in shared memory. With g = lane / 4 and
 // t = lane % 4, sums[4 * n + 2 * h + e] is row g + 8 * h by line 8 * n + 2 * t + e. On Hopper four warps do this
-// together and asynchronously, so products stand between begin_products and submit_products, and their sums are not
-// touched before finish_products.
+// together and asynchronously, so products stand between begin_mma and commit_mma, and their sums are not
+// touched before wait_mma.
 #pragma once
 
 #include <cstdint>
@@ -15,15 +15,15 @@ namespace cdist::cuda {
 inline constexpr int kWarpSums = 64;
 
 // The 16-byte chunks of a line are permuted by its number, so that eight lines can be read at once.
-__device__ __forceinline__ uint32_t chunk_offset(int line, int chunk) {
-  return line * plan::kLineBytes + (chunk ^ (line & 7)) * 16;
+__device__ __forceinline__ uint32_t chunk_offset(int packed_row, int chunk) {
+  return packed_row * plan::kPackedRowBytes + (chunk ^ (packed_row & 7)) * 16;
 }
 
 __device__ __forceinline__ int sum_row(int index) { return threadIdx.x % 32 / 4 + index / 2 % 2 * 8; }
-__device__ __forceinline__ int sum_line(int index) { return index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2; }
+__device__ __forceinline__ int sum_col(int index) { return index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2; }
 
 // The line to store a column in, so that the sums of lane t are of columns 32 * t to 32 * t + 31, in order.
-__device__ __forceinline__ int line_for_adjacent(int col) { return col % 32 / 2 * 8 + col / 32 * 2 + col % 2; }
+__device__ __forceinline__ int packed_row_for_adjacent(int col) { return col % 32 / 2 * 8 + col / 32 * 2 + col % 2; }
 
 #if __CUDA_ARCH__ >= 800
 
@@ -35,9 +35,9 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t addres
 }
 
 // The warp's 16 lines of an image, as the rows of a product. A line has four quarters of 16 float16 numbers.
-__device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t image, int quarter) {
+__device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t packed_tile, int quarter) {
   const int lane = threadIdx.x % 32;
-  load_matrices(rows, image + chunk_offset(threadIdx.x / 32 * 16 + lane % 16, 2 * quarter + lane / 16));
+  load_matrices(rows, packed_tile + chunk_offset(threadIdx.x / 32 * 16 + lane % 16, 2 * quarter + lane / 16));
 }
 
 // Stops the compiler moving arithmetic on the sums past this point, as into the time when the tensor cores own them.
@@ -49,15 +49,15 @@ __device__ __forceinline__ void pin(float (&sums)[kWarpSums]) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 template <class... Sums>
-__device__ __forceinline__ void begin_products(Sums&... sums) {
+__device__ __forceinline__ void begin_mma(Sums&... sums) {
   (pin(sums), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void submit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <class... Sums>
-__device__ __forceinline__ void finish_products(Sums&... sums) {
+__device__ __forceinline__ void wait_mma(Sums&... sums) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   (pin(sums), ...);
 }
@@ -66,10 +66,10 @@ __device__ __forceinline__ void finish_products(Sums&... sums) {
 #define CDIST_SUMS_16(at) CDIST_SUMS_4(at), CDIST_SUMS_4(at + 4), CDIST_SUMS_4(at + 8), CDIST_SUMS_4(at + 12)
 
 template <bool kAdd = true>
-__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t image,
+__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t packed_tile,
                                          int quarter) {
   // The address, 1024 bytes between groups of eight lines, and the 128-byte permutation of chunk_offset.
-  const uint64_t descriptor = (((image & 0x3ffff) >> 4 | 1u << 16) + 2 * quarter) | 64ull << 32 | 1ull << 62;
+  const uint64_t descriptor = (((packed_tile & 0x3ffff) >> 4 | 1u << 16) + 2 * quarter) | 64ull << 32 | 1ull << 62;
   asm volatile(
       "{\n.reg .pred add;\nsetp.ne.b32 add, %69, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
@@ -89,22 +89,22 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 #else
 
 template <class... Sums>
-__device__ __forceinline__ void begin_products(Sums&...) {}
+__device__ __forceinline__ void begin_mma(Sums&...) {}
 
-__device__ __forceinline__ void submit_products() {}
+__device__ __forceinline__ void commit_mma() {}
 
 template <class... Sums>
-__device__ __forceinline__ void finish_products(Sums&...) {}
+__device__ __forceinline__ void wait_mma(Sums&...) {}
 
 template <bool kAdd = true>
-__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t image,
+__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t packed_tile,
                                          int quarter) {
   const int lane = threadIdx.x % 32;
-  const uint32_t first = image + chunk_offset(lane % 8 + lane / 16 * 8, 2 * quarter + lane / 8 % 2);
+  const uint32_t first = packed_tile + chunk_offset(lane % 8 + lane / 16 * 8, 2 * quarter + lane / 8 % 2);
 #pragma unroll
   for (int n = 0; n < kWarpSums / 8; ++n) {
-    uint32_t lines[4];
-    load_matrices(lines, first + n * 16 * plan::kLineBytes);
+    uint32_t packed_rows[4];
+    load_matrices(packed_rows, first + n * 16 * plan::kPackedRowBytes);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* to = sums + 8 * n + 4 * half;
@@ -112,7 +112,8 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
       asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
           "{%0, %1, %2, %3};"
           : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
-          : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(lines[2 * half]), "r"(lines[2 * half + 1]));
+          : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(packed_rows[2 * half]),
+            "r"(packed_rows[2 * half + 1]));
     }
   }
 }
@@ -120,50 +121,50 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 #endif
 
 // Overwrites the sums. The low halves go first: the tensor cores truncate, and lose least while the sum is small.
-__device__ __forceinline__ void submit_split_products(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
-                                                      const uint32_t (&low)[2][4], uint32_t image) {
-  begin_products(sums);
-  multiply<false>(sums, low[0], image, 0);
-  multiply(sums, low[1], image, 1);
-  multiply(sums, high[0], image, 2);
-  multiply(sums, high[1], image, 3);
-  multiply(sums, high[0], image, 0);
-  multiply(sums, high[1], image, 1);
-  submit_products();
+__device__ __forceinline__ void commit_fp16x3_mma(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
+                                                  const uint32_t (&low)[2][4], uint32_t packed_tile) {
+  begin_mma(sums);
+  multiply<false>(sums, low[0], packed_tile, 0);
+  multiply(sums, low[1], packed_tile, 1);
+  multiply(sums, high[0], packed_tile, 2);
+  multiply(sums, high[1], packed_tile, 3);
+  multiply(sums, high[0], packed_tile, 0);
+  multiply(sums, high[1], packed_tile, 1);
+  commit_mma();
 }
 
 // In float64 a lane holds numbers 4 * t to 4 * t + 3 of a line, as two chunks.
-__device__ __forceinline__ double2 load_wide(uint32_t image, int line, int half) {
+__device__ __forceinline__ double2 load_fp64(uint32_t packed_tile, int packed_row, int half) {
   double2 numbers;
   asm volatile("ld.shared.v2.f64 {%0, %1}, [%2];"
                : "=d"(numbers.x), "=d"(numbers.y)
-               : "r"(image + chunk_offset(line, threadIdx.x % 4 * 2 + half))
+               : "r"(packed_tile + chunk_offset(packed_row, threadIdx.x % 4 * 2 + half))
                : "memory");
   return numbers;
 }
 
 // upper and lower are this lane's numbers of rows g and g + 8.
-__device__ __forceinline__ void multiply(double (&sums)[kWarpSums], double2 upper, double2 lower, uint32_t image,
+__device__ __forceinline__ void multiply(double (&sums)[kWarpSums], double2 upper, double2 lower, uint32_t packed_tile,
                                          int half) {
 #pragma unroll
   for (int n = 0; n < kWarpSums / 4; ++n) {
-    const double2 line = load_wide(image + n * 8 * plan::kLineBytes, threadIdx.x % 32 / 4, half);
+    const double2 packed_row = load_fp64(packed_tile + n * 8 * plan::kPackedRowBytes, threadIdx.x % 32 / 4, half);
     double* to = sums + 4 * n;
 #if __CUDA_ARCH__ >= 900
     asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
         : "+d"(to[0]), "+d"(to[1]), "+d"(to[2]), "+d"(to[3])
-        : "d"(upper.x), "d"(lower.x), "d"(upper.y), "d"(lower.y), "d"(line.x), "d"(line.y));
+        : "d"(upper.x), "d"(lower.x), "d"(upper.y), "d"(lower.y), "d"(packed_row.x), "d"(packed_row.y));
 #else
     const auto add = [](double* pair, double a, double b) {
       asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
           : "+d"(pair[0]), "+d"(pair[1])
           : "d"(a), "d"(b));
     };
-    add(to, upper.x, line.x);
-    add(to + 2, lower.x, line.x);
-    add(to, upper.y, line.y);
-    add(to + 2, lower.y, line.y);
+    add(to, upper.x, packed_row.x);
+    add(to + 2, lower.x, packed_row.x);
+    add(to, upper.y, packed_row.y);
+    add(to + 2, lower.y, packed_row.y);
 #endif
   }
 }

@@ -7,15 +7,15 @@
 namespace cdist::cuda {
 
 // A position in the depth of a Pull, which runs over the columns of each summed batch in turn.
-struct Walk {
+struct Cursor {
   int64_t batch, col;
   BatchOffsets at;
 
-  __device__ __forceinline__ Walk(const Pull& pull, int64_t kept, int64_t position) {
-    const int64_t passed = position < pull.problem.cols || position == 0 ? 0 : position / pull.problem.cols;
-    batch = kept * pull.summed + passed;
-    col = position - passed * pull.problem.cols;
-    at = pull.problem.batch.offsets(batch);
+  __device__ __forceinline__ Cursor(const Vjp& vjp, int64_t kept, int64_t position) {
+    const int64_t passed = position < vjp.problem.cols || position == 0 ? 0 : position / vjp.problem.cols;
+    batch = kept * vjp.summed + passed;
+    col = position - passed * vjp.problem.cols;
+    at = vjp.problem.batch.offsets(batch);
   }
 
   __device__ __forceinline__ void advance(const Problem& problem, int count) {
@@ -31,13 +31,13 @@ struct Walk {
 
 // p = 0 has a walk of no length, for which any norm writes zeros.
 template <class Visit>
-void with_gradient_norm(const Problem& problem, Visit&& visit) {
-  with_norm(problem, [&](auto norm) {
-    using Norm = decltype(norm);
-    if constexpr (Norm::kKind == NormKind::hamming) {
-      visit(Manhattan<typename Norm::Real>(problem.metric));
+void with_gradient_metric(const Problem& problem, Visit&& visit) {
+  with_metric(problem, [&](auto metric) {
+    using Metric = decltype(metric);
+    if constexpr (Metric::kKind == MetricKind::hamming) {
+      visit(Manhattan<typename Metric::Real>(problem.metric));
     } else {
-      visit(norm);
+      visit(metric);
     }
   });
 }

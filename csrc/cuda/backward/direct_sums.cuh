@@ -1,4 +1,4 @@
-// The terms of the pairs that gradient_product doubts, computed from the inputs and summed in shared memory.
+// The terms of the pairs that gradient_gemm doubts, computed from the inputs and summed in shared memory.
 //
 // A warp takes a few of its rows at a time, each against its own doubted columns. Lanes run along the features.
 #pragma once
@@ -16,7 +16,7 @@ class DirectSums {
 
   // doubted[h] has a bit for each doubted column of the thread's own in row g + 8 * h.
   template <class Reader>
-  __device__ __forceinline__ void add(unsigned (&doubted)[2], const Reader& upstream_reader,
+  __device__ __forceinline__ void add(unsigned (&flagged)[2], const Reader& grad_output_reader,
                                       const Reader& distance_reader, const Problem& problem, const Window& window,
                                       int64_t first_feature) {
     const int lane = threadIdx.x % plan::kWarp;
@@ -26,35 +26,35 @@ class DirectSums {
       used_ = true;
     }
 #pragma unroll
-    for (unsigned& columns : doubted) {
+    for (unsigned& columns : flagged) {
       columns |= __shfl_xor_sync(kAllLanes, columns, 1);
       columns |= __shfl_xor_sync(kAllLanes, columns, 2);
     }
-    const Euclidean<T> norm(problem.metric);
+    const Euclidean<T> metric(problem.metric);
 #pragma unroll 1
     for (int top = 0; top < window.rows; top += kRows) {
       unsigned of_row[kRows], columns = 0;
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
-        columns |= of_row[r] = __shfl_sync(kAllLanes, top < 8 ? doubted[0] : doubted[1], (top % 8 + r) * 4);
+        columns |= of_row[r] = __shfl_sync(kAllLanes, top < 8 ? flagged[0] : flagged[1], (top % 8 + r) * 4);
       if (!columns) continue;
 
       // Here a lane has one column. Pairs that are not in doubt get no weight.
-      T upstream[kRows], distances[kRows];
-      const auto is_doubted = [&](int r) -> bool { return of_row[r] >> lane & 1; };
-      upstream_reader.read_column(upstream, top, lane, is_doubted);
-      distance_reader.read_column(distances, top, lane, is_doubted);
-      const Quick<Euclidean<T>> quick{norm};
-      bool serves = true;
+      T grad_output[kRows], distances[kRows];
+      const auto needs_recompute = [&](int r) -> bool { return of_row[r] >> lane & 1; };
+      grad_output_reader.read_column(grad_output, top, lane, needs_recompute);
+      distance_reader.read_column(distances, top, lane, needs_recompute);
+      const FastPath<Euclidean<T>> fast{metric};
+      bool is_valid = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (norm.squared) distances[r] = 1;
-        serves &= quick.serves(quick.weigh(upstream[r], distances[r]), upstream[r], distances[r]);
+        if (metric.squared) distances[r] = 1;
+        is_valid &= fast.is_valid(fast.grad_coefficient(grad_output[r], distances[r]), grad_output[r], distances[r]);
       }
-      if (__all_sync(kAllLanes, serves)) {
-        add_rows<kInFlight>(quick, upstream, distances, of_row, problem, window, top, first_feature);
+      if (__all_sync(kAllLanes, is_valid)) {
+        add_rows<kInFlight>(fast, grad_output, distances, of_row, problem, window, top, first_feature);
       } else {
-        add_rows<1>(norm, upstream, distances, of_row, problem, window, top, first_feature);
+        add_rows<1>(metric, grad_output, distances, of_row, problem, window, top, first_feature);
       }
     }
   }
@@ -83,7 +83,7 @@ class DirectSums {
   static constexpr int kRows = kFeatures * sizeof(T) <= 512 ? 4 : 2;  // as the product's sums leave registers
   static constexpr int kOwn = kVectorWidth<T>, kInFlight = 2;
 
-  __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_line(e)]; }
+  __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_col(e)]; }
 
   static __device__ __forceinline__ bool any_left(const unsigned (&columns)[kRows]) {
     unsigned all = 0;
@@ -93,14 +93,14 @@ class DirectSums {
   }
 
   template <int kRounds, class Rule>
-  __device__ __forceinline__ void add_rows(const Rule& rule, const T (&upstream)[kRows], const T (&distances)[kRows],
+  __device__ __forceinline__ void add_rows(const Rule& rule, const T (&grad_output)[kRows], const T (&distances)[kRows],
                                            const unsigned (&of_row)[kRows], const Problem& problem,
                                            const Window& window, int top, int64_t first_feature) {
-    typename Rule::PairWeight own[kRows];
+    typename Rule::Coefficient own[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) own[r] = rule.weigh(upstream[r], distances[r]);
+    for (int r = 0; r < kRows; ++r) own[r] = rule.grad_coefficient(grad_output[r], distances[r]);
     const int lane = threadIdx.x % plan::kWarp,
-              features = int(lesser<int64_t>(kFeatures, problem.features - first_feature));
+              features = int(min<int64_t>(kFeatures, problem.features - first_feature));
 #pragma unroll 1
     for (int left = 0; left < features; left += kOwn * plan::kWarp) {
       const T* own_rows = opaque(row_of<T>(problem.x, window.at.x, window.first_row) + first_feature + left + lane);
@@ -116,13 +116,13 @@ class DirectSums {
       unsigned columns[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        load_row(x[r], own_rows, problem.x, lesser(top + r, window.rows - 1));
+        load_row(x[r], own_rows, problem.x, min(top + r, window.rows - 1));
         columns[r] = of_row[r];
       }
 #pragma unroll 1
       while (any_left(columns)) {
         // A row with no column left takes the first with no weight, so that the loads need no branches.
-        typename Rule::PairWeight weights[kRounds][kRows];
+        typename Rule::Coefficient weights[kRounds][kRows];
 #pragma unroll
         for (int e = 0; e < kRounds * kRows; ++e) {
           const int n = e / kRows, r = e % kRows, col = 31 - __clz(columns[r] | 1);
@@ -136,7 +136,8 @@ class DirectSums {
         for (int e = 0; e < kRounds * kRows; ++e) {
           const int n = e / kRows, r = e % kRows;
 #pragma unroll
-          for (int k = 0; k < kOwn; ++k) sums[r][k] = rule.pull(sums[r][k], x[r][k], y[n][r][k], weights[n][r]);
+          for (int k = 0; k < kOwn; ++k)
+            sums[r][k] = rule.accumulate_gradient(sums[r][k], x[r][k], y[n][r][k], weights[n][r]);
         }
       }
 #pragma unroll

@@ -26,21 +26,21 @@ __device__ __forceinline__ double is_equal(double a, double b) { return a == b; 
 __device__ __forceinline__ float at_most_one(float a) { return __saturatef(a); }
 __device__ __forceinline__ double at_most_one(double a) { return fmin(a, 1.0); }
 
-template <class Norm>
-struct Quick;
+template <class Metric>
+struct FastPath;
 
 template <class T>
-struct Quick<Manhattan<T>> : Manhattan<T> {
-  using PairWeight = Weight<T, 1>;
+struct FastPath<Manhattan<T>> : Manhattan<T> {
+  using Coefficient = GradCoefficient<T, 1>;
 
   __device__ __forceinline__ bool applies() const { return true; }
-  __device__ __forceinline__ bool serves(PairWeight, T upstream, T) const { return is_finite(upstream); }
-  __device__ __forceinline__ T pull(T sum, T x, T y, PairWeight weight) const {
+  __device__ __forceinline__ bool is_valid(Coefficient, T grad_output, T) const { return is_finite(grad_output); }
+  __device__ __forceinline__ T accumulate_gradient(T sum, T x, T y, Coefficient weight) const {
     return sum + times_sign_of(weight.part[0], x - y) * is_nonzero(x - y);
   }
 };
 
-// Whether a rule also asks serves_x and serves_y of each coordinate.
+// Whether a rule also asks is_valid_x and is_valid_y of each coordinate.
 template <class Rule>
 inline constexpr bool kLimitsCoordinates = false;
 
@@ -49,18 +49,18 @@ inline constexpr bool kLimitsCoordinates = false;
 // One instruction gives the lesser of two sizes with the product of their signs. That is exactly the term, once the
 // difference is lifted above the weight. Unequal coordinates that are served lie at least 2^-79 apart.
 template <>
-struct Quick<Manhattan<float>> : Manhattan<float> {
+struct FastPath<Manhattan<float>> : Manhattan<float> {
   static constexpr float kLift = 0x1p100f, kHeaviest = 0x1p21f, kSmallest = 0x1p-56f, kLargest = 0x1p27f;
 
   __device__ __forceinline__ bool applies() const { return true; }
-  __device__ __forceinline__ bool serves(PairWeight, float upstream, float) const {
-    return fabsf(upstream) <= kHeaviest;
+  __device__ __forceinline__ bool is_valid(Coefficient, float grad_output, float) const {
+    return fabsf(grad_output) <= kHeaviest;
   }
   // A y that overflows when it is lifted is still beyond every x.
-  static __device__ __forceinline__ bool serves_y(float y) { return (fabsf(y) >= kSmallest) | (y == 0); }
-  static __device__ __forceinline__ bool serves_x(float x) { return serves_y(x) & (fabsf(x) <= kLargest); }
+  static __device__ __forceinline__ bool is_valid_y(float y) { return (fabsf(y) >= kSmallest) | (y == 0); }
+  static __device__ __forceinline__ bool is_valid_x(float x) { return is_valid_y(x) & (fabsf(x) <= kLargest); }
 
-  __device__ __forceinline__ float pull(float sum, float x, float y, PairWeight weight) const {
+  __device__ __forceinline__ float vjp(float sum, float x, float y, Coefficient weight) const {
     float term = __fmaf_rn(x, kLift, __fmul_rn(y, -kLift));
     asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(term) : "f"(weight.part[0]));
     return sum + term;
@@ -68,50 +68,52 @@ struct Quick<Manhattan<float>> : Manhattan<float> {
 };
 
 template <>
-inline constexpr bool kLimitsCoordinates<Quick<Manhattan<float>>> = true;
+inline constexpr bool kLimitsCoordinates<FastPath<Manhattan<float>>> = true;
 
 #endif
 
 template <class T>
-struct Quick<Euclidean<T>> : Euclidean<T> {
-  using PairWeight = Weight<T, 1>;
+struct FastPath<Euclidean<T>> : Euclidean<T> {
+  using Coefficient = GradCoefficient<T, 1>;
 
   __device__ __forceinline__ bool applies() const { return true; }
-  __device__ __forceinline__ PairWeight weigh(T upstream, T distance) const {
+  __device__ __forceinline__ Coefficient grad_coefficient(T grad_output, T distance) const {
     // Squared distances are not read, and stand at 1.
-    return {{distance == 0 ? T(0) : quick_quotient(upstream, distance) * (this->squared ? 2 : 1)}};
+    return {{distance == 0 ? T(0) : fast_divide(grad_output, distance) * (this->squared ? 2 : 1)}};
   }
-  __device__ __forceinline__ bool serves(PairWeight weight, T upstream, T distance) const {
+  __device__ __forceinline__ bool is_valid(Coefficient weight, T grad_output, T distance) const {
     const T size = magnitude(weight.part[0]);
-    return (size <= RealTraits<T>::kMax) & ((size >= RealTraits<T>::kMinNormal) | (upstream == 0) | (distance == 0));
+    return (size <= RealTraits<T>::kMax) & ((size >= RealTraits<T>::kMinNormal) | (grad_output == 0) | (distance == 0));
   }
-  __device__ __forceinline__ T pull(T sum, T x, T y, PairWeight weight) const { return sum + weight.part[0] * (x - y); }
+  __device__ __forceinline__ T accumulate_gradient(T sum, T x, T y, Coefficient weight) const {
+    return sum + weight.part[0] * (x - y);
+  }
 };
 
 template <class T>
-struct Quick<Chebyshev<T>> : Chebyshev<T> {
-  using PairWeight = Weight<T, 2>;
+struct FastPath<Chebyshev<T>> : Chebyshev<T> {
+  using Coefficient = GradCoefficient<T, 2>;
 
   __device__ __forceinline__ bool applies() const { return true; }
-  __device__ __forceinline__ bool serves(PairWeight weight, T, T) const { return is_finite(weight.part[0]); }
-  __device__ __forceinline__ T pull(T sum, T x, T y, PairWeight weight) const {
+  __device__ __forceinline__ bool is_valid(Coefficient weight, T, T) const { return is_finite(weight.part[0]); }
+  __device__ __forceinline__ T accumulate_gradient(T sum, T x, T y, Coefficient weight) const {
     return sum + times_sign_of(weight.part[0], x - y) * is_equal(magnitude(x - y), weight.part[1]);
   }
 };
 
 template <class T>
-struct Quick<Minkowski<T>> : Minkowski<T> {
-  using PairWeight = Weight<T, 2>;
+struct FastPath<Minkowski<T>> : Minkowski<T> {
+  using Coefficient = GradCoefficient<T, 2>;
 
   // From here up, a ratio that underflows has a power too small to matter.
   __device__ __forceinline__ bool applies() const { return this->p >= T(1.25); }
-  __device__ __forceinline__ PairWeight weigh(T upstream, T distance) const {
-    return distance == 0 ? PairWeight{{T(0), T(1)}} : PairWeight{{upstream, quick_quotient(T(1), distance)}};
+  __device__ __forceinline__ Coefficient grad_coefficient(T grad_output, T distance) const {
+    return distance == 0 ? Coefficient{{T(0), T(1)}} : Coefficient{{grad_output, fast_divide(T(1), distance)}};
   }
-  __device__ __forceinline__ bool serves(PairWeight weight, T, T) const {
+  __device__ __forceinline__ bool is_valid(Coefficient weight, T, T) const {
     return is_finite(weight.part[0]) & (weight.part[1] >= RealTraits<T>::kMinNormal) & is_finite(weight.part[1]);
   }
-  __device__ __forceinline__ T pull(T sum, T x, T y, PairWeight weight) const {
+  __device__ __forceinline__ T accumulate_gradient(T sum, T x, T y, Coefficient weight) const {
     const T ratio = at_most_one(magnitude(x - y) * weight.part[1]);
     return sum + times_sign_of(weight.part[0], x - y) * exp_two(this->p_minus_one * log_two_of_normal(ratio));
   }

@@ -15,14 +15,14 @@ using plan::kSmallFeatures;
 
 template <class T>
 struct Pair {
-  T upstream, distance, other[kSmallFeatures];
+  T grad_output, distance, other[kSmallFeatures];
 };
 
-template <class Norm>
+template <class Metric>
 __global__ void __launch_bounds__(plan::kFlatThreads, 3)
-    gradient_chosen(const __grid_constant__ Search search, const Launch launch, const Sink sink, const Norm norm,
-                    int row_threads, bool of_y, bool adds) {
-  using T = typename Norm::Real;
+    gradient_edges(const __grid_constant__ Search search, const Launch launch, const OutputView output,
+                   const Metric metric, int row_threads, bool of_y, bool adds) {
+  using T = typename Metric::Real;
   constexpr int kInFlight = 4;
   const Problem& problem = search.problem;
   const TilePlace place = TilePlace::of(launch);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   const int64_t left = place.col_tile * row_threads * kSmallFeatures + lane % row_threads;
   const int64_t feature = launch.origin.cols + left;
   const int reach = row < launch.origin.rows + launch.size.rows
-                        ? int(lesser<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))
+                        ? int(min<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))
                         : 0;
 
   const auto load_row = [&](T(&to)[kSmallFeatures], bool is_y, int64_t index) {
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
                                  slot * matrix.col_stride)
                          : T(1);
     };
-    Pair<T> pair{read(problem.upstream, at.upstream), read(problem.distances, at.distances)};
+    Pair<T> pair{read(problem.grad_output, at.grad_output), read(problem.distances, at.distances)};
     load_row(pair.other, !of_y, other_row);
     return pair;
   };
@@ -64,35 +64,34 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
     return fetch(list, entry - list * search.k, list);
   };
   const auto add = [&](const Pair<T>& pair) {
-    const auto weight = norm.weigh(pair.upstream, pair.distance);
+    const auto weight = metric.grad_coefficient(pair.grad_output, pair.distance);
 #pragma unroll
     for (int k = 0; k < kSmallFeatures; ++k) {
-      sums[k] = norm.pull(sums[k], own[k], pair.other[k], weight);
-      fold(totals[k], sums[k]);
+      sums[k] = metric.accumulate_gradient(sums[k], own[k], pair.other[k], weight);
+      compensated_add(totals[k], sums[k]);
     }
   };
 
-  const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.slice.begin;
+  const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.split.begin;
   if (!of_y) {
 #pragma unroll 1
-    for (int n = 0; n < place.slice.length && reach > 0; ++n) {
+    for (int n = 0; n < place.split.length && reach > 0; ++n) {
       const int64_t chosen = indices[row * search.k + n];
-      if (chosen >= 0 && chosen < problem.cols) add(fetch(row, place.slice.begin + n, chosen));
+      if (chosen >= 0 && chosen < problem.cols) add(fetch(row, place.split.begin + n, chosen));
     }
   } else if (search.starts) {
     const int64_t slots = problem.rows * search.k, *start = search.starts + place.batch * (problem.cols + 1) + row;
-    const int64_t begin = reach > 0 ? greater<int64_t>(start[0], 0) + place.slice.begin : 0;
-    const int64_t end = reach > 0 ? lesser(lesser(start[1], slots), begin + place.slice.length) : 0;
+    const int64_t begin = reach > 0 ? max<int64_t>(start[0], 0) + place.split.begin : 0;
+    const int64_t end = reach > 0 ? min(min(start[1], slots), begin + place.split.length) : 0;
     // Thousands of queries may choose one row, so it waits for several at a time.
 #pragma unroll 1
     for (int64_t n = begin; n < end; n += kInFlight) {
       uint64_t entries[kInFlight];
       Pair<T> pairs[kInFlight];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u)
-        entries[u] = search.sorted_slots[place.batch * slots + lesser(n + u, end - 1)];
+      for (int u = 0; u < kInFlight; ++u) entries[u] = search.sorted_slots[place.batch * slots + min(n + u, end - 1)];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) pairs[u] = fetch_entry(lesser<uint64_t>(entries[u], slots - 1));
+      for (int u = 0; u < kInFlight; ++u) pairs[u] = fetch_entry(min<uint64_t>(entries[u], slots - 1));
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
         if (n + u < end) add(pairs[u]);
@@ -100,12 +99,12 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
     }
   } else {
 #pragma unroll 1
-    for (int first = 0; first < place.slice.length; first += kInFlight * kWarp) {
+    for (int first = 0; first < place.split.length; first += kInFlight * kWarp) {
       uint64_t named[kInFlight];  // as rows of the warp
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
         const int n = first + u * kWarp + lane;
-        named[u] = (n < place.slice.length ? __ldg(indices + n) : -1) - first_row;
+        named[u] = (n < place.split.length ? __ldg(indices + n) : -1) - first_row;
       }
       // Lanes first collect their entries, so that they then wait for memory together.
       unsigned entries[kInFlight] = {};
@@ -117,7 +116,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
       }
       uint64_t low = entries[0] | uint64_t{entries[1]} << kWarp, high = entries[2] | uint64_t{entries[3]} << kWarp;
       while ((low | high) && reach > 0) {
-        const int64_t entry = place.slice.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
+        const int64_t entry = place.split.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
         if (!low) high &= high - 1;
         low &= low - 1;
         add(fetch_entry(entry));
@@ -125,20 +124,20 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
     }
   }
 
-  const int64_t first = sink.offset(place.slice.index, place.batch, row, feature);
+  const int64_t first = output.offset(place.split.index, place.batch, row, feature);
 #pragma unroll
   for (int k = 0; k < kSmallFeatures; ++k) {
     const int64_t offset = first + k * row_threads;
     if (k * row_threads < reach)
-      store(sink.matrix, offset, sums[k] + totals[k] + (adds ? load<T>(sink.matrix, offset) : T(0)));
+      store(output.matrix, offset, sums[k] + totals[k] + (adds ? load<T>(output.matrix, offset) : T(0)));
   }
 }
 
 }  // namespace
 
-void launch_gradient_chosen(const Job& job, const Sink& sink) {
-  with_gradient_norm(job.task.problem, [&](auto norm) {
-    start(gradient_chosen<decltype(norm)>, job, 0, *job.search, job.launch, sink, norm,
+void launch_gradient_edges(const Job& job, const OutputView& output) {
+  with_gradient_metric(job.task.problem, [&](auto metric) {
+    start(gradient_edges<decltype(metric)>, job, 0, *job.search, job.launch, output, metric,
           int(job.pass.tile.cols / kSmallFeatures), job.pass.task == 1, job.pass.adds);
   });
 }

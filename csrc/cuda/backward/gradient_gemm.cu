@@ -21,97 +21,96 @@ namespace {
 using plan::kWarpRows;
 
 template <Format kFormat, class Layout, class T>
-__global__ void __launch_bounds__(plan::kProductThreads, 1)
-    gradient_product(const __grid_constant__ Pull pull, const Launch launch, const Sink sink,
-                     const Operands<T> operands, T guard_share, int stages, int planned_window_stages) {
+__global__ void __launch_bounds__(plan::kGemmThreads, 1)
+    gradient_gemm(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
+                  const Operands<T> operands, T guard_share, int stages, int planned_window_stages) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
-  constexpr int kRun = Products<kFormat>::kStepsInRun;
-  extern __shared__ __align__(plan::kImageAlignment) char shared[];
+  constexpr int kRun = WeightedSums<kFormat>::kStepsInRun;
+  extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
   // The signals lie between two stages, since a variable of their own would cost the room of a third.
-  static_assert(plan::kStepBytes + sizeof(RingSignals) <= plan::kGradientStageBytes);
-  auto& signals = *reinterpret_cast<RingSignals*>(shared + plan::direct_sums_bytes(kFormat) + plan::kStepBytes);
+  static_assert(plan::kStepBytes + sizeof(PipelineBarriers) <= plan::kGradientStageBytes);
+  auto& barriers = *reinterpret_cast<PipelineBarriers*>(shared + plan::direct_sums_bytes(kFormat) + plan::kStepBytes);
 
-  const Problem& problem = pull.problem;
+  const Problem& problem = vjp.problem;
   const TilePlace place = TilePlace::of(launch);
-  const int warp = uniform(threadIdx.x / kWarp), steps = place.slice.length;
-  const int64_t top = place.row_tile * plan::kProductTile + warp * kWarpRows,
-                first_feature = place.col_tile * kFeatures;
+  const int warp = uniform(threadIdx.x / kWarp), steps = place.split.length;
+  const int64_t top = place.row_tile * plan::kGemmTile + warp * kWarpRows, first_feature = place.col_tile * kFeatures;
   const int64_t feature_tiles = (problem.features + kFeatures - 1) / kFeatures;
-  const int64_t first_image = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
-                              place.slice.index * launch.slice_length;
-  Ring<1, plan::kStepBytes, plan::kGradientStageBytes> ring(shared + plan::direct_sums_bytes(kFormat), signals, stages,
-                                                            steps,
-                                                            {operands.y.images + first_image * plan::kStepBytes});
+  const int64_t first_tile = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
+                             place.split.index * launch.split_length;
+  Pipeline<1, plan::kStepBytes, plan::kGradientStageBytes> pipeline(
+      shared + plan::direct_sums_bytes(kFormat), barriers, stages, steps,
+      {operands.y.packed_tiles + first_tile * plan::kStepBytes});
   DirectSums<T, kFeatures> direct(reinterpret_cast<T*>(shared) + warp * kWarpRows * kFeatures);
 
-  StepPlace at(pull, place.batch, place.slice.begin, kStep);
-  Window window{launch.origin.rows + top, at.col, int(lesser<int64_t>(launch.size.rows - top, kWarpRows)),
+  StepPlace at(vjp, place.batch, place.split.begin, kStep);
+  Window window{launch.origin.rows + top, at.col, int(min<int64_t>(launch.size.rows - top, kWarpRows)),
                 problem.batch.offsets(at.batch)};
-  const RowFacts<T>* x_facts = operands.x.facts + blockIdx.z * operands.x.slots + top + sum_row(0);
+  const RowStats<T>* x_stats = operands.x.stats + blockIdx.z * operands.x.slots + top + sum_row(0);
   const Guard<T> guard{guard_share,
-                       {guard_share * x_facts[0].norm, guard_share * x_facts[8].norm},
+                       {guard_share * x_stats[0].norm, guard_share * x_stats[8].norm},
                        {sum_row(0) < window.rows, sum_row(2) < window.rows}};
 
   const int window_stages = Layout::stages(planned_window_stages);
-  const int upstream_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.upstream.dtype));
+  const int grad_output_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.grad_output.dtype));
   const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
   char* windows = shared + plan::direct_sums_bytes(kFormat) + (stages - 1) * plan::kGradientStageBytes +
-                  plan::kStepBytes + warp * (upstream_bytes + distance_bytes);
-  PairReader<T, kOwn, Layout> upstream_reader(problem.upstream, windows, window_stages);
-  PairReader<T, kOwn, Layout> distance_reader(problem.distances, windows + upstream_bytes, window_stages);
+                  plan::kStepBytes + warp * (grad_output_bytes + distance_bytes);
+  PairReader<T, kOwn, Layout> grad_output_reader(problem.grad_output, windows, window_stages);
+  PairReader<T, kOwn, Layout> distance_reader(problem.distances, windows + grad_output_bytes, window_stages);
   const auto copy_next = [&] {
-    upstream_reader.copy();
+    grad_output_reader.copy();
     distance_reader.copy();
     commit_copies();
   };
 
-  Products<kFormat> products;
+  WeightedSums<kFormat> weighted_sums;
   [[maybe_unused]] Totals<T, 1, kRun ? kWarpSums : 1> totals;
-  std::conditional_t<kFormat == Format::single, float, double> weight_sums[2] = {};
+  std::conditional_t<kFormat == Format::fp16, float, double> weight_sums[2] = {};
   const auto take_step = [&](int step) {
     window_stages > 1 ? wait_for_all_groups_but<1>() : wait_for_all_groups_but<0>();
     __syncwarp();
-    ring.refill(step);
-    const char* stage = ring.acquire(step);
+    pipeline.refill(step);
+    const char* stage = pipeline.acquire(step);
     Pairs<T, kOwn> pairs;
     const auto read = [&] {
 #pragma unroll
       for (int e = 0; e < kOwn; ++e)
-        pairs.y_facts[e] = reinterpret_cast<const RowFacts<T>*>(stage + plan::kImageBytes)[own_column(e)];
-      upstream_reader.read(pairs.upstreams, window, problem.cols);
+        pairs.y_stats[e] = reinterpret_cast<const RowStats<T>*>(stage + plan::kPackedTileBytes)[own_column(e)];
+      grad_output_reader.read(pairs.grad_outputs, window, problem.cols);
       distance_reader.read(pairs.distances, window, problem.cols);
     };
     const bool squared = problem.metric.squared;
-    bool trusts_all;
+    bool all_pass;
     // The usual case has a copy of its own, which is free of branches.
-    if (Layout::kIsKnown && upstream_reader.is_staged() & distance_reader.is_staged() & !squared) {
+    if (Layout::kIsKnown && grad_output_reader.is_staged() & distance_reader.is_staged() & !squared) {
       read();
-      trusts_all = weigh_all<false>(pairs, guard);
+      all_pass = compute_weights<false>(pairs, guard);
     } else {
       read();
-      trusts_all = squared ? weigh_all<true>(pairs, guard) : weigh_all<false>(pairs, guard);
+      all_pass = squared ? compute_weights<true>(pairs, guard) : compute_weights<false>(pairs, guard);
     }
     const auto take = [&] {
       sum_and_scale(pairs, weight_sums);
-      products.take(pairs.weights);
+      weighted_sums.take(pairs.weights);
     };
-    if (__all_sync(kAllLanes, trusts_all)) {
+    if (__all_sync(kAllLanes, all_pass)) {
       take();
     } else {
-      unsigned doubted[2] = {doubt(pairs, guard, 0, squared), doubt(pairs, guard, 1, squared)};
+      unsigned flagged[2] = {flag_pairs(pairs, guard, 0, squared), flag_pairs(pairs, guard, 1, squared)};
       take();  // first, which frees the pairs' registers
-      if (__any_sync(kAllLanes, doubted[0] | doubted[1]))
-        direct.add(doubted, upstream_reader, distance_reader, problem, window, first_feature);
+      if (__any_sync(kAllLanes, flagged[0] | flagged[1]))
+        direct.add(flagged, grad_output_reader, distance_reader, problem, window, first_feature);
     }
-    products.add(shared_address(stage), [&] {
+    weighted_sums.add(shared_address(stage), [&] {
       __syncwarp();
       copy_next();
-      upstream_reader.advance();
+      grad_output_reader.advance();
       distance_reader.advance();
       window.first_col += kStep;
     });
-    ring.release();
+    pipeline.release();
   };
 
   // A stretch of steps ends with its run or its matrix.
@@ -122,46 +121,46 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
         window.first_col = 0;
         window.at = problem.batch.offsets(++at.batch);
       }
-      upstream_reader.seek(window.at.upstream, window, problem.cols, steps - step);
+      grad_output_reader.seek(window.at.grad_output, window, problem.cols, steps - step);
       distance_reader.seek(window.at.distances, window, problem.cols, steps - step);
 #pragma unroll 1
       for (int ahead = 0; ahead < window_stages; ++ahead) copy_next();
     }
-    int end = step + int(lesser<int64_t>(steps - step, (problem.cols - window.first_col + kStep - 1) / kStep));
+    int end = step + int(min<int64_t>(steps - step, (problem.cols - window.first_col + kStep - 1) / kStep));
     if constexpr (kRun > 0) {
       if (step > 0 && step % kRun == 0) {
-        direct.move_into(products.sums);
-        totals.absorb(products.sums, step == kRun);
+        direct.move_into(weighted_sums.sums);
+        totals.absorb(weighted_sums.sums, step == kRun);
       }
-      end = lesser(end, (step / kRun + 1) * kRun);
+      end = min(end, (step / kRun + 1) * kRun);
     }
 #pragma unroll 1
     do take_step(step);
     while (++step < end);
   }
-  products.finish();
-  direct.move_into(products.sums);
+  weighted_sums.finalize();
+  direct.move_into(weighted_sums.sums);
   if constexpr (kRun > 0) {
-    if (steps > kRun) totals.add_to(products.sums);
+    if (steps > kRun) totals.add_to(weighted_sums.sums);
   }
   merge_lanes<true>(weight_sums, 4);
 
   // Through shared memory, so that lanes run along the features.
-  const int lane = threadIdx.x % kWarp, features = int(lesser<int64_t>(kFeatures, problem.features - first_feature));
-  const T* negative = direct.hold(products.sums);
+  const int lane = threadIdx.x % kWarp, features = int(min<int64_t>(kFeatures, problem.features - first_feature));
+  const T* negative = direct.hold(weighted_sums.sums);
   const T* centre = operands.centres + blockIdx.z * problem.features + first_feature;
 #pragma unroll 2
   for (int row = 0; row < window.rows; ++row) {
     const T weight = __shfl_sync(kAllLanes, T(row < 8 ? weight_sums[0] : weight_sums[1]), row % 8 * 4);
     const T* x = row_of<T>(problem.x, window.at.x, window.first_row + row) + first_feature;
-    const int64_t start = sink.offset(place.slice.index, place.batch, window.first_row + row, first_feature);
+    const int64_t start = output.offset(place.split.index, place.batch, window.first_row + row, first_feature);
     T centred[kFeatures / kWarp];
 #pragma unroll
     for (int k = 0; k < kFeatures; k += kWarp) {
       // A row that is all in doubt has no weight here, and may not be finite.
       centred[k / kWarp] = k + lane < features && weight != 0 ? __ldg(x + k + lane) - __ldg(centre + k + lane) : T(0);
     }
-    with_elements<T>(sink.matrix, [&](auto* out) {
+    with_elements<T>(output.matrix, [&](auto* out) {
 #pragma unroll
       for (int k = 0; k < kFeatures; k += kWarp) {
         if (k + lane < features)
@@ -175,28 +174,28 @@ __global__ void __launch_bounds__(plan::kProductThreads, 1)
 // The usual calls, with a dense upstream gradient of the distances' type, get kernels that know their layout.
 template <Format kFormat, class T>
 auto kernel_for(const Job& job) {
-  if constexpr (kFormat != Format::wide) {
-    using Stored = std::conditional_t<kFormat == Format::split, float, __nv_bfloat16>;
-    constexpr Dtype kDtype = kFormat == Format::split ? Dtype::float32 : Dtype::bfloat16;
-    const PairMatrix &upstream = job.task.problem.upstream, &distances = job.task.problem.distances;
-    if (upstream.dtype == kDtype && distances.dtype == kDtype &&
-        job.pass.product.window_stages == KnownLayout<Stored, true>::kStages) {
-      if (upstream.col_stride == 1 && distances.col_stride == 1)
-        return gradient_product<kFormat, KnownLayout<Stored, true>, T>;
-      if (upstream.row_stride == 1 && distances.row_stride == 1)
-        return gradient_product<kFormat, KnownLayout<Stored, false>, T>;
+  if constexpr (kFormat != Format::fp64) {
+    using Stored = std::conditional_t<kFormat == Format::fp16x3, float, __nv_bfloat16>;
+    constexpr Dtype kDtype = kFormat == Format::fp16x3 ? Dtype::float32 : Dtype::bfloat16;
+    const PairMatrix &grad_output = job.task.problem.grad_output, &distances = job.task.problem.distances;
+    if (grad_output.dtype == kDtype && distances.dtype == kDtype &&
+        job.pass.gemm.window_stages == KnownLayout<Stored, true>::kStages) {
+      if (grad_output.col_stride == 1 && distances.col_stride == 1)
+        return gradient_gemm<kFormat, KnownLayout<Stored, true>, T>;
+      if (grad_output.row_stride == 1 && distances.row_stride == 1)
+        return gradient_gemm<kFormat, KnownLayout<Stored, false>, T>;
     }
   }
-  return gradient_product<kFormat, AnyLayout, T>;
+  return gradient_gemm<kFormat, AnyLayout, T>;
 }
 
 }  // namespace
 
-void launch_gradient_product(const Job& job, const Sink& sink) {
+void launch_gradient_gemm(const Job& job, const OutputView& output) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(kernel_for<decltype(format)::value, T>(job), job, job.pass.shared_bytes, job.task, job.launch, sink,
-          operands_of<T>(job), T(job.pass.product.guard), job.pass.product.stages, job.pass.product.window_stages);
+    start(kernel_for<decltype(format)::value, T>(job), job, job.pass.shared_bytes, job.task, job.launch, output,
+          operands_of<T>(job), T(job.pass.gemm.guard), job.pass.gemm.stages, job.pass.gemm.window_stages);
   });
 }
 

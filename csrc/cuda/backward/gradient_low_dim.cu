@@ -19,40 +19,40 @@ namespace {
 // Right if every coordinate serves and the sums come out finite. Then a nonzero sum of squares dwarfs the constant
 // that keeps equal rows finite, and the weights, lifted by 2^32, cannot underflow.
 template <class T>
-struct QuickTerm {
+struct FastTerm {
   static constexpr int kRowsAtOnce = 4;
   static constexpr T kLift = 0x1p32, kSmallest = sizeof(T) == 4 ? 0x1p-26 : 0x1p-400, kLargest = 0x1p30;
   T slope, offset, unit;
 
-  __device__ __forceinline__ explicit QuickTerm(bool squared)
+  __device__ __forceinline__ explicit FastTerm(bool squared)
       : slope(squared ? 0 : kLift), offset(squared ? 2 : 0), unit(squared ? 1 : 1 / kLift) {}
-  static __device__ __forceinline__ bool serves(T coordinate) {
+  static __device__ __forceinline__ bool is_valid(T coordinate) {
     return coordinate == 0 || (magnitude(coordinate) >= kSmallest && magnitude(coordinate) <= kLargest);
   }
 
   // The term is the result times t, which may be changed.
   template <int kWidth>
-  __device__ __forceinline__ T weigh(T upstream, T (&t)[kWidth]) const {
+  __device__ __forceinline__ T grad_coefficient(T grad_output, T (&t)[kWidth]) const {
     T sum = RealTraits<T>::kMinNormal;
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) sum += t[k] * t[k];
-    return upstream * (reciprocal_root(sum) * slope + offset);
+    return grad_output * (reciprocal_root(sum) * slope + offset);
   }
 };
 
 template <class T>
-struct CarefulTerm {
+struct RescaledTerm {
   static constexpr int kRowsAtOnce = 1;
   bool squared;
   T unit = 1;
 
-  static __device__ __forceinline__ bool serves(T) { return true; }
+  static __device__ __forceinline__ bool is_valid(T) { return true; }
 
   template <int kWidth>
-  __device__ __forceinline__ T weigh(T upstream, T (&t)[kWidth]) const {
+  __device__ __forceinline__ T grad_coefficient(T grad_output, T (&t)[kWidth]) const {
     T largest = 0, sum = 0;
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) largest = Chebyshev<T>().step(largest, t[k]);
+    for (int k = 0; k < kWidth; ++k) largest = Chebyshev<T>().accumulate(largest, t[k]);
     const T factor = squared ? T(2) : Euclidean<T>::scale(largest).factor;
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) {
@@ -61,7 +61,7 @@ struct CarefulTerm {
     }
     const T inverse_length = squared ? T(1) : reciprocal_root(sum);
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) t[k] = t[k] == 0 ? T(0) : upstream * (t[k] * inverse_length);
+    for (int k = 0; k < kWidth; ++k) t[k] = t[k] == 0 ? T(0) : grad_output * (t[k] * inverse_length);
     return 1;
   }
 };
@@ -83,17 +83,17 @@ __device__ __forceinline__ T sum_of_lanes(const T* values) {
 }
 
 template <class T, int kWidth, int kCols>
-struct NarrowTile {
+struct LowDimTile {
   static constexpr int kPitch = round_up(kWidth, kVectorWidth<T>);
   // The wider the rows, the fewer fit shared memory.
   static constexpr int kRowBytes = kWidth * sizeof(T);
   static constexpr int kBand = kGradientRun / (kRowBytes <= 48 ? 1 : kRowBytes <= 64 ? 2 : 4);
-  static constexpr int kMostRowsSummed = kRowBytes <= 64 ? 4 : 2;
+  static constexpr int kMaxRowsSummed = kRowBytes <= 64 ? 4 : 2;
 
   // Shared memory holds a band of x, and then one of these for each warp.
   using Band = T[kBand][kPitch];
   struct alignas(plan::kVectorBytes) WarpSums {
-    T by_lane[kMostRowsSummed * kWidth][kWarp + kVectorWidth<T>];
+    T by_lane[kMaxRowsSummed * kWidth][kWarp + kVectorWidth<T>];
     T of_band[kBand * kWidth];
   };
   static constexpr int shared_bytes(int warps) { return sizeof(Band) + warps * sizeof(WarpSums); }
@@ -104,13 +104,13 @@ struct NarrowTile {
   BatchOffsets at;
   int64_t first_row, own_col;  // a thread's columns lie a warp apart
   int rows, own_cols, features;
-  T *x_part, *y_part;  // null if not wanted
+  T *x_partial, *y_partial;  // null if not wanted
 
   // Pairs that do not exist get 0, and so add nothing.
   template <int kCount>
-  __device__ __forceinline__ void load_upstream(T (&values)[kCount][kCols], int row) const {
-    const PairMatrix& matrix = problem.upstream;
-    const int64_t corner = at.upstream + (first_row + row) * matrix.row_stride + own_col * matrix.col_stride;
+  __device__ __forceinline__ void load_grad_output(T (&values)[kCount][kCols], int row) const {
+    const PairMatrix& matrix = problem.grad_output;
+    const int64_t corner = at.grad_output + (first_row + row) * matrix.row_stride + own_col * matrix.col_stride;
     if (matrix.dtype == RealTraits<T>::kDtype && matrix.col_stride == 1 && own_cols == kCols && row + kCount <= rows) {
       const T* source = static_cast<const T*>(matrix.data) + corner;
 #pragma unroll
@@ -135,9 +135,9 @@ struct NarrowTile {
   // Returns whether the term served everything that this thread saw.
   template <class Term>
   __device__ __forceinline__ bool run(const Term term) const {
-    constexpr int kCount = Term::kRowsAtOnce, kSummed = lesser(kCount, +kMostRowsSummed);
+    constexpr int kCount = Term::kRowsAtOnce, kSummed = min(kCount, +kMaxRowsSummed);
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-    bool served = true;
+    bool valid = true;
     T y[kCols][kWidth], y_sums[kCols][kWidth] = {};
 #pragma unroll
     for (int c = 0; c < kCols; ++c) {
@@ -145,12 +145,12 @@ struct NarrowTile {
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) {
         y[c][k] = c < own_cols && k < features ? source[k] : T(0);
-        served &= Term::serves(y[c][k]);
+        valid &= Term::is_valid(y[c][k]);
       }
     }
 
     auto& lane_sums = warp_sums[warp].by_lane;
-    const auto add_row = [&](int row, int slot, const T(&upstream)[kCols]) {
+    const auto add_row = [&](int row, int slot, const T(&grad_output)[kCols]) {
       T x[kPitch], x_sums[kWidth];
 #pragma unroll
       for (int k = 0; k < kPitch; k += kVectorWidth<T>) load_vector<kVectorWidth<T>>(x + k, &band[row][k]);
@@ -159,7 +159,7 @@ struct NarrowTile {
         T t[kWidth];
 #pragma unroll
         for (int k = 0; k < kWidth; ++k) t[k] = x[k] - y[c][k];
-        const T weight = term.weigh(upstream[c], t);
+        const T weight = term.grad_coefficient(grad_output[c], t);
 #pragma unroll
         for (int k = 0; k < kWidth; ++k) {
           x_sums[k] = c == 0 ? weight * t[k] : x_sums[k] + weight * t[k];
@@ -172,30 +172,30 @@ struct NarrowTile {
 
     Totals<T, kCols, kWidth> totals;
     T next[kCount][kCols];
-    load_upstream(next, 0);
+    load_grad_output(next, 0);
 #pragma unroll 1
     for (int top = 0; top < rows; top += kBand) {
-      const int band_rows = lesser(rows - top, +kBand);
+      const int band_rows = min(rows - top, +kBand);
       if (top > 0 && top % kGradientRun == 0) totals.absorb(y_sums, top == kGradientRun);
 #pragma unroll 2
       for (int e = threadIdx.x; e < kBand * kPitch; e += blockDim.x) {
         const int row = e / kPitch, k = e % kPitch;
         const T value = row < band_rows && k < features ? row_of<T>(problem.x, at.x, first_row + top + row)[k] : T(0);
         band[row][k] = value;
-        served &= Term::serves(value);
+        valid &= Term::is_valid(value);
       }
       __syncthreads();
 
 #pragma unroll 1
       for (int row = 0; row < band_rows; row += kCount) {
-        T upstream[kCount][kCols];
-        memcpy(upstream, next, sizeof(next));
-        load_upstream(next, top + row + kCount);
+        T grad_output[kCount][kCols];
+        memcpy(grad_output, next, sizeof(next));
+        load_grad_output(next, top + row + kCount);
 #pragma unroll
         for (int done = 0; done < kCount; done += kSummed) {
           __syncwarp();
 #pragma unroll
-          for (int r = 0; r < kSummed; ++r) add_row(row + done + r, r, upstream[done + r]);
+          for (int r = 0; r < kSummed; ++r) add_row(row + done + r, r, grad_output[done + r]);
           __syncwarp();
 #pragma unroll
           for (int first = 0; first < kSummed * kWidth; first += kWarp) {
@@ -206,12 +206,12 @@ struct NarrowTile {
       }
       __syncthreads();
 
-      for (int e = threadIdx.x; x_part && e < band_rows * kWidth; e += blockDim.x) {
+      for (int e = threadIdx.x; x_partial && e < band_rows * kWidth; e += blockDim.x) {
         T sum = 0;
 #pragma unroll 1
         for (int w = 0; w < blockDim.x / kWarp; ++w) sum += warp_sums[w].of_band[e];
-        served &= is_finite(sum);
-        if (e % kWidth < features) x_part[(top + e / kWidth) * features + e % kWidth] = sum * term.unit;
+        valid &= is_finite(sum);
+        if (e % kWidth < features) x_partial[(top + e / kWidth) * features + e % kWidth] = sum * term.unit;
       }
     }
 
@@ -220,21 +220,21 @@ struct NarrowTile {
     for (int c = 0; c < kCols; ++c) {
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) {
-        if (y_part && c < own_cols && k < features) {
-          served &= is_finite(y_sums[c][k]);
-          y_part[c * kWarp * features + k] = y_sums[c][k] * term.unit;
+        if (y_partial && c < own_cols && k < features) {
+          valid &= is_finite(y_sums[c][k]);
+          y_partial[c * kWarp * features + k] = y_sums[c][k] * term.unit;
         }
       }
     }
-    return served;
+    return valid;
   }
 };
 
 template <class T, int kWidth, int kCols>
-__global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kWidth * sizeof(T), kCols))
-    gradient_narrow(const __grid_constant__ Problem problem, const Launch launch, const Sink x_parts,
-                    const Sink y_parts, int tile_rows) {
-  using Tile = NarrowTile<T, kWidth, kCols>;
+__global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per_sm(kWidth * sizeof(T), kCols))
+    gradient_low_dim(const __grid_constant__ Problem problem, const Launch launch, const OutputView x_partials,
+                     const OutputView y_partials, int tile_rows) {
+  using Tile = LowDimTile<T, kWidth, kCols>;
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
@@ -243,9 +243,9 @@ __global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kW
   const int64_t first_row = launch.origin.rows + place.row_tile * tile_rows;
   const int64_t first_col = launch.origin.cols + place.col_tile * tile_cols;
   const int64_t own_col = first_col + threadIdx.x / kWarp * kWarp * kCols + threadIdx.x % kWarp;
-  const auto part = [&](const Sink& sink, int64_t index, int64_t row) {
-    T* data = static_cast<T*>(sink.matrix.data);
-    return data ? data + sink.base(index, place.batch) + row * sink.matrix.row_stride : nullptr;
+  const auto partial = [&](const OutputView& output, int64_t index, int64_t row) {
+    T* data = static_cast<T*>(output.matrix.data);
+    return data ? data + output.base(index, place.batch) + row * output.matrix.row_stride : nullptr;
   };
   const Tile tile{problem,
                   *reinterpret_cast<typename Tile::Band*>(shared),
@@ -253,40 +253,40 @@ __global__ void __launch_bounds__(plan::kNarrowThreads, plan::narrow_resident(kW
                   problem.batch.offsets(place.batch),
                   first_row,
                   own_col,
-                  int(lesser<int64_t>(tile_rows, problem.rows - first_row)),
-                  int(lesser<int64_t>(kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
+                  int(min<int64_t>(tile_rows, problem.rows - first_row)),
+                  int(min<int64_t>(kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
                   int(problem.features),
-                  part(x_parts, first_col / tile_cols, first_row),
-                  part(y_parts, first_row / tile_rows, own_col)};
+                  partial(x_partials, first_col / tile_cols, first_row),
+                  partial(y_partials, first_row / tile_rows, own_col)};
 
   const bool squared = problem.metric.squared;
-  if (!__syncthreads_and(tile.run(QuickTerm<T>(squared)))) tile.run(CarefulTerm<T>{squared});
+  if (!__syncthreads_and(tile.run(FastTerm<T>(squared)))) tile.run(RescaledTerm<T>{squared});
 }
 
 template <class T, int kWidth, int kCols>
-void launch_instance(const Job& job, const Sink& x_parts, const Sink& y_parts) {
-  using Tile = NarrowTile<T, kWidth, kCols>;
-  static_assert(Tile::shared_bytes(plan::kNarrowThreads / kWarp) <= plan::kPlainSharedBytes);
-  start(gradient_narrow<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.task.problem,
-        job.launch, x_parts, y_parts, int(job.pass.tile.rows));
+void launch_instance(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
+  using Tile = LowDimTile<T, kWidth, kCols>;
+  static_assert(Tile::shared_bytes(plan::kLowDimThreads / kWarp) <= plan::kPlainSharedBytes);
+  start(gradient_low_dim<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.task.problem,
+        job.launch, x_partials, y_partials, int(job.pass.tile.rows));
 }
 
 template <class T>
-void launch_for(const Job& job, const Sink& x_parts, const Sink& y_parts) {
-  with_index<plan::kNarrowWidthCount>(job.pass.variant, [&](auto variant) {
-    constexpr int kWidth = plan::narrow_width(decltype(variant)::value), kRowBytes = kWidth * sizeof(T);
-    if constexpr (plan::narrow_has_one_col(kRowBytes)) {
-      if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_parts, y_parts);
+void launch_for(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
+  with_index<plan::kLowDimWidthCount>(job.pass.variant, [&](auto variant) {
+    constexpr int kWidth = plan::low_dim_width(decltype(variant)::value), kRowBytes = kWidth * sizeof(T);
+    if constexpr (plan::low_dim_has_one_col(kRowBytes)) {
+      if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_partials, y_partials);
     }
-    launch_instance<T, kWidth, plan::narrow_thread_cols(kRowBytes)>(job, x_parts, y_parts);
+    launch_instance<T, kWidth, plan::low_dim_thread_cols(kRowBytes)>(job, x_partials, y_partials);
   });
 }
 
 }  // namespace
 
-void launch_gradient_narrow(const Job& job, const Sink& x_parts, const Sink& y_parts) {
-  if (job.task.problem.real == Dtype::float64) return launch_for<double>(job, x_parts, y_parts);
-  launch_for<float>(job, x_parts, y_parts);
+void launch_gradient_low_dim(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
+  if (job.task.problem.real == Dtype::float64) return launch_for<double>(job, x_partials, y_partials);
+  launch_for<float>(job, x_partials, y_partials);
 }
 
 }  // namespace cdist::cuda

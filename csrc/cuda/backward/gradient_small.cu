@@ -12,34 +12,34 @@ namespace {
 
 using plan::kSmallFeatures;
 
-template <class Norm>
+template <class Metric>
 __global__ void __launch_bounds__(plan::kFlatThreads, 3)
-    gradient_small(const __grid_constant__ Pull pull, const Launch launch, const Sink sink, const Norm norm) {
-  using T = typename Norm::Real;
-  const Problem& problem = pull.problem;
+    gradient_small(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output, const Metric metric) {
+  using T = typename Metric::Real;
+  const Problem& problem = vjp.problem;
   const ItemPlace<kSmallFeatures> item(launch, group_index(launch));
-  const Slice slice(launch, blockIdx.y);
+  const Split split(launch, blockIdx.y);
   const int lanes = launch.lanes, lane = threadIdx.x & (lanes - 1);
 
   T sums[kSmallFeatures] = {};
-  if (lane < slice.length) {
-    Walk walk(pull, item.batch, slice.begin + lane);
+  if (lane < split.length) {
+    Cursor cursor(vjp, item.batch, split.begin + lane);
     T x[kSmallFeatures], totals[kSmallFeatures] = {};
 #pragma unroll
     for (int k = 0; k < kSmallFeatures; ++k)
-      x[k] = k < item.cols ? row_of<T>(problem.x, walk.at.x, item.row)[item.col + k] : T(0);
+      x[k] = k < item.cols ? row_of<T>(problem.x, cursor.at.x, item.row)[item.col + k] : T(0);
 
 #pragma unroll 1
-    for (int left = (slice.length - lane + lanes - 1) >> (__ffs(lanes) - 1);;) {
+    for (int left = (split.length - lane + lanes - 1) >> (__ffs(lanes) - 1);;) {
       // One run stays within one matrix.
-      const int64_t in_matrix = (problem.cols - walk.col + lanes - 1) >> (__ffs(lanes) - 1);
-      const int count = int(lesser<int64_t>(lesser(left, +kGradientRun), in_matrix));
-      const T* y = row_of<T>(problem.y, walk.at.y, walk.col) + item.col;
+      const int64_t in_matrix = (problem.cols - cursor.col + lanes - 1) >> (__ffs(lanes) - 1);
+      const int count = int(min<int64_t>(min(left, +kGradientRun), in_matrix));
+      const T* y = row_of<T>(problem.y, cursor.at.y, cursor.col) + item.col;
       const int64_t y_step = lanes * problem.y.row_stride;
-      const auto add_term = [&](T upstream, T distance, const T(&other)[kSmallFeatures]) {
-        const auto weight = norm.weigh(upstream, distance);
+      const auto add_term = [&](T grad_output, T distance, const T(&other)[kSmallFeatures]) {
+        const auto weight = metric.grad_coefficient(grad_output, distance);
 #pragma unroll
-        for (int k = 0; k < kSmallFeatures; ++k) sums[k] = norm.pull(sums[k], x[k], other[k], weight);
+        for (int k = 0; k < kSmallFeatures; ++k) sums[k] = metric.accumulate_gradient(sums[k], x[k], other[k], weight);
       };
       const auto load_next_row = [&](T(&other)[kSmallFeatures]) {
 #pragma unroll
@@ -47,41 +47,43 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
         y += y_step;
       };
 
-      const PairMatrix &upstream = problem.upstream, &distances = problem.distances;
+      const PairMatrix &grad_output = problem.grad_output, &distances = problem.distances;
       constexpr Dtype kReal = RealTraits<T>::kDtype;
       int done = 0;
-      if (upstream.dtype == kReal && distances.dtype == kReal && upstream.condensed_rows == 0) {
+      if (grad_output.dtype == kReal && distances.dtype == kReal && grad_output.condensed_rows == 0) {
         constexpr int kInFlight = kVectorWidth<T>;
-        const T* g = static_cast<const T*>(upstream.data) + walk.at.upstream + upstream.offset(item.row, walk.col);
-        const T* d = static_cast<const T*>(distances.data) + walk.at.distances + distances.offset(item.row, walk.col);
+        const T* g =
+            static_cast<const T*>(grad_output.data) + cursor.at.grad_output + grad_output.offset(item.row, cursor.col);
+        const T* d =
+            static_cast<const T*>(distances.data) + cursor.at.distances + distances.offset(item.row, cursor.col);
 #pragma unroll 1
         for (; done + kInFlight <= count; done += kInFlight) {
-          T upstreams[kInFlight], lengths[kInFlight], others[kInFlight][kSmallFeatures];
+          T grad_outputs[kInFlight], lengths[kInFlight], others[kInFlight][kSmallFeatures];
 #pragma unroll
-          for (int n = 0; n < kInFlight; ++n, g += lanes * upstream.col_stride, d += lanes * distances.col_stride) {
-            upstreams[n] = __ldg(g);
+          for (int n = 0; n < kInFlight; ++n, g += lanes * grad_output.col_stride, d += lanes * distances.col_stride) {
+            grad_outputs[n] = __ldg(g);
             lengths[n] = distances.data ? __ldg(d) : T(1);
             load_next_row(others[n]);
           }
 #pragma unroll
-          for (int n = 0; n < kInFlight; ++n) add_term(upstreams[n], lengths[n], others[n]);
+          for (int n = 0; n < kInFlight; ++n) add_term(grad_outputs[n], lengths[n], others[n]);
         }
       }
 #pragma unroll 1
       for (; done < count; ++done) {
-        const int64_t col = walk.col + done * lanes;
+        const int64_t col = cursor.col + done * lanes;
         T other[kSmallFeatures];
         load_next_row(other);
-        if (!upstream.holds(item.row, col)) continue;
-        add_term(load<T>(upstream, walk.at.upstream + upstream.offset(item.row, col)),
-                 distances.data ? load<T>(distances, walk.at.distances + distances.offset(item.row, col)) : T(1),
+        if (!grad_output.holds(item.row, col)) continue;
+        add_term(load<T>(grad_output, cursor.at.grad_output + grad_output.offset(item.row, col)),
+                 distances.data ? load<T>(distances, cursor.at.distances + distances.offset(item.row, col)) : T(1),
                  other);
       }
       left -= count;
       if (left == 0) break;
 #pragma unroll
-      for (int k = 0; k < kSmallFeatures; ++k) fold(totals[k], sums[k]);
-      walk.advance(problem, count * lanes);
+      for (int k = 0; k < kSmallFeatures; ++k) compensated_add(totals[k], sums[k]);
+      cursor.advance(problem, count * lanes);
     }
 #pragma unroll
     for (int k = 0; k < kSmallFeatures; ++k) sums[k] += totals[k];
@@ -89,8 +91,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
   merge_lanes<true>(sums, lanes);
 
   if (!item.exists || lane != 0) return;
-  const int64_t first = sink.base(slice.index, item.batch) + item.row * sink.matrix.row_stride + item.col;
-  with_elements<T>(sink.matrix, [&](auto* out) {
+  const int64_t first = output.base(split.index, item.batch) + item.row * output.matrix.row_stride + item.col;
+  with_elements<T>(output.matrix, [&](auto* out) {
 #pragma unroll
     for (int k = 0; k < kSmallFeatures; ++k) {
       if (k < item.cols) out[first + k] = sums[k];
@@ -100,9 +102,9 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
 
 }  // namespace
 
-void launch_gradient_small(const Job& job, const Sink& sink) {
-  with_gradient_norm(job.task.problem, [&](auto norm) {
-    start(gradient_small<decltype(norm)>, job, 0, job.task, job.launch, sink, norm);
+void launch_gradient_small(const Job& job, const OutputView& output) {
+  with_gradient_metric(job.task.problem, [&](auto metric) {
+    start(gradient_small<decltype(metric)>, job, 0, job.task, job.launch, output, metric);
   });
 }
 

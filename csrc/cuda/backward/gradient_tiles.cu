@@ -64,23 +64,23 @@ __device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base,
 }
 
 // Returns whether the rule serves all of this thread's pairs.
-template <bool kQuick, class Rule, class T>
+template <bool kFast, class Rule, class T>
 __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
                                               const Staged<T>& staged) {
-  constexpr int kParts = Rule::PairWeight::kSize, kWidth = kVectorWidth<T>;
+  constexpr int kParts = Rule::Coefficient::kSize, kWidth = kVectorWidth<T>;
   // A thread takes one column of one group of rows. Lanes run along whichever axis is adjacent in memory.
-  const bool along_cols =
-      llabs(problem.upstream.col_stride) <= llabs(problem.upstream.row_stride) || problem.upstream.condensed_rows;
+  const bool along_cols = llabs(problem.grad_output.col_stride) <= llabs(problem.grad_output.row_stride) ||
+                          problem.grad_output.condensed_rows;
   const int groups = (window.rows + kRows - 1) / kRows, items = (along_cols ? groups : (groups + 3) / 4 * 4) * kStep<T>;
-  bool serves = true;
+  bool is_valid = true;
 #pragma unroll 1
   for (int item = threadIdx.x; item < items; item += blockDim.x) {
     const int col = (along_cols ? item : item / 4) % kStep<T>;
     const int row = kRows * (along_cols ? item / kStep<T> : item / (4 * kStep<T>)*4 + item % 4);
     if (col >= window.count || row >= window.rows) continue;
-    T upstream[kRows], distances[kRows];
+    T grad_output[kRows], distances[kRows];
     const int64_t i = window.first_row + row, j = window.first_col + col;
-    load_column(upstream, problem.upstream, window.at.upstream, i, j, window.rows - row);
+    load_column(grad_output, problem.grad_output, window.at.grad_output, i, j, window.rows - row);
     if (problem.distances.data) {
       load_column(distances, problem.distances, window.at.distances, i, j, window.rows - row);
     } else {
@@ -88,17 +88,17 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
       for (T& distance : distances) distance = 1;
     }
     // The items of a step between them touch every sector of the next one. float64 is slower for it.
-    if (kQuick && sizeof(T) == 4 && j + kStep<T> < problem.cols && !problem.upstream.condensed_rows) {
-      const int64_t next_row = i + (along_cols ? lesser(col % kRows, window.rows - row - 1) : 0);
-      prefetch(problem.upstream, window.at.upstream, next_row, j + kStep<T>);
+    if (kFast && sizeof(T) == 4 && j + kStep<T> < problem.cols && !problem.grad_output.condensed_rows) {
+      const int64_t next_row = i + (along_cols ? min(col % kRows, window.rows - row - 1) : 0);
+      prefetch(problem.grad_output, window.at.grad_output, next_row, j + kStep<T>);
       if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
     }
 
     T parts[kParts][kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const auto weight = rule.weigh(upstream[r], distances[r]);
-      if constexpr (kQuick) serves &= rule.serves(weight, upstream[r], distances[r]);
+      const auto weight = rule.grad_coefficient(grad_output[r], distances[r]);
+      if constexpr (kFast) is_valid &= rule.is_valid(weight, grad_output[r], distances[r]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) parts[part][r] = weight.part[part];
     }
@@ -110,7 +110,7 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
       }
     }
   }
-  return serves;
+  return is_valid;
 }
 
 // A thread copies its own features of every layout.groups-th row, of the `rows` that start at `source`. The tile's last
@@ -125,22 +125,22 @@ __device__ __forceinline__ void stage_others(T* destination, const T* source, in
   for (; rows > 0; rows -= layout.groups, address += step, source = opaque(source + source_step)) {
 #pragma unroll
     for (int k = 0; k < kVectorWidth<T>; ++k)
-      copy_async(address + k * sizeof(T), source + lesser(vector + k * layout.vectors, features - 1));
+      copy_async(address + k * sizeof(T), source + min(vector + k * layout.vectors, features - 1));
   }
 }
 
 // Whether the rule serves all that this thread's stage_others has brought.
 template <class Rule, class T>
-__device__ __forceinline__ bool serves_others(const T* staged, Layout layout, int rows) {
+__device__ __forceinline__ bool others_are_valid(const T* staged, Layout layout, int rows) {
   constexpr int kWidth = kVectorWidth<T>;
 #pragma unroll 1
   for (; rows > 0; rows -= layout.groups, staged += layout.groups * layout.vectors * kWidth) {
     T y[kWidth];
     load_vector<kWidth>(y, staged);
-    bool serves = true;
+    bool is_valid = true;
 #pragma unroll
-    for (const T coordinate : y) serves &= Rule::serves_y(coordinate);
-    if (!serves) return false;
+    for (const T coordinate : y) is_valid &= Rule::is_valid_y(coordinate);
+    if (!is_valid) return false;
   }
   return true;
 }
@@ -150,7 +150,7 @@ template <int kUnroll, class Rule, class T, int kWidth>
 __device__ __forceinline__ void add_terms(const Rule& rule, const T (&x)[kRows][kWidth], T (&sums)[kRows][kWidth],
                                           const T* weights, int weight_pitch, const T* others, int other_pitch,
                                           int count) {
-  constexpr int kParts = Rule::PairWeight::kSize;
+  constexpr int kParts = Rule::Coefficient::kSize;
   const auto add_column = [&] {
     T y[kWidth];
     load_vector<kWidth>(y, others);
@@ -161,12 +161,12 @@ __device__ __forceinline__ void add_terms(const Rule& rule, const T (&x)[kRows][
       for (int part = 0; part < kParts; ++part) load_vector<kWidth>(parts[part], weights + part * weight_pitch + first);
 #pragma unroll
       for (int r = 0; r < kWidth; ++r) {
-        typename Rule::PairWeight weight;
+        typename Rule::Coefficient weight;
 #pragma unroll
         for (int part = 0; part < kParts; ++part) weight.part[part] = parts[part][r];
 #pragma unroll
         for (int k = 0; k < kWidth; ++k)
-          sums[first + r][k] = rule.pull(sums[first + r][k], x[first + r][k], y[k], weight);
+          sums[first + r][k] = rule.accumulate_gradient(sums[first + r][k], x[first + r][k], y[k], weight);
       }
     }
     weights += kParts * weight_pitch;
@@ -183,23 +183,23 @@ __device__ __forceinline__ void add_terms(const Rule& rule, const T (&x)[kRows][
   for (; count > 0; --count) add_column();
 }
 
-template <class Norm>
+template <class Metric>
 __global__ void __launch_bounds__(plan::kGradientThreads, 2)
-    gradient_tiles(const __grid_constant__ Pull pull, const Launch launch, const Sink sink, const Norm norm,
+    gradient_tiles(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output, const Metric metric,
                    const Layout layout) {
-  using T = typename Norm::Real;
+  using T = typename Metric::Real;
   constexpr int kWidth = kVectorWidth<T>;
-  constexpr int kUnroll = Norm::kKind == NormKind::euclidean ? 8 : Norm::kKind == NormKind::minkowski ? 1 : 4;
+  constexpr int kUnroll = Metric::kKind == MetricKind::euclidean ? 8 : Metric::kKind == MetricKind::minkowski ? 1 : 4;
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
   admit_next_launch(launch);
-  const Problem& problem = pull.problem;
+  const Problem& problem = vjp.problem;
   const TilePlace place = TilePlace::of(launch);
   const int tile_rows = layout.groups * kRows, tile_features = layout.vectors * kWidth;
   const int64_t top = place.row_tile * tile_rows, left = place.col_tile * tile_features;
-  const int rows = int(lesser<int64_t>(tile_rows, launch.size.rows - top));
-  const int features = int(lesser<int64_t>(tile_features, launch.size.cols - left));
+  const int rows = int(min<int64_t>(tile_rows, launch.size.rows - top));
+  const int features = int(min<int64_t>(tile_features, launch.size.cols - left));
   T* const others = reinterpret_cast<T*>(shared);
   const Staged<T> staged{others + kStep<T> * tile_features, others, tile_rows + kWidth};
 
@@ -210,9 +210,9 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
   const int own_features = (features - vector + layout.vectors - 1) / layout.vectors;
   const int64_t first_row = launch.origin.rows + top, own_feature = launch.origin.cols + left + vector;
 
-  Walk walk(pull, place.batch, place.slice.begin);
+  Cursor cursor(vjp, place.batch, place.split.begin);
   T x[kRows][kWidth], sums[kRows][kWidth] = {};
-  const T* own = row_of<T>(problem.x, walk.at.x, first_row + group * kRows) + own_feature;
+  const T* own = row_of<T>(problem.x, cursor.at.x, first_row + group * kRows) + own_feature;
 #pragma unroll
   for (int r = 0; r < kRows; ++r, own += problem.x.row_stride) {
 #pragma unroll
@@ -220,11 +220,11 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
       x[r][k] = r < own_rows && k < own_features ? __ldg(own + k * layout.vectors) : T(0);
   }
 
-  const Quick<Norm> quick{norm};
-  bool may_be_quick = quick.applies();
-  if constexpr (kLimitsCoordinates<Quick<Norm>>) {
+  const FastPath<Metric> fast{metric};
+  bool may_be_fast = fast.applies();
+  if constexpr (kLimitsCoordinates<FastPath<Metric>>) {
 #pragma unroll
-    for (int e = 0; e < kRows * kWidth; ++e) may_be_quick &= quick.serves_x(x[e / kWidth][e % kWidth]);
+    for (int e = 0; e < kRows * kWidth; ++e) may_be_fast &= fast.is_valid_x(x[e / kWidth][e % kWidth]);
   }
 
   const auto add = [&](auto unroll, const auto& rule, int first, int count) {
@@ -233,54 +233,54 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
                                        staged.others + first * tile_features + vector * kWidth, tile_features, count);
   };
   Totals<T, kRows, kWidth> totals;
-  bool folded = false;
+  bool has_totals = false;
 #pragma unroll 1
-  for (int remaining = place.slice.length, run = 0; remaining > 0;) {
-    const int count = int(lesser<int64_t>(lesser(remaining, +kStep<T>), problem.cols - walk.col));
-    const Window window{first_row, walk.col, rows, count, walk.at};
+  for (int remaining = place.split.length, run = 0; remaining > 0;) {
+    const int count = int(min<int64_t>(min(remaining, +kStep<T>), problem.cols - cursor.col));
+    const Window window{first_row, cursor.col, rows, count, cursor.at};
     if (run + count > kGradientRun) {
-      totals.absorb(sums, !folded);
-      folded = true;
+      totals.absorb(sums, !has_totals);
+      has_totals = true;
       run = 0;
     }
     __syncthreads();
     if (group < layout.groups) {
-      const T* y = row_of<T>(problem.y, walk.at.y, walk.col + group) + launch.origin.cols + left;
+      const T* y = row_of<T>(problem.y, cursor.at.y, cursor.col + group) + launch.origin.cols + left;
       stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, vector, features);
     }
 
-    bool serves = may_be_quick && stage_weights<true>(quick, problem, window, staged);
+    bool is_valid = may_be_fast && stage_weights<true>(fast, problem, window, staged);
     wait_for_copies();
-    if constexpr (kLimitsCoordinates<Quick<Norm>>) {
+    if constexpr (kLimitsCoordinates<FastPath<Metric>>) {
       if (group < layout.groups)
-        serves &= serves_others<Quick<Norm>>(others + threadIdx.x * kWidth, layout, count - group);
+        is_valid &= others_are_valid<FastPath<Metric>>(others + threadIdx.x * kWidth, layout, count - group);
     }
-    if (__syncthreads_and(serves)) {
-      add(std::integral_constant<int, kUnroll>(), quick, 0, count);
+    if (__syncthreads_and(is_valid)) {
+      add(std::integral_constant<int, kUnroll>(), fast, 0, count);
     } else {
       // The norm's own weights have up to twice the parts, so half a step fills their room.
-      static_assert(Norm::PairWeight::kSize <= 2 * Quick<Norm>::PairWeight::kSize);
+      static_assert(Metric::Coefficient::kSize <= 2 * FastPath<Metric>::Coefficient::kSize);
 #pragma unroll 1
       for (int first = 0; first < count; first += kStep<T> / 2) {
-        const Window half{first_row, walk.col + first, rows, lesser(count - first, kStep<T> / 2), walk.at};
+        const Window half{first_row, cursor.col + first, rows, min(count - first, kStep<T> / 2), cursor.at};
         __syncthreads();
-        stage_weights<false>(norm, problem, half, staged);
+        stage_weights<false>(metric, problem, half, staged);
         __syncthreads();
-        add(std::integral_constant<int, 1>(), norm, first, half.count);
+        add(std::integral_constant<int, 1>(), metric, first, half.count);
       }
     }
     run += count;
     remaining -= count;
-    walk.advance(problem, count);
+    cursor.advance(problem, count);
   }
-  if (folded) totals.add_to(sums);
+  if (has_totals) totals.add_to(sums);
   outlast_previous_launch(launch);
 
-  with_elements<T>(sink.matrix, [&](auto* out) {
-    out +=
-        sink.base(place.slice.index, place.batch) + (first_row + group * kRows) * sink.matrix.row_stride + own_feature;
+  with_elements<T>(output.matrix, [&](auto* out) {
+    out += output.base(place.split.index, place.batch) + (first_row + group * kRows) * output.matrix.row_stride +
+           own_feature;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r, out += sink.matrix.row_stride) {
+    for (int r = 0; r < kRows; ++r, out += output.matrix.row_stride) {
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) {
         if (r < own_rows && k < own_features) out[k * layout.vectors] = sums[r][k];
@@ -291,11 +291,11 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
 
 }  // namespace
 
-void launch_gradient_tiles(const Job& job, const Sink& sink) {
-  with_gradient_norm(job.task.problem, [&](auto norm) {
-    using Norm = decltype(norm);
-    const Layout layout{int(job.pass.tile.rows / kRows), int(job.pass.tile.cols / kVectorWidth<typename Norm::Real>)};
-    start(gradient_tiles<Norm>, job, job.pass.shared_bytes, job.task, job.launch, sink, norm, layout);
+void launch_gradient_tiles(const Job& job, const OutputView& output) {
+  with_gradient_metric(job.task.problem, [&](auto metric) {
+    using Metric = decltype(metric);
+    const Layout layout{int(job.pass.tile.rows / kRows), int(job.pass.tile.cols / kVectorWidth<typename Metric::Real>)};
+    start(gradient_tiles<Metric>, job, job.pass.shared_bytes, job.task, job.launch, output, metric, layout);
   });
 }
 

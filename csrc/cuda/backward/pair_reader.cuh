@@ -1,4 +1,4 @@
-// Reads a pair matrix for gradient_product, a window at a time, into the registers where the pairs are weighed.
+// Reads a pair matrix for gradient_gemm, a window at a time, into the registers where the pairs are weighed.
 //
 // A warp copies its own windows to shared memory, up to two steps ahead. Lines are copied as the aligned 16-byte
 // chunks that hold them, so any alignment and dtype will do. What cannot be copied so, a matrix with no
@@ -67,7 +67,7 @@ class PairReader {
     source_ = line - misalignment(line) + (lane & (chunks - 1)) * kChunk;
     destination_ = shared_address(stages_) + (lane >> shift) * pitch() + (lane & (chunks - 1)) * kChunk;
     const int lines = along_cols() || window.rows <= 0 ? window.rows : kCols;
-    const int rounds = lesser(greater(lines - (lane >> shift) + lines_at_once() - 1, 0) / lines_at_once(), +kRounds);
+    const int rounds = min(max(lines - (lane >> shift) + lines_at_once() - 1, 0) / lines_at_once(), +kRounds);
     const bool overhangs = misalignment(line) != 0 && (lane & (chunks - 1)) == chunks - 1;
     copies_ = ((1 << rounds) - 1) * (overhangs ? 1 + (1 << kRounds) : 1);
     source_jump_ = lines_at_once() * line_stride();
@@ -80,7 +80,7 @@ class PairReader {
     const bool exact = misalignment(corner_) == 0 && line_stride() % kChunk == 0 && window.rows == plan::kWarpRows;
     const bool has_lines = along_cols() || (matrix_.row_stride == 1 && matrix_.col_stride >= 8);
     const int64_t whole = (cols - window.first_col - (exact ? 0 : 8)) / kCols;
-    to_read_ = to_copy_ = has_lines && stage_count_ > 0 ? int(lesser<int64_t>(whole, steps)) : 0;
+    to_read_ = to_copy_ = has_lines && stage_count_ > 0 ? int(min<int64_t>(whole, steps)) : 0;
     read_stage_ = copy_stage_ = 0;
   }
 
@@ -114,7 +114,7 @@ class PairReader {
         return T(*reinterpret_cast<const Stored*>(stages_ + read_stage_ + offset));
       };
       if (!is_staged()) {
-        const int cols_left = int(lesser<int64_t>(cols - window.first_col, kCols));
+        const int cols_left = int(min<int64_t>(cols - window.first_col, kCols));
         fill([&](int h, int e) {
           const int row = sum_row(2 * h), col = own_column(e);
           return row < window.rows && col < cols_left ? unstaged<Stored>(row, col) : T(0);

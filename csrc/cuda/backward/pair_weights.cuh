@@ -1,4 +1,4 @@
-// The weights of one step of gradient_product, and the guard that says which pairs the product may take.
+// The weights of one step of gradient_gemm, and the guard that says which pairs the product may take.
 #pragma once
 
 #include "cuda/arch/keys.cuh"
@@ -12,8 +12,8 @@ namespace cdist::cuda {
 // One step's pairs, as a thread has them.
 template <class T, int kOwn>
 struct Pairs {
-  OwnPairs<T, kOwn> upstreams, distances, weights;
-  RowFacts<T> y_facts[kOwn];
+  OwnPairs<T, kOwn> grad_outputs, distances, weights;
+  RowStats<T> y_stats[kOwn];
 };
 
 // A pair is trusted if its squared distance exceeds this share of the two norms, and its weight is in range.
@@ -21,54 +21,54 @@ template <class T>
 struct Guard {
   static constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
   // The weight of an upstream gradient above this is a normal number, at any distance between stored rows.
-  static constexpr T kSafeUpstream = sizeof(T) == 4 ? 0x1p-70 : 0x1p-600;
+  static constexpr T kSafeGradOutput = sizeof(T) == 4 ? 0x1p-70 : 0x1p-600;
 
   T share, of_x[2];
   bool has_row[2];
 };
 
 template <bool kSquared, class T>
-__device__ __forceinline__ T weight_of(T upstream, T distance) {
-  return kSquared ? 2 * upstream : quick_quotient(upstream, distance);
+__device__ __forceinline__ T weight_of(T grad_output, T distance) {
+  return kSquared ? 2 * grad_output : fast_divide(grad_output, distance);
 }
 
 // Weighs all pairs as if they were trusted, and returns whether they surely are.
 template <bool kSquared, class T, int kOwn>
-__device__ __forceinline__ bool weigh_all(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
+__device__ __forceinline__ bool compute_weights(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
   // In the order of their sizes, but with 0 last.
-  const auto rank = [](T upstream) { return 2 * bits_of(upstream) - 1; };
-  bool trusts_all = true;
+  const auto key = [](T grad_output) { return 2 * bits_of(grad_output) - 1; };
+  bool all_pass = true;
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    bool trusts = true;
-    Rank<T> least = kNoRank<T>;
+    bool passes = true;
+    SortKey<T> minimum = kEmptyKey<T>;
 #pragma unroll
     for (int e = 0; e < kOwn; ++e) {
       const T distance = pairs.distances[h][e];
-      pairs.weights[h][e] = weight_of<kSquared>(pairs.upstreams[h][e], distance);
-      trusts &= (kSquared ? distance : distance * distance) - guard.of_x[h] > guard.share * pairs.y_facts[e].norm;
-      trusts &= magnitude(pairs.weights[h][e]) <= guard.kLargestWeight;
-      least = min(least, rank(pairs.upstreams[h][e]));
+      pairs.weights[h][e] = weight_of<kSquared>(pairs.grad_outputs[h][e], distance);
+      passes &= (kSquared ? distance : distance * distance) - guard.of_x[h] > guard.share * pairs.y_stats[e].norm;
+      passes &= magnitude(pairs.weights[h][e]) <= guard.kLargestWeight;
+      minimum = min(minimum, key(pairs.grad_outputs[h][e]));
     }
-    trusts_all &= (trusts & (least >= rank(guard.kSafeUpstream))) | !guard.has_row[h];
+    all_pass &= (passes & (minimum >= key(guard.kSafeGradOutput))) | !guard.has_row[h];
   }
-  return trusts_all;
+  return all_pass;
 }
 
 // Takes back the weights of row h that are not trusted. Returns a bit for each of those columns that has a term.
 template <class T, int kOwn>
-__device__ __forceinline__ unsigned doubt(Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h, bool squared) {
+__device__ __forceinline__ unsigned flag_pairs(Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h, bool squared) {
   unsigned columns = 0;
 #pragma unroll
   for (int e = 0; e < kOwn; ++e) {
     const T distance = pairs.distances[h][e], size = magnitude(pairs.weights[h][e]);
-    const T bound = guard.share * pairs.y_facts[e].norm + guard.of_x[h];
-    const bool trusted = ((squared ? distance : distance * distance) > bound) & (size <= guard.kLargestWeight) &
-                         (size >= RealTraits<T>::kMinNormal);
+    const T bound = guard.share * pairs.y_stats[e].norm + guard.of_x[h];
+    const bool passes_guard = ((squared ? distance : distance * distance) > bound) & (size <= guard.kLargestWeight) &
+                              (size >= RealTraits<T>::kMinNormal);
     // A squared distance of 0 may have underflowed, unless both rows are the centre.
-    const bool has_term = (pairs.upstreams[h][e] != 0) & ((squared ? bound : distance) != 0);
-    if (has_term & !trusted) columns |= 1u << 4 * e;
-    pairs.weights[h][e] = trusted ? pairs.weights[h][e] : T(0);
+    const bool has_term = (pairs.grad_outputs[h][e] != 0) & ((squared ? bound : distance) != 0);
+    if (has_term & !passes_guard) columns |= 1u << 4 * e;
+    pairs.weights[h][e] = passes_guard ? pairs.weights[h][e] : T(0);
   }
   return guard.has_row[h] * columns << own_column(0);
 }
@@ -83,7 +83,7 @@ __device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, Sum (&weigh
     for (int e = 1; e < kOwn; ++e) sum += pairs.weights[h][e];
     weight_sums[h] += sum;
 #pragma unroll
-    for (int e = 0; e < kOwn; ++e) pairs.weights[h][e] *= pairs.y_facts[e].unit;
+    for (int e = 0; e < kOwn; ++e) pairs.weights[h][e] *= pairs.y_stats[e].unit;
   }
 }
 

@@ -1,4 +1,4 @@
-// The sums of weights times stored rows that gradient_product keeps, on the tensor cores.
+// The sums of weights times stored rows that gradient_gemm keeps, on the tensor cores.
 #pragma once
 
 #include "cuda/arch/tensor_cores.cuh"
@@ -37,11 +37,11 @@ __device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][
 // One class for each format. take() readies a step's weights, and add()
 // multiplies, running `meanwhile` while the tensor cores work.
 template <Format kFormat>
-struct Products;
+struct WeightedSums;
 
 // Each step has its own scale, and is added with rounding.
 template <>
-struct Products<Format::split> {
+struct WeightedSums<Format::fp16x3> {
   static constexpr int kStepsInRun = 16;
   float sums[1][kWarpSums] = {}, units[2];
   uint32_t high[2][4], low[2][4];
@@ -55,20 +55,20 @@ struct Products<Format::split> {
     }
   }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
+  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
     float step[kWarpSums];
-    submit_split_products(step, high, low, image);
+    commit_fp16x3_mma(step, high, low, packed_tile);
     meanwhile();
-    finish_products(step);
+    wait_mma(step);
 #pragma unroll
     for (int e = 0; e < kWarpSums; ++e) sums[0][e] += step[e] * units[e / 2 % 2];
   }
-  __device__ __forceinline__ void finish() {}
+  __device__ __forceinline__ void finalize() {}
 };
 
 // The sums stay in the tensor cores, in the unit of the largest weight so far.
 template <>
-struct Products<Format::single> {
+struct WeightedSums<Format::fp16> {
   static constexpr int kStepsInRun = 0;
   float sums[2][kWarpSums] = {};
   int exponents[2] = {-126, -126};
@@ -85,45 +85,45 @@ struct Products<Format::single> {
     int changes[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int exponent = greater(unit_exponent(weights[h]), exponents[h]);
+      const int exponent = max(unit_exponent(weights[h]), exponents[h]);
       changes[h] = exponents[h] - exponent;
       exponents[h] = exponent;
       pack(high, unused, weights[h], h, exponent);
     }
     if (__any_sync(kAllLanes, changes[0] | changes[1])) {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) rescale(h, power_of_two(greater(changes[h], -126), 0.0f));
+      for (int h = 0; h < 2; ++h) rescale(h, power_of_two(max(changes[h], -126), 0.0f));
     }
   }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
-    begin_products(sums[0], sums[1]);
+  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
+    begin_mma(sums[0], sums[1]);
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) multiply(sums[quarter / 2], high[quarter % 2], image, quarter);
-    submit_products();
+    for (int quarter = 0; quarter < 4; ++quarter) multiply(sums[quarter / 2], high[quarter % 2], packed_tile, quarter);
+    commit_mma();
     meanwhile();
-    finish_products(sums[0], sums[1]);
+    wait_mma(sums[0], sums[1]);
   }
-  __device__ __forceinline__ void finish() {
+  __device__ __forceinline__ void finalize() {
 #pragma unroll
     for (int h = 0; h < 2; ++h) rescale(h, power_of_two(exponents[h], 0.0f));
   }
 };
 
 template <>
-struct Products<Format::wide> {
+struct WeightedSums<Format::fp64> {
   static constexpr int kStepsInRun = 0;
   double sums[1][kWarpSums] = {}, rows[2][4];
 
   __device__ __forceinline__ void take(const OwnPairs<double, 4>& weights) { memcpy(rows, weights, sizeof(rows)); }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t image, Work meanwhile) {
+  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
     meanwhile();
 #pragma unroll
     for (int e = 0; e < 4; e += 2)
-      multiply(sums[0], {rows[0][e], rows[0][e + 1]}, {rows[1][e], rows[1][e + 1]}, image, e / 2);
+      multiply(sums[0], {rows[0][e], rows[0][e + 1]}, {rows[1][e], rows[1][e + 1]}, packed_tile, e / 2);
   }
-  __device__ __forceinline__ void finish() {}
+  __device__ __forceinline__ void finalize() {}
 };
 
 }  // namespace cdist::cuda

@@ -14,12 +14,12 @@ namespace {
 // NaN and inf do not reach. A constant feature gets exactly its value.
 template <class T>
 __global__ void __launch_bounds__(plan::kFlatThreads)
-    find_centres(const __grid_constant__ Pull pull, const Launch launch, T* centres) {
-  const Problem& problem = pull.problem;
+    find_centres(const __grid_constant__ Vjp vjp, const Launch launch, T* centres) {
+  const Problem& problem = vjp.problem;
   const int lane = threadIdx.x % kWarp;
   const int64_t feature = int64_t{blockIdx.x} * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp;
   if (feature >= problem.features) return;
-  const BatchOffsets at = problem.batch.offsets((launch.origin.batches + blockIdx.z) * pull.summed);
+  const BatchOffsets at = problem.batch.offsets((launch.origin.batches + blockIdx.z) * vjp.summed);
   const T* row = lane % 2 ? row_of<T>(problem.y, at.y, problem.cols * (2 * lane + 1) / (2 * kWarp))
                           : row_of<T>(problem.x, at.x, problem.rows * (2 * lane + 1) / (2 * kWarp));
   const T value = is_finite(row[feature]) ? row[feature] : T(0);
@@ -42,12 +42,12 @@ struct Stored {
   __half high, low;
 
   __device__ __forceinline__ explicit Stored(float scaled)
-      : high(scaled), low(kFormat == Format::split ? scaled - float(high) : 0.0f) {}
+      : high(scaled), low(kFormat == Format::fp16x3 ? scaled - float(high) : 0.0f) {}
   __device__ __forceinline__ float value() const { return float(high) + float(low); }
 };
 
 template <>
-struct Stored<Format::wide> {
+struct Stored<Format::fp64> {
   double high;
 
   __device__ __forceinline__ explicit Stored(double scaled) : high(scaled) {}
@@ -78,7 +78,7 @@ __device__ __forceinline__ T inverse_of(T unit) {
 // What one lane holds of a row at a time: a few vectors, with those of the row's other lanes between them.
 template <class T>
 struct Portion {
-  static constexpr int kVectors = plan::kPrepareVectors, kWidth = kVectorWidth<T>;
+  static constexpr int kVectors = plan::kPackVectors, kWidth = kVectorWidth<T>;
   T centred[kVectors][kWidth];
 
   // Features that do not exist are 0.
@@ -108,25 +108,25 @@ struct Portion {
 
 // A few lanes take one slot. They write the row's facts and, if there are images, its lines.
 template <Format kFormat, class T>
-__global__ void __launch_bounds__(plan::kPrepareThreads)
-    prepare_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand,
-                 bool for_minima) {
+__global__ void __launch_bounds__(plan::kPackThreads)
+    pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand,
+              bool for_group_min) {
   using Number = decltype(Stored<kFormat>::high);
-  constexpr int kLine = plan::line_features(kFormat), kWidth = kVectorWidth<T>;
-  const Problem& problem = pull.problem;
+  constexpr int kRowFeatures = plan::packed_row_features(kFormat), kWidth = kVectorWidth<T>;
+  const Problem& problem = vjp.problem;
   const int lane = threadIdx.x & (launch.lanes - 1), features = int(problem.features);
   const int apart = launch.lanes * kWidth, span = apart * Portion<T>::kVectors;
   const int64_t slot = group_index(launch);
   const int64_t kept = launch.origin.batches + blockIdx.z;
   const T* row = nullptr;
-  if (launch.kernel == plan::Kernel::prepare_x) {
+  if (launch.kernel == plan::Kernel::pack_x) {
     const int64_t i = launch.origin.rows + slot;
-    if (slot < launch.size.rows) row = row_of<T>(problem.x, problem.batch.offsets(kept * pull.summed).x, i);
-  } else if (operand.images) {
+    if (slot < launch.size.rows) row = row_of<T>(problem.x, problem.batch.offsets(kept * vjp.summed).x, i);
+  } else if (operand.packed_tiles) {
     if (slot < launch.size.cols) row = row_of<T>(problem.y, problem.batch.offsets(kept).y, launch.origin.cols + slot);
   } else {
     constexpr int kStep = plan::step_rows(kFormat);
-    const StepPlace step(pull, kept, launch.first_slice * launch.slice_length + slot / kStep, kStep);
+    const StepPlace step(vjp, kept, launch.first_split * launch.split_length + slot / kStep, kStep);
     const int64_t j = step.col + slot % kStep;
     if (j < problem.cols) row = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, j);
   }
@@ -146,18 +146,21 @@ __global__ void __launch_bounds__(plan::kPrepareThreads)
   merge_lanes<false>(largest, launch.lanes);
   const T unit = is_moderate(largest[0]) ? unit_for(largest[0]) : T(0), inverse = inverse_of(unit);
 
-  const int lines = (features + kLine - 1) / kLine, in_tile = int(slot % plan::kProductTile);
-  const int line = for_minima && launch.kernel == plan::Kernel::prepare_y ? line_for_adjacent(in_tile) : in_tile;
-  char* images = operand.images + (blockIdx.z * operand.slots + slot) / plan::kProductTile * lines * plan::kImageBytes;
+  const int packed_rows = (features + kRowFeatures - 1) / kRowFeatures, in_tile = int(slot % plan::kGemmTile);
+  const int packed_row =
+      for_group_min && launch.kernel == plan::Kernel::pack_y ? packed_row_for_adjacent(in_tile) : in_tile;
+  char* packed_tiles = operand.packed_tiles +
+                       (blockIdx.z * operand.slots + slot) / plan::kGemmTile * packed_rows * plan::kPackedTileBytes;
   double norm[1] = {};
   const auto put = [&](int k, int position, const Number* numbers) {
-    if (!operand.images || k >= lines * kLine) return;
+    if (!operand.packed_tiles || k >= packed_rows * kRowFeatures) return;
     const int byte = position * sizeof(Number);
-    char* chunk = images + int64_t{k / kLine} * plan::kImageBytes + chunk_offset(line, byte / 16);
+    char* chunk =
+        packed_tiles + int64_t{k / kRowFeatures} * plan::kPackedTileBytes + chunk_offset(packed_row, byte / 16);
     store_vector<kWidth>(reinterpret_cast<Number*>(chunk + byte % 16), numbers);
   };
 #pragma unroll 1
-  for (int first = lane * kWidth; first < lines * kLine; first += span) {
+  for (int first = lane * kWidth; first < packed_rows * kRowFeatures; first += span) {
     const Portion<T> portion(row, centre, first, apart, present);
 #pragma unroll
     for (int v = 0, k = first; v < Portion<T>::kVectors; ++v, k += apart) {
@@ -167,16 +170,16 @@ __global__ void __launch_bounds__(plan::kPrepareThreads)
         const Stored<kFormat> number = stored<kFormat>(portion.centred[v][e], inverse);
         norm[0] += double(number.value()) * double(number.value());
         high[e] = number.high;
-        if constexpr (kFormat == Format::split) low[e] = number.low;
+        if constexpr (kFormat == Format::fp16x3) low[e] = number.low;
       }
-      put(k, k % kLine, high);
-      if constexpr (kFormat == Format::split) put(k, kLine + k % kLine, low);
+      put(k, k % kRowFeatures, high);
+      if constexpr (kFormat == Format::fp16x3) put(k, kRowFeatures + k % kRowFeatures, low);
     }
   }
   merge_lanes<true>(norm, launch.lanes);
   if (lane == 0) {
     const bool usable = unit != 0 || largest[0] == 0;
-    operand.facts[blockIdx.z * operand.slots + slot] = {usable ? T(norm[0] * unit * unit) : T(NAN), unit};
+    operand.stats[blockIdx.z * operand.slots + slot] = {usable ? T(norm[0] * unit * unit) : T(NAN), unit};
   }
 }
 
@@ -186,67 +189,67 @@ __global__ void __launch_bounds__(plan::kPrepareThreads)
 // The rows are stored in the order in which the tensor cores then take those weights.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::tile_features(kFormat))
-    transpose_rows(const __grid_constant__ Pull pull, const Launch launch, const T* centres, const Operand<T> operand) {
+    transpose_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand) {
   constexpr int kStep = plan::step_rows(kFormat);
   using Number = decltype(Stored<kFormat>::high);
   constexpr int kChunk = 16 / sizeof(Number), kChunks = kStep / kChunk;
-  const Problem& problem = pull.problem;
-  const StepPlace step(pull, launch.origin.batches + blockIdx.z, launch.first_slice * launch.slice_length + blockIdx.x,
+  const Problem& problem = vjp.problem;
+  const StepPlace step(vjp, launch.origin.batches + blockIdx.z, launch.first_split * launch.split_length + blockIdx.x,
                        kStep);
-  const RowFacts<T>* facts = operand.facts + blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
-  char* image =
-      operand.images +
+  const RowStats<T>* stats = operand.stats + blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
+  char* packed_tile =
+      operand.packed_tiles +
       ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x) * plan::kStepBytes;
 
   __shared__ T inverse_units[kStep];
   if (const int j = threadIdx.x; j < kStep) {
-    reinterpret_cast<RowFacts<T>*>(image + plan::kImageBytes)[j] = facts[j];
-    inverse_units[j] = inverse_of(facts[j].unit);
+    reinterpret_cast<RowStats<T>*>(packed_tile + plan::kPackedTileBytes)[j] = stats[j];
+    inverse_units[j] = inverse_of(stats[j].unit);
   }
   __syncthreads();
 
   const int64_t feature = int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
-  const int rows = feature < problem.features ? int(lesser<int64_t>(kStep, problem.cols - step.col)) : 0;
+  const int rows = feature < problem.features ? int(min<int64_t>(kStep, problem.cols - step.col)) : 0;
   const T centre = rows ? centres[blockIdx.z * problem.features + feature] : T(0);
   const T* source = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, step.col) + feature;
   Number high[kStep], low[kStep];
 #pragma unroll
   for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
     const Stored<kFormat> number = stored<kFormat>(j < rows ? *source - centre : T(0), inverse_units[j]);
-    const int position = kFormat == Format::wide ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
+    const int position = kFormat == Format::fp64 ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
     high[position] = number.high;
-    if constexpr (kFormat == Format::split) low[position] = number.low;
+    if constexpr (kFormat == Format::fp16x3) low[position] = number.low;
   }
 
   // A line's second half has the low halves or, with only one product, the tile's second 128 features.
-  const int line = threadIdx.x % plan::kProductTile, first = threadIdx.x / plan::kProductTile * kChunks;
+  const int packed_row = threadIdx.x % plan::kGemmTile, first = threadIdx.x / plan::kGemmTile * kChunks;
   const auto put = [&](int chunk, const Number* numbers) {
-    store_vector<kChunk>(reinterpret_cast<Number*>(image + chunk_offset(line, chunk)), numbers);
+    store_vector<kChunk>(reinterpret_cast<Number*>(packed_tile + chunk_offset(packed_row, chunk)), numbers);
   };
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     put(first + chunk, high + chunk * kChunk);
-    if constexpr (kFormat == Format::split) put(kChunks + chunk, low + chunk * kChunk);
+    if constexpr (kFormat == Format::fp16x3) put(kChunks + chunk, low + chunk * kChunk);
   }
 }
 
 }  // namespace
 
-void launch_preparation(const Job& job) {
+void launch_packing(const Job& job) {
   with_format(job, [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     using T = RealOf<kFormat>;
     const Operands<T> operands = operands_of<T>(job);
     const T* centres = operands.centres;
-    Operand<T> operand = job.launch.kernel == plan::Kernel::prepare_x ? operands.x : operands.y;
+    Operand<T> operand = job.launch.kernel == plan::Kernel::pack_x ? operands.x : operands.y;
     if (job.launch.kernel == plan::Kernel::find_centres) {
       start(find_centres<T>, job, 0, job.task, job.launch, operands.centres);
     } else if (job.launch.kernel == plan::Kernel::transpose_y) {
       start(transpose_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand);
     } else {
-      if (job.pass.kernel == plan::Kernel::gradient_product) operand.images = nullptr;
-      start(prepare_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand,
-            job.pass.kernel == plan::Kernel::minima_product);
+      if (job.pass.kernel == plan::Kernel::gradient_gemm) operand.packed_tiles = nullptr;
+      start(pack_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand,
+            job.pass.kernel == plan::Kernel::group_min_gemm);
     }
   });
 }

@@ -9,20 +9,21 @@ namespace cdist::cuda {
 using plan::Format;
 
 template <Format kFormat>
-using RealOf = std::conditional_t<kFormat == Format::wide, double, float>;
+using RealOf = std::conditional_t<kFormat == Format::fp64, double, float>;
 
 // A row minus the centre is `unit` times its stored numbers, and `norm` is the square of its length. A row too large,
 // too small or not finite is stored as zeros with a NaN norm, which puts all its pairs in doubt.
 template <class T>
-struct alignas(2 * sizeof(T)) RowFacts {
+struct alignas(2 * sizeof(T)) RowStats {
   T norm, unit;
 };
 
 // One side of a launch's box. Each of its batches has `slots` rows, a whole number of tiles or steps.
 template <class T>
 struct Operand {
-  RowFacts<T>* facts;
-  char* images;  // forward: [batch][row tile][line of features]; backward, for y only: [batch][feature tile][step]
+  RowStats<T>* stats;
+  char*
+      packed_tiles;  // forward: [batch][row tile][line of features]; backward, for y only: [batch][feature tile][step]
   int64_t slots;
 };
 
@@ -34,10 +35,10 @@ struct Operands {
 
 template <class T>
 Operands<T> operands_of(const Job& job) {
-  const plan::ProductPlan& plan = job.pass.product;
+  const plan::GemmPlan& plan = job.pass.gemm;
   const auto side = [&](const plan::OperandPlace& place) {
-    return Operand<T>{reinterpret_cast<RowFacts<T>*>(job.workspace + place.facts),
-                      place.images < 0 ? nullptr : job.workspace + place.images, place.slots};
+    return Operand<T>{reinterpret_cast<RowStats<T>*>(job.workspace + place.stats),
+                      place.packed_tiles < 0 ? nullptr : job.workspace + place.packed_tiles, place.slots};
   };
   return {reinterpret_cast<T*>(job.workspace + plan.centres), side(plan.x), side(plan.y)};
 }
@@ -46,10 +47,10 @@ Operands<T> operands_of(const Job& job) {
 struct StepPlace {
   int64_t batch, col;
 
-  __device__ __forceinline__ StepPlace(const Pull& pull, int64_t kept, int64_t step, int step_rows) {
-    const int64_t per_matrix = (pull.problem.cols + step_rows - 1) / step_rows,
-                  passed = pull.summed == 1 ? 0 : step / per_matrix;
-    batch = kept * pull.summed + passed;
+  __device__ __forceinline__ StepPlace(const Vjp& vjp, int64_t kept, int64_t step, int step_rows) {
+    const int64_t per_matrix = (vjp.problem.cols + step_rows - 1) / step_rows,
+                  passed = vjp.summed == 1 ? 0 : step / per_matrix;
+    batch = kept * vjp.summed + passed;
     col = (step - passed * per_matrix) * step_rows;
   }
 };

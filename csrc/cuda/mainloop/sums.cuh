@@ -22,7 +22,7 @@ class Totals {
       }
     } else {
 #pragma unroll
-      for (int e = 0; e < kRows * kCols; ++e) fold(totals[e], runs[e / kCols][e % kCols]);
+      for (int e = 0; e < kRows * kCols; ++e) compensated_add(totals[e], runs[e / kCols][e % kCols]);
     }
   }
 
@@ -39,15 +39,15 @@ class Totals {
   alignas(16) T totals_[kRows * kCols + 4];
 };
 
-template <class Norm, class T, int kRows, int kCols>
-__device__ __forceinline__ void finish_all(const Norm& norm, T (&sums)[kRows][kCols]) {
-  if constexpr (Norm::kKind == NormKind::euclidean) {
-    if (norm.squared) return;  // once, not once an entry
+template <class Metric, class T, int kRows, int kCols>
+__device__ __forceinline__ void finalize_all(const Metric& metric, T (&sums)[kRows][kCols]) {
+  if constexpr (Metric::kKind == MetricKind::euclidean) {
+    if (metric.squared) return;  // once, not once an entry
   }
 #pragma unroll
   for (auto& row : sums) {
 #pragma unroll
-    for (T& sum : row) sum = norm.finish(sum);
+    for (T& sum : row) sum = metric.finalize(sum);
   }
 }
 

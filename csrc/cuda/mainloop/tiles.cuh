@@ -24,17 +24,17 @@ struct TileRows {
   }
 };
 
-// kMostPerThread caps the register tile, for work that needs several registers a pair.
-template <class Real, int kVariant, int kMostPerThread = 8>
+// kMaxPerThread caps the register tile, for work that needs several registers a pair.
+template <class Real, int kVariant, int kMaxPerThread = 8>
 struct Tile {
   using T = Real;
   static constexpr int kThreads = plan::tile_shape(kVariant).threads();
   static constexpr int kRowThreads = plan::tile_shape(kVariant).row_threads;
   static constexpr int kColThreads = plan::tile_shape(kVariant).col_threads;
-  static constexpr int kThreadRows = lesser(plan::tile_shape(kVariant).thread_rows, kMostPerThread);
-  static constexpr int kThreadCols = lesser(plan::tile_shape(kVariant).thread_cols, kMostPerThread);
+  static constexpr int kThreadRows = min(plan::tile_shape(kVariant).thread_rows, kMaxPerThread);
+  static constexpr int kThreadCols = min(plan::tile_shape(kVariant).thread_cols, kMaxPerThread);
   static constexpr int kRows = kRowThreads * kThreadRows, kCols = kColThreads * kThreadCols;
-  static constexpr int kRowGroup = lesser(kThreadRows, +kVectorWidth<T>), kColGroup = kVectorWidth<T>;
+  static constexpr int kRowGroup = min(kThreadRows, +kVectorWidth<T>), kColGroup = kVectorWidth<T>;
   static constexpr int kStep = plan::tile_shape(kVariant).step_bytes / sizeof(T);
 
   // The padding spreads the transposing writes over all banks.
@@ -99,16 +99,16 @@ __device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, c
 // One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
 // given the free stage for the next sweep's.
 template <class Tile, int kRun, int kUnroll, class T, class Step, class StageNext>
-__device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>& y, int features,
-                                         typename Tile::Stage* stages, int& current, typename Tile::Sums& sums,
-                                         Step step, StageNext stage_next) {
+__device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                                   typename Tile::Stage* stages, int& current,
+                                                   typename Tile::Sums& sums, Step step, StageNext stage_next) {
   static_assert(kRun % Tile::kStep == 0);
 #pragma unroll
   for (auto& row : sums) {
 #pragma unroll
     for (T& sum : row) sum = 0;
   }
-  constexpr bool kFolds = kRun < (1 << 30);
+  constexpr bool kCompensates = kRun < (1 << 30);
   Totals<T, Tile::kThreadRows, Tile::kThreadCols> totals;
 #pragma unroll 1
   for (int begin = 0; begin < features; begin += Tile::kStep, current ^= 1) {
@@ -119,8 +119,8 @@ __device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>
     } else {
       stage_next(stages[current ^ 1]);
     }
-    if (kFolds && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
-    const int count = Tile::kIsShort && Tile::row(0) >= x.end ? 0 : lesser(features - begin, +Tile::kStep);
+    if (kCompensates && begin > 0 && begin % kRun == 0) totals.absorb(sums, begin == kRun);
+    const int count = Tile::kIsShort && Tile::row(0) >= x.end ? 0 : min(features - begin, +Tile::kStep);
     int k = 0;
     if constexpr (kUnroll > 1) {
 #pragma unroll 1
@@ -132,35 +132,35 @@ __device__ __forceinline__ void sweep_on(const TileRows<T>& x, const TileRows<T>
 #pragma unroll 1
     for (; k < count; ++k) advance<Tile>(sums, stages[current].x[k], stages[current].y[k], step);
   }
-  if (kFolds && features > kRun) totals.add_to(sums);
+  if (kCompensates && features > kRun) totals.add_to(sums);
 }
 
 // step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
 // must call this, and must synchronise before it uses the stages for anything else.
 template <class Tile, int kRun, int kUnroll, class T, class Step>
-__device__ __forceinline__ void sweep(const TileRows<T>& x, const TileRows<T>& y, int features,
-                                      typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+__device__ __forceinline__ void mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
+                                         typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
   int current = 0;
   stage_tile<Tile>(stages[0], x, y, 0, features);
-  sweep_on<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
+  pipelined_mainloop<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
 }
 
 // Calls visit with a step for sweep() that gives the bits of the norm's own.
-template <class Norm, class Visit>
-__device__ __forceinline__ void with_quickest_step(const Norm& norm, Visit visit) {
-  using T = typename Norm::Real;
-  if constexpr (std::is_same_v<Norm, Minkowski<float>>) {
+template <class Metric, class Visit>
+__device__ __forceinline__ void with_fast_accumulate(const Metric& metric, Visit visit) {
+  using T = typename Metric::Real;
+  if constexpr (std::is_same_v<Metric, Minkowski<float>>) {
     // From p = 1 up, the power of a subnormal difference is dropped anyway, so its logarithm needs no care.
-    if (norm.p >= 1)
-      return visit([&](T sum, T t, int, int) { return sum + exp_two(norm.p * log_two_of_normal(fabsf(t))); });
+    if (metric.p >= 1)
+      return visit([&](T sum, T t, int, int) { return sum + exp_two(metric.p * log_two_of_normal(fabsf(t))); });
   }
-  visit([&](T sum, T t, int, int) { return norm.step(sum, t); });
+  visit([&](T sum, T t, int, int) { return metric.accumulate(sum, t); });
 }
 
 // The power function is long, and in float64 a call.
-template <class Norm>
-inline constexpr int kSweepUnroll = Norm::kKind != NormKind::minkowski ? 8
-                                    : sizeof(typename Norm::Real) == 4 ? 4
-                                                                       : 1;
+template <class Metric>
+inline constexpr int kMainloopUnroll = Metric::kKind != MetricKind::minkowski ? 8
+                                       : sizeof(typename Metric::Real) == 4   ? 4
+                                                                              : 1;
 
 }  // namespace cdist::cuda

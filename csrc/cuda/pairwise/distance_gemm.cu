@@ -28,62 +28,62 @@ struct Band {
   __device__ __forceinline__ bool computes(int row, int col) const {
     return row < rows && col < cols && col > row + diagonal;
   }
-  __device__ __forceinline__ bool is_whole() const { return computes(kWarpRows - 1, 0) && cols == kProductTile; }
+  __device__ __forceinline__ bool is_whole() const { return computes(kWarpRows - 1, 0) && cols == kGemmTile; }
   __device__ __forceinline__ T& at(int row, int col) const { return values[row * kResultPitch + col]; }
 };
 
 // Fills the band. Bit e of the result says that the pair of dots[e] is in doubt.
 template <class T>
 __device__ __forceinline__ uint64_t fill_band(const Band<T>& band, const T (&dots)[kWarpSums],
-                                              const RowFacts<T> (&x)[2], const RowFacts<T>* y, T guard, bool squared) {
-  uint64_t doubted = 0;
+                                              const RowStats<T> (&x)[2], const RowStats<T>* y, T guard, bool squared) {
+  uint64_t flagged = 0;
 #pragma unroll
   for (int first = 0; first < kWarpSums; first += 2) {
     T values[2];
 #pragma unroll
     for (int e = first; e < first + 2; ++e) {
-      const RowFacts<T> a = x[e / 2 % 2], b = y[sum_line(e)];
+      const RowStats<T> a = x[e / 2 % 2], b = y[sum_col(e)];
       const T norms = a.norm + b.norm, square = norms - (2 * a.unit) * (b.unit * dots[e]);
-      if (!(square > guard * norms)) doubted |= uint64_t{1} << e;
+      if (!(square > guard * norms)) flagged |= uint64_t{1} << e;
       values[e - first] = squared ? square : root(square);
     }
-    store_vector<2>(&band.at(sum_row(first), sum_line(first)), values);
+    store_vector<2>(&band.at(sum_row(first), sum_col(first)), values);
   }
   if (!band.is_whole()) {
 #pragma unroll 1
     for (int e = 0; e < kWarpSums; ++e) {
-      if (!band.computes(sum_row(e), sum_line(e))) doubted &= ~(uint64_t{1} << e);
-      if (sum_line(e) == sum_row(e) + band.diagonal) band.at(sum_row(e), sum_line(e)) = 0;
+      if (!band.computes(sum_row(e), sum_col(e))) flagged &= ~(uint64_t{1} << e);
+      if (sum_col(e) == sum_row(e) + band.diagonal) band.at(sum_row(e), sum_col(e)) = 0;
     }
   }
-  return doubted;
+  return flagged;
 }
 
 // Eight lanes redo each doubted pair. Returns whether one needs rescaling, which is left to the direct kernel.
 template <class T>
-__device__ __forceinline__ bool repair(const Band<T>& band, uint64_t doubted, int count, uint16_t* list,
-                                       const Problem& problem, int64_t batch) {
+__device__ __forceinline__ bool recompute(const Band<T>& band, uint64_t flagged, int count, uint16_t* list,
+                                          const Problem& problem, int64_t batch) {
   constexpr int kLanes = 8, kInFlight = 64 / sizeof(T);
   const int lane = threadIdx.x % kWarp, features = int(problem.features);
-  int end = __popcll(doubted);
+  int end = __popcll(flagged);
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const int before = __shfl_up_sync(kAllLanes, end, distance);
     if (lane >= distance) end += before;
   }
-  for (; doubted; doubted &= doubted - 1) {
-    const int e = __ffsll(doubted) - 1;
-    list[--end] = sum_row(e) * kProductTile + sum_line(e);
+  for (; flagged; flagged &= flagged - 1) {
+    const int e = __ffsll(flagged) - 1;
+    list[--end] = sum_row(e) * kGemmTile + sum_col(e);
   }
   __syncwarp();
 
-  const Euclidean<T> norm(problem.metric);
+  const Euclidean<T> metric(problem.metric);
   const BatchOffsets at = problem.batch.offsets(batch);
   bool out_of_range = false;
 #pragma unroll 1
   for (int first = 0; first < count; first += kWarp / kLanes) {
-    const int index = first + lane / kLanes, pair = list[lesser(index, count - 1)];
-    const int row = pair / kProductTile, col = pair % kProductTile;
+    const int index = first + lane / kLanes, pair = list[min(index, count - 1)];
+    const int row = pair / kGemmTile, col = pair % kGemmTile;
     const T *x = row_of<T>(problem.x, at.x, band.first_row + row),
             *y = row_of<T>(problem.y, at.y, band.first_col + col);
     T total = 0, run = 0, differs = 0;
@@ -95,33 +95,33 @@ __device__ __forceinline__ bool repair(const Band<T>& band, uint64_t doubted, in
         t[u] = k + u * kLanes < features ? __ldg(x + k + u * kLanes) - __ldg(y + k + u * kLanes) : T(0);
 #pragma unroll
       for (const T difference : t) {
-        run = norm.step(run, difference);
+        run = metric.accumulate(run, difference);
         differs += magnitude(difference);
       }
-      fold(total, run);
+      compensated_add(total, run);
     }
     T sums[2] = {total + run, differs};
     merge_lanes<true>(sums, kLanes);
-    out_of_range |= (sums[0] < norm.lowest && sums[1] != 0) || sums[0] > norm.highest;
-    if (index < count && lane % kLanes == 0) band.at(row, col) = norm.finish(sums[0]);
+    out_of_range |= (sums[0] < metric.lowest && sums[1] != 0) || sums[0] > metric.highest;
+    if (index < count && lane % kLanes == 0) band.at(row, col) = metric.finalize(sums[0]);
   }
   return out_of_range;
 }
 
 template <class T>
-__device__ __forceinline__ void store_band(const Band<T>& band, const Sink& sink, int64_t batch, bool mirror) {
+__device__ __forceinline__ void store_band(const Band<T>& band, const OutputView& output, int64_t batch, bool mirror) {
   constexpr int kWidth = kVectorWidth<T>;
   const int lane = threadIdx.x % kWarp;
-  const int64_t base = sink.base(0, batch), pitch = sink.matrix.row_stride;
-  const bool condensed = sink.matrix.condensed_rows;
-  with_elements<T>(sink.matrix, [&](auto* out) {
+  const int64_t base = output.base(0, batch), pitch = output.matrix.row_stride;
+  const bool condensed = output.matrix.condensed_rows;
+  with_elements<T>(output.matrix, [&](auto* out) {
     auto* corner = out + base + band.first_row * pitch + band.first_col;
     if (band.is_whole() && !condensed && pitch % kWidth == 0 &&
         reinterpret_cast<uintptr_t>(corner) % (kWidth * sizeof(*out)) == 0) {
 #pragma unroll 8
       for (int row = 0; row < kWarpRows; ++row, corner += pitch) {
 #pragma unroll
-        for (int col = 0; col < kProductTile; col += kWarp * kWidth) {
+        for (int col = 0; col < kGemmTile; col += kWarp * kWidth) {
           T values[kWidth];
           load_vector<kWidth>(values, &band.at(row, col + lane * kWidth));
           stream_vector<kWidth>(corner + col + lane * kWidth, values);
@@ -130,16 +130,16 @@ __device__ __forceinline__ void store_band(const Band<T>& band, const Sink& sink
     } else {
 #pragma unroll 2
       for (int row = 0; row < band.rows; ++row) {
-        const int begin = greater(row + band.diagonal + condensed, 0);
-        const int64_t start = base + sink.matrix.offset(band.first_row + row, band.first_col + begin) - begin;
-        store_row<kProductTile, kWarp>(out, start, &band.at(row, 0), begin, band.cols);
+        const int begin = max(row + band.diagonal + condensed, 0);
+        const int64_t start = base + output.matrix.offset(band.first_row + row, band.first_col + begin) - begin;
+        store_row<kGemmTile, kWarp>(out, start, &band.at(row, 0), begin, band.cols);
       }
     }
     if (!mirror) return;
     const int row = lane % kWarpRows;
     out += base + (band.first_col + lane / kWarpRows) * pitch + band.first_row + row;
 #pragma unroll 8
-    for (int col = lane / kWarpRows; col < kProductTile; col += kWarp / kWarpRows, out += kWarp / kWarpRows * pitch) {
+    for (int col = lane / kWarpRows; col < kGemmTile; col += kWarp / kWarpRows, out += kWarp / kWarpRows * pitch) {
       if (band.computes(row, col)) *out = band.at(row, col);
     }
   });
@@ -148,62 +148,62 @@ __device__ __forceinline__ void store_band(const Band<T>& band, const Sink& sink
 #endif
 
 template <Format kFormat, class T>
-__global__ void __launch_bounds__(plan::kProductThreads, kFormat == Format::single ? 2 : 1)
-    distance_product(const __grid_constant__ Problem problem, const Launch launch, const Sink sink,
-                     const Operands<T> operands, const TileFlags flags, T guard, int stages) {
+__global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
+    distance_gemm(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
+                  const Operands<T> operands, const TileFlags flags, T guard, int stages) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ char unaligned[];
-  __shared__ __align__(16) RowFacts<T> y_facts[kProductTile];
-  char* shared = aligned_for_images(unaligned);
+  __shared__ __align__(16) RowStats<T> y_stats[kGemmTile];
+  char* shared = aligned_for_tiles(unaligned);
 
-  const ProductTile tile;
+  const GemmTile tile;
   const int warp = threadIdx.x / kWarp;
   const int64_t batch = launch.origin.batches + blockIdx.z, top = tile.top, left = tile.left;
   const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
   if (problem.same_points && first_col < first_row) return;
 
   T dots[kWarpSums] = {};
-  RowFacts<T> x_facts[2];
-  tile.multiply<kFormat>(operands, problem.features, shared, stages, dots, x_facts,
-                         [&](RowFacts<T> facts) { y_facts[threadIdx.x] = facts; });
+  RowStats<T> x_stats[2];
+  tile.multiply<kFormat>(operands, problem.features, shared, stages, dots, x_stats,
+                         [&](RowStats<T> stats) { y_stats[threadIdx.x] = stats; });
 
   T* values = reinterpret_cast<T*>(shared);
   const Band<T> band{values + warp * kWarpRows * kResultPitch,
                      first_row + warp * kWarpRows,
                      first_col,
-                     int(lesser<int64_t>(launch.size.rows - top - warp * kWarpRows, kWarpRows)),
-                     int(lesser<int64_t>(launch.size.cols - left, kProductTile)),
-                     problem.same_points && first_row == first_col ? warp * kWarpRows : -kProductTile};
-  const uint64_t doubted = fill_band(band, dots, x_facts, y_facts, guard, problem.metric.squared);
-  const int count = __reduce_add_sync(kAllLanes, __popcll(doubted));
-  bool redo = count > plan::kMostRepairs;
-  if (!__syncthreads_or(redo)) {
-    uint16_t* list = reinterpret_cast<uint16_t*>(values + kProductTile * kResultPitch) + warp * plan::kMostRepairs;
-    if (count > 0) redo = repair(band, doubted, count, list, problem, batch);
+                     int(min<int64_t>(launch.size.rows - top - warp * kWarpRows, kWarpRows)),
+                     int(min<int64_t>(launch.size.cols - left, kGemmTile)),
+                     problem.same_points && first_row == first_col ? warp * kWarpRows : -kGemmTile};
+  const uint64_t flagged = fill_band(band, dots, x_stats, y_stats, guard, problem.metric.squared);
+  const int count = __reduce_add_sync(kAllLanes, __popcll(flagged));
+  bool fallback = count > plan::kMaxRecomputed;
+  if (!__syncthreads_or(fallback)) {
+    uint16_t* list = reinterpret_cast<uint16_t*>(values + kGemmTile * kResultPitch) + warp * plan::kMaxRecomputed;
+    if (count > 0) fallback = recompute(band, flagged, count, list, problem, batch);
     __syncwarp();
-    store_band(band, sink, batch, problem.same_points && !sink.matrix.condensed_rows);
+    store_band(band, output, batch, problem.same_points && !output.matrix.condensed_rows);
   }
-  redo = __syncthreads_or(redo);
+  fallback = __syncthreads_or(fallback);
   if (threadIdx.x == 0) {
-    flags.at(batch, first_row, first_col) = redo;
-    if (problem.same_points) flags.at(batch, first_col, first_row) = redo;
+    flags.at(batch, first_row, first_col) = fallback;
+    if (problem.same_points) flags.at(batch, first_col, first_row) = fallback;
   }
 #endif
 }
 
 }  // namespace
 
-void launch_distance_product(const Job& job, const Sink& sink) {
+void launch_distance_gemm(const Job& job, const OutputView& output) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(distance_product<decltype(format)::value, T>, job, job.pass.shared_bytes, job.task.problem, job.launch, sink,
-          operands_of<T>(job), flags_of(job), T(job.pass.product.guard), job.pass.product.stages);
+    start(distance_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.task.problem, job.launch, output,
+          operands_of<T>(job), flags_of(job), T(job.pass.gemm.guard), job.pass.gemm.stages);
   });
 }
 
 int compiled_capability() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, distance_product<Format::split, float>) != cudaSuccess) cudaGetLastError();
+  if (cudaFuncGetAttributes(&attributes, distance_gemm<Format::fp16x3, float>) != cudaSuccess) cudaGetLastError();
   return attributes.ptxVersion;
 }
 

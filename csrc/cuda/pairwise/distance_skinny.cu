@@ -11,84 +11,84 @@
 namespace cdist::cuda {
 namespace {
 
-using plan::kStripCols;
-constexpr int kTinyFeatures = plan::kStripTinyFeatures;
+using plan::kSkinnyCols;
+constexpr int kTinyFeatures = plan::kSkinnyTinyFeatures;
 
 template <class T>
-struct Strip {
+struct Span {
   const T* x;
-  const T* y[kStripCols];
+  const T* y[kSkinnyCols];
   int features, lane, lanes;
 };
 
 // step(sum, difference, c) advances entry c. The whole warp must call this.
 template <bool kAdds, int kUnroll, class T, class Step>
-__device__ __forceinline__ void sweep(const Strip<T>& strip, T (&sums)[kStripCols], Step step) {
+__device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyCols], Step step) {
   constexpr int kRun = 64;
   const auto advance = [&](int k, auto count) {
     constexpr int kCount = decltype(count)::value;
-    T x[kCount], y[kCount][kStripCols];
+    T x[kCount], y[kCount][kSkinnyCols];
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
-      x[u] = __ldg(strip.x + k + u * strip.lanes);
+      x[u] = __ldg(span.x + k + u * span.lanes);
 #pragma unroll
-      for (int c = 0; c < kStripCols; ++c) y[u][c] = __ldg(strip.y[c] + k + u * strip.lanes);
+      for (int c = 0; c < kSkinnyCols; ++c) y[u][c] = __ldg(span.y[c] + k + u * span.lanes);
     }
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
 #pragma unroll
-      for (int c = 0; c < kStripCols; ++c) sums[c] = step(sums[c], x[u] - y[u][c], c);
+      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = step(sums[c], x[u] - y[u][c], c);
     }
   };
 
-  T totals[kStripCols] = {};
+  T totals[kSkinnyCols] = {};
 #pragma unroll
   for (T& sum : sums) sum = 0;
 #pragma unroll 1
-  for (int k = strip.lane;;) {
-    const int end = lesser(k + kRun * strip.lanes, strip.features);
+  for (int k = span.lane;;) {
+    const int end = min(k + kRun * span.lanes, span.features);
     if constexpr (kUnroll > 1) {
 #pragma unroll 1
-      for (; k + (kUnroll - 1) * strip.lanes < end; k += kUnroll * strip.lanes)
+      for (; k + (kUnroll - 1) * span.lanes < end; k += kUnroll * span.lanes)
         advance(k, std::integral_constant<int, kUnroll>());
     }
 #pragma unroll 1
-    for (; k < end; k += strip.lanes) advance(k, std::integral_constant<int, 1>());
-    if (k >= strip.features) break;
+    for (; k < end; k += span.lanes) advance(k, std::integral_constant<int, 1>());
+    if (k >= span.features) break;
     if constexpr (kAdds) {
 #pragma unroll
-      for (int c = 0; c < kStripCols; ++c) fold(totals[c], sums[c]);
+      for (int c = 0; c < kSkinnyCols; ++c) compensated_add(totals[c], sums[c]);
     }
   }
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) sums[c] += totals[c];
-  merge_lanes<kAdds>(sums, strip.lanes);
+  for (int c = 0; c < kSkinnyCols; ++c) sums[c] += totals[c];
+  merge_lanes<kAdds>(sums, span.lanes);
 }
 
 // Replaces the distances whose sums left the safe range. Equal rows cost only the first of the two sweeps.
-template <class Norm, class T>
-__device__ __forceinline__ void redo_rescaled(const Norm& norm, const Strip<T>& strip, const T (&sums)[kStripCols],
-                                              T (&distances)[kStripCols]) {
-  const auto is_doubted = [&](int c) { return sums[c] < norm.lowest || sums[c] > norm.highest; };
+template <class Metric, class T>
+__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const Span<T>& span,
+                                                   const T (&sums)[kSkinnyCols], T (&distances)[kSkinnyCols]) {
+  const auto needs_recompute = [&](int c) { return sums[c] < metric.lowest || sums[c] > metric.highest; };
   bool wanted = false;
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) wanted |= is_doubted(c);
+  for (int c = 0; c < kSkinnyCols; ++c) wanted |= needs_recompute(c);
   if (!__any_sync(kAllLanes, wanted)) return;
 
-  T largest[kStripCols], scaled[kStripCols];
-  sweep<false, 2>(strip, largest, [](T most, T t, int) { return Chebyshev<T>().step(most, t); });
+  T largest[kSkinnyCols], scaled[kSkinnyCols];
+  mainloop<false, 2>(span, largest, [](T maximum, T t, int) { return Chebyshev<T>().accumulate(maximum, t); });
   wanted = false;
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) wanted |= is_doubted(c) && largest[c] != 0;
+  for (int c = 0; c < kSkinnyCols; ++c) wanted |= needs_recompute(c) && largest[c] != 0;
   if (!__any_sync(kAllLanes, wanted)) return;
 
-  typename Norm::Scale scales[kStripCols];
+  typename Metric::Scale scales[kSkinnyCols];
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) scales[c] = Norm::scale(largest[c]);
-  sweep<true, 1>(strip, scaled, [&](T sum, T t, int c) { return norm.scaled_step(sum, t, scales[c]); });
+  for (int c = 0; c < kSkinnyCols; ++c) scales[c] = Metric::scale(largest[c]);
+  mainloop<true, 1>(span, scaled, [&](T sum, T t, int c) { return metric.scaled_accumulate(sum, t, scales[c]); });
 #pragma unroll
-  for (int c = 0; c < kStripCols; ++c) {
-    if (is_doubted(c)) distances[c] = rescaled_distance(norm, largest[c], scaled[c]);
+  for (int c = 0; c < kSkinnyCols; ++c) {
+    if (needs_recompute(c)) distances[c] = rescaled_distance(metric, largest[c], scaled[c]);
   }
 }
 
@@ -98,93 +98,94 @@ struct Columns {
 };
 
 // Short rows that cannot be stored as vectors are dealt out in turn, so that adjacent lanes store adjacent entries.
-__device__ __forceinline__ Columns columns_of(const ItemPlace<kStripCols>& item, const Launch& launch, bool may_deal) {
+__device__ __forceinline__ Columns columns_of(const ItemPlace<kSkinnyCols>& item, const Launch& launch, bool may_deal) {
   const int across = launch.items_across;
-  if (!may_deal || launch.size.cols % kStripCols == 0 || across > kWarp) return {item.col, 1, item.cols};
-  const int strip = int(item.col - launch.origin.cols) / kStripCols;
-  return {launch.origin.cols + strip, across, (int(launch.size.cols) - strip + across - 1) / across};
+  if (!may_deal || launch.size.cols % kSkinnyCols == 0 || across > kWarp) return {item.col, 1, item.cols};
+  const int span = int(item.col - launch.origin.cols) / kSkinnyCols;
+  return {launch.origin.cols + span, across, (int(launch.size.cols) - span + across - 1) / across};
 }
 
 template <class T>
-__device__ __forceinline__ void store_strip(const Sink& sink, int64_t base, int64_t row, const Columns& cols,
-                                            const T (&distances)[kStripCols]) {
+__device__ __forceinline__ void store_span(const OutputView& output, int64_t base, int64_t row, const Columns& cols,
+                                           const T (&distances)[kSkinnyCols]) {
   constexpr int kWidth = kVectorWidth<T>;
-  const PairMatrix& out = sink.matrix;
+  const PairMatrix& out = output.matrix;
   if (out.dtype != RealTraits<T>::kDtype || out.condensed_rows) {
 #pragma unroll
-    for (int c = 0; c < kStripCols; ++c) {
+    for (int c = 0; c < kSkinnyCols; ++c) {
       const int64_t col = cols.first + c * cols.step;
-      if (c < cols.count && sink.keeps(row, col)) store(out, base + out.offset(row, col), distances[c]);
+      if (c < cols.count && output.keeps(row, col)) store(out, base + out.offset(row, col), distances[c]);
     }
     return;
   }
   T* first = static_cast<T*>(out.data) + base + row * out.row_stride + cols.first;
-  if (cols.count == kStripCols && cols.step == 1 && reinterpret_cast<uintptr_t>(first) % plan::kVectorBytes == 0) {
+  if (cols.count == kSkinnyCols && cols.step == 1 && reinterpret_cast<uintptr_t>(first) % plan::kVectorBytes == 0) {
 #pragma unroll
-    for (int c = 0; c < kStripCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
+    for (int c = 0; c < kSkinnyCols; c += kWidth) store_vector<kWidth>(first + c, distances + c);
   } else {
 #pragma unroll
-    for (int c = 0; c < kStripCols; ++c) {
+    for (int c = 0; c < kSkinnyCols; ++c) {
       if (c < cols.count) first[c * cols.step] = distances[c];
     }
   }
 }
 
-// With kTiny, the rows have at most kStripTinyFeatures features, and one lane keeps the strip's rows of y in registers.
-template <class Norm, bool kTiny>
+// With kTiny, the rows have at most kSkinnyTinyFeatures features, and one lane keeps the strip's rows of y in
+// registers.
+template <class Metric, bool kTiny>
 __global__ void __launch_bounds__(plan::kFlatThreads, 4)
-    distance_strips(const __grid_constant__ Problem problem, const Launch launch, const Sink sink, const Norm norm,
-                    int item_rows) {
-  using T = typename Norm::Real;
-  const ItemPlace<kStripCols> item(launch, group_index(launch));
+    distance_skinny(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
+                    const Metric metric, int item_rows) {
+  using T = typename Metric::Real;
+  const ItemPlace<kSkinnyCols> item(launch, group_index(launch));
   const Columns cols = columns_of(item, launch, kTiny);
-  const Slice slice(launch, blockIdx.y);
+  const Split split(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
-  Strip<T> strip;
-  strip.x = row_of<T>(problem.x, at.x, item.row) + slice.begin;
-  strip.y[0] = row_of<T>(problem.y, at.y, cols.first) + slice.begin;
+  Span<T> span;
+  span.x = row_of<T>(problem.x, at.x, item.row) + split.begin;
+  span.y[0] = row_of<T>(problem.y, at.y, cols.first) + split.begin;
 #pragma unroll
-  for (int c = 1; c < kStripCols; ++c)
-    strip.y[c] = strip.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
-  strip.features = slice.length;
-  strip.lanes = kTiny ? 1 : launch.lanes;
-  strip.lane = threadIdx.x & (strip.lanes - 1);
+  for (int c = 1; c < kSkinnyCols; ++c)
+    span.y[c] = span.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
+  span.features = split.length;
+  span.lanes = kTiny ? 1 : launch.lanes;
+  span.lane = threadIdx.x & (span.lanes - 1);
 
-  T y[kTinyFeatures][kStripCols];
+  T y[kTinyFeatures][kSkinnyCols];
 #pragma unroll
   for (int k = 0; kTiny && k < kTinyFeatures; ++k) {
 #pragma unroll
-    for (int c = 0; c < kStripCols; ++c) y[k][c] = k < strip.features ? __ldg(strip.y[c] + k) : T(0);
+    for (int c = 0; c < kSkinnyCols; ++c) y[k][c] = k < span.features ? __ldg(span.y[c] + k) : T(0);
   }
 
-  const int64_t base = sink.base(slice.index, item.batch);
+  const int64_t base = output.base(split.index, item.batch);
   int64_t row = item.row;
-  bool exists = item.exists && strip.lane == 0;
+  bool exists = item.exists && span.lane == 0;
 #pragma unroll 1
   for (int left = kTiny ? item_rows : 1; left > 0; --left) {
-    T sums[kStripCols] = {}, distances[kStripCols];
+    T sums[kSkinnyCols] = {}, distances[kSkinnyCols];
     if constexpr (kTiny) {
       T x[kTinyFeatures];
 #pragma unroll
-      for (int k = 0; k < kTinyFeatures; ++k) x[k] = k < strip.features ? __ldg(strip.x + k) : T(0);
+      for (int k = 0; k < kTinyFeatures; ++k) x[k] = k < span.features ? __ldg(span.x + k) : T(0);
 #pragma unroll
       for (int k = 0; k < kTinyFeatures; ++k) {
-        if (k >= 2 && k >= strip.features) break;
+        if (k >= 2 && k >= span.features) break;
 #pragma unroll
-        for (int c = 0; c < kStripCols; ++c) sums[c] = norm.step(sums[c], x[k] - y[k][c]);
+        for (int c = 0; c < kSkinnyCols; ++c) sums[c] = metric.accumulate(sums[c], x[k] - y[k][c]);
       }
     } else {
-      sweep<Norm::kAdds, kVectorWidth<T>>(strip, sums, [&](T sum, T t, int) { return norm.step(sum, t); });
+      mainloop<Metric::kAdds, kVectorWidth<T>>(span, sums, [&](T sum, T t, int) { return metric.accumulate(sum, t); });
     }
 #pragma unroll
-    for (int c = 0; c < kStripCols; ++c) distances[c] = norm.finish(sums[c]);
-    if constexpr (Norm::kRescales) redo_rescaled(norm, strip, sums, distances);
-    if (exists) store_strip(sink, base, row, cols, distances);
+    for (int c = 0; c < kSkinnyCols; ++c) distances[c] = metric.finalize(sums[c]);
+    if constexpr (Metric::kRescales) recompute_rescaled(metric, span, sums, distances);
+    if (exists) store_span(output, base, row, cols, distances);
 
     // Past the last row, a thread repeats it.
     if (row + item.row_step < launch.origin.rows + launch.size.rows) {
       row += item.row_step;
-      strip.x += item.row_step * problem.x.row_stride;
+      span.x += item.row_step * problem.x.row_stride;
     } else {
       exists = false;
     }
@@ -193,11 +194,11 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 
 }  // namespace
 
-void launch_distance_strips(const Job& job, const Sink& sink) {
-  with_norm(job.task.problem, [&](auto norm) {
-    using Norm = decltype(norm);
-    const auto kernel = job.pass.variant ? distance_strips<Norm, true> : distance_strips<Norm, false>;
-    start(kernel, job, 0, job.task.problem, job.launch, sink, norm, int(job.pass.tile.rows));
+void launch_distance_skinny(const Job& job, const OutputView& output) {
+  with_metric(job.task.problem, [&](auto metric) {
+    using Metric = decltype(metric);
+    const auto kernel = job.pass.variant ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
+    start(kernel, job, 0, job.task.problem, job.launch, output, metric, int(job.pass.tile.rows));
   });
 }
 

@@ -13,27 +13,28 @@ namespace {
 
 struct Addition {
   static constexpr bool kAdds = true, kRescales = false;
-  __device__ __forceinline__ double step(double sum, double part) const { return sum + part; }
+  __device__ __forceinline__ double accumulate(double sum, double partial) const { return sum + partial; }
 };
 
 template <class T, class Rule>
-__global__ void __launch_bounds__(plan::kFlatThreads) combine(const Launch launch, const Sink parts, int part_count,
-                                                              const Carry carry, const Sink result, const Rule rule) {
+__global__ void __launch_bounds__(plan::kFlatThreads)
+    reduce_splits(const Launch launch, const OutputView partials, int partial_count, const Carry carry,
+                  const OutputView result, const Rule rule) {
   __shared__ double shared[plan::kFlatThreads];
   // Adjacent threads take adjacent entries, so the lanes of one entry lie apart.
   const int entries = plan::kFlatThreads / launch.lanes, lane = threadIdx.x / entries;
   const unsigned entry = blockIdx.x * entries + threadIdx.x % entries;
   const ItemPlace<1> item(launch, entry);
   const bool wanted = item.exists && result.keeps(item.row, item.col);
-  const T* first = static_cast<const T*>(parts.matrix.data) + parts.offset(0, item.batch, item.row, item.col);
+  const T* first = static_cast<const T*>(partials.matrix.data) + partials.offset(0, item.batch, item.row, item.col);
 
   const auto reduce = [&](auto adds, auto step) {
     double value = 0;
     if (wanted) {
       if (carry.read && lane == 0) value = step(value, carry.values[entry]);
 #pragma unroll 8
-      for (int part = lane; part < part_count; part += launch.lanes)
-        value = step(value, first[part * parts.slice_stride]);
+      for (int partial = lane; partial < partial_count; partial += launch.lanes)
+        value = step(value, first[partial * partials.split_stride]);
     }
     if (launch.lanes == 1) return value;
     __syncthreads();
@@ -50,13 +51,14 @@ __global__ void __launch_bounds__(plan::kFlatThreads) combine(const Launch launc
   double value;
   if constexpr (Rule::kRescales) {
     const double largest =
-        reduce(std::false_type(), [](double most, double part) { return max_keeping_nan(most, part); });
+        reduce(std::false_type(), [](double maximum, double partial) { return max_keeping_nan(maximum, partial); });
     const auto scale = Rule::scale(largest);
-    const double sum =
-        reduce(std::true_type(), [&](double sum, double part) { return rule.scaled_step(sum, part, scale); });
+    const double sum = reduce(std::true_type(),
+                              [&](double sum, double partial) { return rule.scaled_accumulate(sum, partial, scale); });
     value = rescaled_distance(rule, largest, sum);
   } else {
-    value = reduce(std::bool_constant<Rule::kAdds>(), [&](double sum, double part) { return rule.step(sum, part); });
+    value = reduce(std::bool_constant<Rule::kAdds>(),
+                   [&](double sum, double partial) { return rule.accumulate(sum, partial); });
   }
 
   if (!wanted || lane != 0) return;
@@ -69,20 +71,22 @@ __global__ void __launch_bounds__(plan::kFlatThreads) combine(const Launch launc
 
 }  // namespace
 
-void launch_combine(const Job& job, const Sink& parts, int64_t part_count, Carry carry, const Sink& result) {
+void launch_reduce(const Job& job, const OutputView& partials, int64_t partial_count, Carry carry,
+                   const OutputView& result) {
   const auto launch = [&](auto rule) {
     using Rule = decltype(rule);
-    const auto kernel = job.task.problem.real == Dtype::float64 ? combine<double, Rule> : combine<float, Rule>;
-    start(kernel, job, 0, job.launch, parts, int(part_count), carry, result, rule);
+    const auto kernel =
+        job.task.problem.real == Dtype::float64 ? reduce_splits<double, Rule> : reduce_splits<float, Rule>;
+    start(kernel, job, 0, job.launch, partials, int(partial_count), carry, result, rule);
   };
-  const Metric& metric = job.task.problem.metric;
-  if (job.launch.kernel == plan::Kernel::combine_sums || metric.squared) return launch(Addition());
+  const MetricSpec& metric = job.task.problem.metric;
+  if (job.launch.kernel == plan::Kernel::reduce_sums || metric.squared) return launch(Addition());
   switch (metric.kind) {
-    case NormKind::hamming:
-    case NormKind::manhattan: return launch(Addition());
-    case NormKind::euclidean: return launch(Euclidean<double>(metric));
-    case NormKind::chebyshev: return launch(Chebyshev<double>(metric));
-    case NormKind::minkowski: return launch(Minkowski<double>(metric));
+    case MetricKind::hamming:
+    case MetricKind::manhattan: return launch(Addition());
+    case MetricKind::euclidean: return launch(Euclidean<double>(metric));
+    case MetricKind::chebyshev: return launch(Chebyshev<double>(metric));
+    case MetricKind::minkowski: return launch(Minkowski<double>(metric));
   }
 }
 

@@ -13,8 +13,8 @@ namespace cdist::cuda {
 namespace {
 
 // Gives the sums of one tile after another, with the next on its way. y.end counts the columns that are left.
-template <class Tile, class Norm, class T = typename Tile::T>
-struct WideWalk {
+template <class Tile, class Metric, class T = typename Tile::T>
+struct TileStream {
   TileRows<T> x, y;
   int features;
   typename Tile::Stage* stages;
@@ -29,18 +29,20 @@ struct WideWalk {
   template <class Step>
   __device__ __forceinline__ void next(typename Tile::Sums& sums, Step step) {
     const TileRows<T> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols};
-    sweep_on<Tile, Norm::kRun, kSweepUnroll<Norm>>(x, y, features, stages, current, sums, step, [&](auto& into) {
-      if (features > Tile::kStep && following.end > 0) stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, 0, features);
-      stage_rows<Tile::kThreads, Tile::kCols>(into.y, following, 0, features);
-    });
+    pipelined_mainloop<Tile, Metric::kRun, kMainloopUnroll<Metric>>(
+        x, y, features, stages, current, sums, step, [&](auto& into) {
+          if (features > Tile::kStep && following.end > 0)
+            stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, 0, features);
+          stage_rows<Tile::kThreads, Tile::kCols>(into.y, following, 0, features);
+        });
     y = following;
   }
 };
 
 // The same for a few features, where all but the arithmetic must go: one stage holds several tiles of y.
 template <class Tile, int kFeatures, class T = typename Tile::T>
-struct NarrowWalk {
-  static constexpr int kTiles = Tile::kStep / plan::kMostFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
+struct LowDimTileStream {
+  static constexpr int kTiles = Tile::kStep / plan::kMaxFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
 
   TileRows<T> x, y;
   int features;
@@ -84,7 +86,7 @@ struct NarrowWalk {
 };
 
 template <class Tile, class R>
-__device__ __forceinline__ void lower(R (&least)[Tile::kThreadRows], typename Tile::Sums& sums, int cols) {
+__device__ __forceinline__ void lower(R (&minimum)[Tile::kThreadRows], typename Tile::Sums& sums, int cols) {
   if (cols < Tile::kCols) {
 #pragma unroll
     for (int c = 0; c < Tile::kThreadCols; ++c) {
@@ -97,9 +99,9 @@ __device__ __forceinline__ void lower(R (&least)[Tile::kThreadRows], typename Ti
 #pragma unroll
     for (int c = 0; c < Tile::kThreadCols; c += 2) {
       if constexpr (sizeof(R) == 4) {
-        least[r] = __vimin3_u32(least[r], bits_of(sums[r][c]), bits_of(sums[r][c + 1]));
+        minimum[r] = __vimin3_u32(minimum[r], bits_of(sums[r][c]), bits_of(sums[r][c + 1]));
       } else {
-        least[r] = min(least[r], min(bits_of(sums[r][c]), bits_of(sums[r][c + 1])));
+        minimum[r] = min(minimum[r], min(bits_of(sums[r][c]), bits_of(sums[r][c + 1])));
       }
     }
   }
@@ -108,27 +110,27 @@ __device__ __forceinline__ void lower(R (&least)[Tile::kThreadRows], typename Ti
 // Takes the minima across the threads of a row. Each exchange halves the rows that a thread looks after, until
 // least[0] is that of one row, and adjacent threads have adjacent rows or the same.
 template <class Tile, class R>
-__device__ __forceinline__ void share_out(R (&least)[Tile::kThreadRows]) {
+__device__ __forceinline__ void share_out(R (&minimum)[Tile::kThreadRows]) {
 #pragma unroll
   for (int distance = Tile::kColThreads / 2; distance > 0; distance /= 2) {
     const int half = Tile::kThreadRows * distance / Tile::kColThreads;
     const bool upper = threadIdx.x & distance;
-    if (half == 0) least[0] = min(least[0], __shfl_xor_sync(kAllLanes, least[0], distance));
+    if (half == 0) minimum[0] = min(minimum[0], __shfl_xor_sync(kAllLanes, minimum[0], distance));
 #pragma unroll
     for (int r = 0; r < Tile::kThreadRows / 2; ++r) {
       if (r >= half) continue;
-      const R kept = upper ? least[r + half] : least[r], given = upper ? least[r] : least[r + half];
-      least[r] = min(kept, __shfl_xor_sync(kAllLanes, given, distance));
+      const R kept = upper ? minimum[r + half] : minimum[r], given = upper ? minimum[r] : minimum[r + half];
+      minimum[r] = min(kept, __shfl_xor_sync(kAllLanes, given, distance));
     }
   }
 }
 
 // kFeatures is 0 for any number.
-template <class Norm, int kVariant, int kFeatures>
-__global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).resident)
-    minima_tiles(const __grid_constant__ Search search, const Launch launch, const Sink keys, const Norm norm,
-                 int block_cols, int group, const TileFlags flags) {
-  using T = typename Norm::Real;
+template <class Metric, int kVariant, int kFeatures>
+__global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).blocks_per_sm)
+    group_min_tiles(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
+                    const Metric metric, int block_cols, int group, const TileFlags flags) {
+  using T = typename Metric::Real;
   using Whole = Tile<T, kVariant>;
   __shared__ typename Whole::Stage stages[2];
 
@@ -138,57 +140,57 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
   const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
   if (flags.data && !flags.at(batch, first_row, 0)) return;
   const int64_t rows =
-      Search::unpadded(search.x_lengths, batch, first_row, lesser<int64_t>(launch.size.rows - top, Whole::kRows));
+      Search::unpadded(search.x_lengths, batch, first_row, min<int64_t>(launch.size.rows - top, Whole::kRows));
   const int64_t cols =
-      Search::unpadded(search.y_lengths, batch, first_col, lesser<int64_t>(launch.size.cols - left, block_cols));
+      Search::unpadded(search.y_lengths, batch, first_col, min<int64_t>(launch.size.cols - left, block_cols));
   if (rows <= 0 || cols <= 0) return;
 
   const BatchOffsets at = problem.batch.offsets(batch);
-  std::conditional_t<kFeatures == 0, WideWalk<Whole, Norm>, NarrowWalk<Whole, kFeatures>> walk{
+  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric>, LowDimTileStream<Whole, kFeatures>> cursor{
       {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
       {row_of<T>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols)},
       int(problem.features),
       stages};
-  walk.start();
+  cursor.start();
 
   // share_out leaves each row's minimum with several adjacent threads.
   constexpr int kSharers = Whole::kColThreads / Whole::kThreadRows;
   const int row = Whole::row(threadIdx.x % Whole::kColThreads / kSharers);
   const bool writes = row < rows && threadIdx.x % kSharers == 0;
-  T* key = opaque(static_cast<T*>(keys.matrix.data) + keys.base(0, batch) + (first_row + row) * keys.matrix.row_stride +
-                  blockIdx.x * (block_cols / group));
+  T* group_bound = opaque(static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) +
+                          (first_row + row) * bounds.matrix.row_stride + blockIdx.x * (block_cols / group));
 #pragma unroll 1
-  for (; walk.y.end > 0; ++key) {
-    Rank<T> least[Whole::kThreadRows];
+  for (; cursor.y.end > 0; ++group_bound) {
+    SortKey<T> minimum[Whole::kThreadRows];
 #pragma unroll
-    for (Rank<T>& rank : least) rank = kNoRank<T>;
+    for (SortKey<T>& key : minimum) key = kEmptyKey<T>;
 #pragma unroll 1
-    for (int passed = 0; passed < group && walk.y.end > 0; passed += Whole::kCols) {
+    for (int passed = 0; passed < group && cursor.y.end > 0; passed += Whole::kCols) {
       typename Whole::Sums sums;
-      walk.next(sums, [&](T sum, T t, int, int) { return norm.step(sum, t); });
-      lower<Whole>(least, sums, walk.y.end + Whole::kCols);
+      cursor.next(sums, [&](T sum, T t, int, int) { return metric.accumulate(sum, t); });
+      lower<Whole>(minimum, sums, cursor.y.end + Whole::kCols);
     }
-    share_out<Whole>(least);
-    if (writes) __stcg(key, key_of(norm, from_bits(least[0])));
+    share_out<Whole>(minimum);
+    if (writes) __stcg(group_bound, group_bound_of(metric, from_bits(minimum[0])));
   }
 }
 
 }  // namespace
 
-void launch_minima_tiles(const Job& job, const Sink& keys) {
-  with_norm(job.task.problem, [&](auto norm) {
-    using Norm = decltype(norm);
-    constexpr int kVariant = plan::largest_tile_shape(Norm::kKind, RealTraits<typename Norm::Real>::kDtype);
-    auto kernel = minima_tiles<Norm, kVariant, 0>;
+void launch_group_min_tiles(const Job& job, const OutputView& bounds) {
+  with_metric(job.task.problem, [&](auto metric) {
+    using Metric = decltype(metric);
+    constexpr int kVariant = plan::largest_tile_shape(Metric::kKind, RealTraits<typename Metric::Real>::kDtype);
+    auto kernel = group_min_tiles<Metric, kVariant, 0>;
     if constexpr (kVariant == 0) {
-      with_index<plan::kMostFixedFeatures + 1>(int(lesser<int64_t>(job.task.problem.features, INT_MAX)),
-                                               [&](auto features) {
-                                                 constexpr int kFeatures = decltype(features)::value;
-                                                 if constexpr (kFeatures >= plan::kLeastFixedFeatures)
-                                                   kernel = minima_tiles<Norm, kVariant, kFeatures>;
-                                               });
+      with_index<plan::kMaxFixedFeatures + 1>(int(min<int64_t>(job.task.problem.features, INT_MAX)),
+                                              [&](auto features) {
+                                                constexpr int kFeatures = decltype(features)::value;
+                                                if constexpr (kFeatures >= plan::kMinFixedFeatures)
+                                                  kernel = group_min_tiles<Metric, kVariant, kFeatures>;
+                                              });
     }
-    start(kernel, job, 0, *job.search, job.launch, keys, norm, int(job.pass.tile.cols), job.pass.selection.group,
+    start(kernel, job, 0, *job.search, job.launch, bounds, metric, int(job.pass.tile.cols), job.pass.selection.group,
           flags_of(job));
   });
 }

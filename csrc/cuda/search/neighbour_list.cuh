@@ -8,25 +8,25 @@
 namespace cdist::cuda {
 
 #if __CUDA_ARCH__ >= 800
-__device__ __forceinline__ unsigned least_in_warp(unsigned rank) { return __reduce_min_sync(kAllLanes, rank); }
+__device__ __forceinline__ unsigned min_in_warp(unsigned key) { return __reduce_min_sync(kAllLanes, key); }
 #endif
 
 template <class R>
-__device__ __forceinline__ R least_in_warp(R rank) {
+__device__ __forceinline__ R min_in_warp(R key) {
 #pragma unroll
   for (int distance = plan::kWarp / 2; distance > 0; distance /= 2)
-    rank = min(rank, __shfl_xor_sync(kAllLanes, rank, distance));
-  return rank;
+    key = min(key, __shfl_xor_sync(kAllLanes, key, distance));
+  return key;
 }
 
 template <class T>
 struct alignas(16) Neighbour {
-  Rank<T> rank;
+  SortKey<T> key;
   int64_t index;
 
-  static __device__ __forceinline__ Neighbour none() { return {kNoRank<T>, -1}; }
+  static __device__ __forceinline__ Neighbour none() { return {kEmptyKey<T>, -1}; }
   __device__ __forceinline__ bool before(const Neighbour& other) const {
-    return (rank < other.rank) | ((rank == other.rank) & (index < other.index));
+    return (key < other.key) | ((key == other.key) & (index < other.index));
   }
 };
 
@@ -38,22 +38,22 @@ struct StoredLists {
 
   __device__ __forceinline__ Neighbour<T> load(int64_t slot) const {
     const int64_t index = indices[slot];
-    const Rank<T> rank = rank_of(distances[slot]);
-    return {index < 0 ? kNoRank<T> : rank, index};
+    const SortKey<T> key = sort_key_of(distances[slot]);
+    return {index < 0 ? kEmptyKey<T> : key, index};
   }
   __device__ __forceinline__ void store(int64_t slot, const Neighbour<T>& neighbour) const {
-    distances[slot] = neighbour.index < 0 ? RealTraits<T>::kInfinity : from_bits(neighbour.rank);
+    distances[slot] = neighbour.index < 0 ? RealTraits<T>::kInfinity : from_bits(neighbour.key);
     indices[slot] = neighbour.index;
   }
 };
 
 // The whole warp must call each member.
 template <class T>
-class NearestList {
+class NeighbourList {
  public:
   // Continues list number `list` of `from`, or else starts empty.
-  __device__ __forceinline__ NearestList(Neighbour<T>* slots, int k, bool continues, const StoredLists<T>& from,
-                                         int64_t list)
+  __device__ __forceinline__ NeighbourList(Neighbour<T>* slots, int k, bool continues, const StoredLists<T>& from,
+                                           int64_t list)
       : slots_(slots), k_(k) {
 #pragma unroll 1
     for (int slot = lane(); slot < k; slot += plan::kWarp)
@@ -70,9 +70,9 @@ class NearestList {
     for (bool taken = false;; taken = true) {
       const bool nearer = candidate.before(farthest_);
       if (!__any_sync(kAllLanes, nearer)) return taken;
-      const Rank<T> least = least_in_warp(nearer ? candidate.rank : kNoRank<T>);
-      const int source = __ffs(__ballot_sync(kAllLanes, nearer && candidate.rank == least)) - 1;
-      insert({least, __shfl_sync(kAllLanes, candidate.index, source)});
+      const SortKey<T> minimum = min_in_warp(nearer ? candidate.key : kEmptyKey<T>);
+      const int source = __ffs(__ballot_sync(kAllLanes, nearer && candidate.key == minimum)) - 1;
+      insert({minimum, __shfl_sync(kAllLanes, candidate.index, source)});
       if (lane() == source) candidate = Neighbour<T>::none();
     }
   }
@@ -89,9 +89,9 @@ class NearestList {
   __device__ __forceinline__ void insert(const Neighbour<T>& nearer) {
 #pragma unroll 1
     for (int first = (k_ - 1) & -plan::kWarp; first >= 0; first -= plan::kWarp) {
-      const int slot = lesser(first + lane(), k_ - 1);
+      const int slot = min(first + lane(), k_ - 1);
       const bool changes = first + lane() < k_ && nearer.before(slots_[slot]);
-      const Neighbour<T> previous = slots_[greater(slot - 1, 0)];
+      const Neighbour<T> previous = slots_[max(slot - 1, 0)];
       __syncwarp();
       if (changes) slots_[slot] = slot > 0 && nearer.before(previous) ? previous : nearer;
     }

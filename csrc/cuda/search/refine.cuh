@@ -11,8 +11,8 @@ namespace cdist::cuda {
 
 // The whole warp must call each member. A lane with a negative column takes no part, and gets garbage.
 template <class T>
-class Rescan {
-  static constexpr int kWidth = kVectorWidth<T>, kStep = plan::kRescanStepBytes / sizeof(T), kUnstaged = 4;
+class Refiner {
+  static constexpr int kWidth = kVectorWidth<T>, kStep = plan::kRefineStepBytes / sizeof(T), kUnstaged = 4;
 
  public:
   // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks.
@@ -21,32 +21,33 @@ class Rescan {
     const T* sources[plan::kWarp];
   };
 
-  __device__ __forceinline__ Rescan(const T* x, const T* y, int64_t y_stride, int features, Stage& stage)
+  __device__ __forceinline__ Refiner(const T* x, const T* y, int64_t y_stride, int features, Stage& stage)
       : x_(x), y_(opaque(y)), y_stride_(y_stride), features_(features), stage_(stage) {
 #pragma unroll
     for (int k = 0; k < kUnstaged; ++k) first_x_[k] = k < features ? __ldg(x + k) : T(0);
   }
 
-  template <class Norm>
-  __device__ __forceinline__ T distance(const Norm& norm, int col) const {
-    const T sum = sweep<Norm::kRun>(col, [&](T sum, T t) { return norm.step(sum, t); });
-    if constexpr (Norm::kRescales) {
-      if (!(sum < norm.lowest || sum > norm.highest)) col = -1;
+  template <class Metric>
+  __device__ __forceinline__ T distance(const Metric& metric, int col) const {
+    const T sum = mainloop<Metric::kRun>(col, [&](T sum, T t) { return metric.accumulate(sum, t); });
+    if constexpr (Metric::kRescales) {
+      if (!(sum < metric.lowest || sum > metric.highest)) col = -1;
       if (__any_sync(kAllLanes, col >= 0)) {
-        const T largest = sweep<Chebyshev<T>::kRun>(col, [](T most, T t) { return Chebyshev<T>().step(most, t); });
-        const typename Norm::Scale scale = Norm::scale(largest);
+        const T largest =
+            mainloop<Chebyshev<T>::kRun>(col, [](T maximum, T t) { return Chebyshev<T>().accumulate(maximum, t); });
+        const typename Metric::Scale scale = Metric::scale(largest);
         T scaled = 0;
         if (__any_sync(kAllLanes, col >= 0 && largest != 0))
-          scaled = sweep<Norm::kRun>(col, [&](T sum, T t) { return norm.scaled_step(sum, t, scale); });
-        if (col >= 0) return rescaled_distance(norm, largest, scaled);
+          scaled = mainloop<Metric::kRun>(col, [&](T sum, T t) { return metric.scaled_accumulate(sum, t, scale); });
+        if (col >= 0) return rescaled_distance(metric, largest, scaled);
       }
     }
-    return norm.finish(sum);
+    return metric.finalize(sum);
   }
 
  private:
   template <class Step>
-  __device__ __forceinline__ T narrow_sweep(const T* own, Step step) const {
+  __device__ __forceinline__ T low_dim_mainloop(const T* own, Step step) const {
     T sum = 0;
 #pragma unroll
     for (int k = 0; k < kUnstaged; ++k) sum = step(sum, first_x_[k] - (k < features_ ? __ldg(own + k) : T(0)));
@@ -54,18 +55,18 @@ class Rescan {
   }
 
   template <int kRun, class Step>
-  __device__ __forceinline__ T sweep(int col, Step step) const {
-    const T* own = opaque(y_ + greater(col, 0) * y_stride_);
-    if (features_ <= kUnstaged) return narrow_sweep(own, step);
+  __device__ __forceinline__ T mainloop(int col, Step step) const {
+    const T* own = opaque(y_ + max(col, 0) * y_stride_);
+    if (features_ <= kUnstaged) return low_dim_mainloop(own, step);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;
     __syncwarp();
 #pragma unroll 1
     for (int begin = 0; begin < features_; begin += kStep) {
-      const int count = lesser(features_ - begin, +kStep);
+      const int count = min(features_ - begin, +kStep);
       copy_rows(rows, begin, count);
-      if (begin > 0 && begin % kRun == 0) fold(total, run);
+      if (begin > 0 && begin % kRun == 0) compensated_add(total, run);
       wait_for_copies();
       __syncwarp();
       int k = 0;

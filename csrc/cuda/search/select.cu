@@ -18,13 +18,13 @@ constexpr int kOwnBuckets = kBuckets / kWarp;
 
 // What keys from the matrix product need. Null facts stand for direct keys.
 template <class T>
-struct ProductErrors {
-  const RowFacts<T>* x_facts;
+struct GemmErrors {
+  const RowStats<T>* x_stats;
   int64_t slots;
   T row, square;
 
   // No pair within `distance` has a key above this. docs/accuracy.md derives it.
-  __device__ __forceinline__ T largest_key(T distance, T x_norm) const {
+  __device__ __forceinline__ T largest_bound(T distance, T x_norm) const {
     constexpr T kRounding = sizeof(T) == 4 ? 0x1p-15 : 0x1p-40;  // of a direct distance, and of this formula
     const T stored = (distance + 2 * row * root(x_norm)) * (1 + row + kRounding);
     return stored * stored * (1 + 3 * square) + 3 * square * x_norm;
@@ -33,16 +33,16 @@ struct ProductErrors {
 
 // The keys of one row. Key g falls into bucket g % kBuckets.
 template <class T>
-struct RowKeys {
-  const T* keys;
+struct RowBounds {
+  const T* bounds;
   int end;
 
-  __device__ __forceinline__ void load(Rank<T> (&ranks)[kOwnBuckets], int first) const {
+  __device__ __forceinline__ void load(SortKey<T> (&keys)[kOwnBuckets], int first) const {
     T values[kOwnBuckets];
 #pragma unroll
-    for (int e = 0; e < kOwnBuckets; e += kVectorWidth<T>) load_vector<kVectorWidth<T>>(values + e, keys + first + e);
+    for (int e = 0; e < kOwnBuckets; e += kVectorWidth<T>) load_vector<kVectorWidth<T>>(values + e, bounds + first + e);
 #pragma unroll
-    for (int e = 0; e < kOwnBuckets; ++e) ranks[e] = first + e < end ? rank_of(values[e]) : kNoRank<T>;
+    for (int e = 0; e < kOwnBuckets; ++e) keys[e] = first + e < end ? sort_key_of(values[e]) : kEmptyKey<T>;
   }
 };
 
@@ -50,72 +50,72 @@ struct RowKeys {
 template <class T>
 struct Picks {
   int groups[kOwnBuckets];  // already in the queue, or -1
-  Rank<T> least_left, last_key;
+  SortKey<T> min_left, last_bound;
 };
 
 // Queues the best group of each of the best buckets, at most `wanted`. Returns their number.
 template <class T>
-__device__ __forceinline__ int queue_best(const RowKeys<T>& row, int wanted, Rank<T> bound, int* queue,
+__device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, SortKey<T> bound, int* queue,
                                           Picks<T>& picks) {
   const int lane = threadIdx.x % kWarp;
-  Rank<T> least[kOwnBuckets];
+  SortKey<T> minimum[kOwnBuckets];
   int best[kOwnBuckets] = {};
-  picks.least_left = picks.last_key = kNoRank<T>;
+  picks.min_left = picks.last_bound = kEmptyKey<T>;
 #pragma unroll
   for (int e = 0; e < kOwnBuckets; ++e) {
-    least[e] = kNoRank<T>;
+    minimum[e] = kEmptyKey<T>;
     picks.groups[e] = -1;
   }
 #pragma unroll 4
   for (int first = lane * kOwnBuckets; first < row.end; first += kBuckets) {
-    Rank<T> ranks[kOwnBuckets];
-    row.load(ranks, first);
+    SortKey<T> keys[kOwnBuckets];
+    row.load(keys, first);
 #pragma unroll
     for (int e = 0; e < kOwnBuckets; ++e) {
-      picks.least_left = min(picks.least_left, max(least[e], ranks[e]));
-      if (ranks[e] < least[e]) best[e] = first + e;
-      least[e] = min(least[e], ranks[e]);
+      picks.min_left = min(picks.min_left, max(minimum[e], keys[e]));
+      if (keys[e] < minimum[e]) best[e] = first + e;
+      minimum[e] = min(minimum[e], keys[e]);
     }
   }
 
-  const auto own_least = [&] { return min(min(least[0], least[1]), min(least[2], least[3])); };
+  const auto own_least = [&] { return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3])); };
   int count = 0;
 #pragma unroll 1
   for (; count < wanted; ++count) {
-    const Rank<T> own = own_least(), next = least_in_warp(own);
-    if (next > bound || next == kNoRank<T>) break;
-    picks.last_key = next;
+    const SortKey<T> own = own_least(), next = min_in_warp(own);
+    if (next > bound || next == kEmptyKey<T>) break;
+    picks.last_bound = next;
     bool takes = lane == __ffs(__ballot_sync(kAllLanes, own == next)) - 1;
 #pragma unroll
     for (int e = 0; e < kOwnBuckets; ++e) {
-      if (takes && least[e] == next) {
+      if (takes && minimum[e] == next) {
         queue[count] = picks.groups[e] = best[e];
-        least[e] = kNoRank<T>;
+        minimum[e] = kEmptyKey<T>;
         takes = false;
       }
     }
   }
-  picks.least_left = min(picks.least_left, own_least());
+  picks.min_left = min(picks.min_left, own_least());
   return count;
 }
 
 // Queues further groups, from `next` on, until they have a column for each lane. may_hold(rank, group) says whether
 // a group can still matter. Returns their number.
 template <class T, class MayHold>
-__device__ __forceinline__ int queue_others(const RowKeys<T>& row, const Picks<T>& picks, int& next, int group,
+__device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks<T>& picks, int& next, int group,
                                             int* queue, MayHold may_hold) {
   const int lane = threadIdx.x % kWarp;
-  const bool looks = may_hold(picks.least_left, next);
+  const bool looks = may_hold(picks.min_left, next);
   int count = 0;
   if (!__any_sync(kAllLanes, looks)) return count;
 #pragma unroll 1
   for (; next < row.end && count * group < kWarp; next += kBuckets) {
     const int first = next + lane * kOwnBuckets;
-    Rank<T> ranks[kOwnBuckets] = {kNoRank<T>, kNoRank<T>, kNoRank<T>, kNoRank<T>};
-    if (looks && first < row.end) row.load(ranks, first);
+    SortKey<T> keys[kOwnBuckets] = {kEmptyKey<T>, kEmptyKey<T>, kEmptyKey<T>, kEmptyKey<T>};
+    if (looks && first < row.end) row.load(keys, first);
 #pragma unroll
     for (int e = 0; e < kOwnBuckets; ++e) {
-      const bool wanted = first + e != picks.groups[e] && may_hold(ranks[e], first + e);
+      const bool wanted = first + e != picks.groups[e] && may_hold(keys[e], first + e);
       const unsigned lanes = __ballot_sync(kAllLanes, wanted);
       if (wanted) queue[count + __popc(lanes & ((1u << lane) - 1))] = first + e;
       count += __popc(lanes);
@@ -138,66 +138,66 @@ __device__ __forceinline__ RowPlace row_of_warp(const Search& search, const Laun
 }
 
 // The product's selection skips flagged rows, and the direct one after it all others.
-__device__ __forceinline__ bool is_skipped(const TileFlags& flags, const RowPlace& place, bool of_product) {
-  return flags.data && bool(uniform<int>(flags.at(place.batch, place.row, 0))) == of_product;
+__device__ __forceinline__ bool is_skipped(const TileFlags& flags, const RowPlace& place, bool of_gemm) {
+  return flags.data && bool(uniform<int>(flags.at(place.batch, place.row, 0))) == of_gemm;
 }
 
 template <class T>
 struct WarpMemory {
-  Neighbour<T> list[kMostNeighbours];
-  typename Rescan<T>::Stage stage;
+  Neighbour<T> list[kMaxNeighbours];
+  typename Refiner<T>::Stage stage;
   int queue[kBuckets + kWarp];
 };
 
-template <class Norm, class T>
-__global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectResident : 4)
-    select_nearest(const __grid_constant__ Search search, const Launch launch, const Sink keys, const Norm norm,
-                   int group, int most_rescans, const ProductErrors<T> errors, const TileFlags flags,
+template <class Metric, class T>
+__global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectBlocksPerSm : 4)
+    select_nearest(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
+                   const Metric metric, int group, int max_refined, const GemmErrors<T> errors, const TileFlags flags,
                    const StoredLists<T> lists) {
   __shared__ WarpMemory<T> memories[kSelectWarps];
   static_assert(sizeof(memories) <= plan::kSelectSharedBytes);
   WarpMemory<T>& memory = memories[threadIdx.x / kWarp];
   const Problem& problem = search.problem;
   const RowPlace place = row_of_warp(search, launch);
-  if (!place.exists || is_skipped(flags, place, errors.x_facts)) return;
+  if (!place.exists || is_skipped(flags, place, errors.x_stats)) return;
 
   const int lane = threadIdx.x % kWarp, k = int(search.k), group_bits = __ffs(group) - 1;
-  const int64_t left = blockIdx.y * launch.slice_length, first_col = launch.origin.cols + left;
-  const int64_t slice_cols = lesser(lesser(launch.size.cols - left, launch.slice_length), problem.cols - first_col);
+  const int64_t left = blockIdx.y * launch.split_length, first_col = launch.origin.cols + left;
+  const int64_t split_cols = min(min(launch.size.cols - left, launch.split_length), problem.cols - first_col);
   const bool is_real = Search::unpadded(search.x_lengths, place.batch, place.row, 1) > 0;
   const int cols =
-      is_real ? int(greater<int64_t>(Search::unpadded(search.y_lengths, place.batch, first_col, slice_cols), 0)) : 0;
-  const int64_t own_list = launch.slices > 1 ? int64_t{place.item} * launch.slices + blockIdx.y : place.list;
-  NearestList<T> list(memory.list, k, launch.slices == 1 && first_col > 0, lists, own_list);
+      is_real ? int(max<int64_t>(Search::unpadded(search.y_lengths, place.batch, first_col, split_cols), 0)) : 0;
+  const int64_t own_list = launch.splits > 1 ? int64_t{place.item} * launch.splits + blockIdx.y : place.list;
+  NeighbourList<T> list(memory.list, k, launch.splits == 1 && first_col > 0, lists, own_list);
 
-  const RowKeys<T> row{opaque(static_cast<const T*>(keys.matrix.data) + keys.base(0, place.batch) +
-                              place.row * keys.matrix.row_stride + (group == 1 ? first_col : 0)),
-                       (cols + group - 1) >> group_bits};
+  const RowBounds<T> row{opaque(static_cast<const T*>(bounds.matrix.data) + bounds.base(0, place.batch) +
+                                place.row * bounds.matrix.row_stride + (group == 1 ? first_col : 0)),
+                         (cols + group - 1) >> group_bits};
   const BatchOffsets at = problem.batch.offsets(place.batch);
-  const Rescan<T> rescan(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
-                         problem.y.row_stride, int(problem.features), memory.stage);
+  const Refiner<T> refine(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
+                          problem.y.row_stride, int(problem.features), memory.stage);
   const T x_norm =
-      errors.x_facts
-          ? errors.x_facts[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
+      errors.x_stats
+          ? errors.x_stats[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
           : T(0);
 
   // A group matters only if its key and first column come before this.
   const auto limit = [&]() -> Neighbour<T> {
-    if (!errors.x_facts || list.farthest().index < 0) return list.farthest();
-    const T farthest = from_bits(list.farthest().rank);
-    return {rank_of(errors.largest_key(problem.metric.squared ? sqrt(farthest) : farthest, x_norm)), INT64_MAX};
+    if (!errors.x_stats || list.farthest().index < 0) return list.farthest();
+    const T farthest = from_bits(list.farthest().key);
+    return {sort_key_of(errors.largest_bound(problem.metric.squared ? sqrt(farthest) : farthest, x_norm)), INT64_MAX};
   };
 
   Picks<T> picks;
-  int queued = queue_best(row, lesser(k + search.exclude_self, +kBuckets), limit().rank, memory.queue, picks);
+  int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
   // Direct keys vouch for k neighbours at once, which spares the list most insertions.
   const bool vouched =
-      !errors.x_facts && queued == k + search.exclude_self && is_reached(norm, from_bits(picks.last_key));
-  const Rank<T> ceiling = vouched ? picks.last_key : kNoRank<T>;
+      !errors.x_stats && queued == k + search.exclude_self && is_reached(metric, from_bits(picks.last_bound));
+  const SortKey<T> ceiling = vouched ? picks.last_bound : kEmptyKey<T>;
   const int itself =
       search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
   for (int next = 0; queued > 0;) {
-    if ((most_rescans -= queued) < 0) {
+    if ((max_refined -= queued) < 0) {
       flags.at(place.batch, place.row, 0) = true;
       return;
     }
@@ -207,15 +207,15 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
       int col =
           slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
       if (col >= cols || col == itself) col = -1;
-      const T distance = group == 1 ? row.keys[greater(col, 0)] : rescan.distance(norm, col);
-      const bool hopeful = col >= 0 && rank_of(distance) <= min(ceiling, list.farthest().rank);
+      const T distance = group == 1 ? row.bounds[max(col, 0)] : refine.distance(metric, col);
+      const bool hopeful = col >= 0 && sort_key_of(distance) <= min(ceiling, list.farthest().key);
       if (__any_sync(kAllLanes, hopeful))
-        list.offer(hopeful ? Neighbour<T>{rank_of(distance), first_col + col} : Neighbour<T>::none());
+        list.offer(hopeful ? Neighbour<T>{sort_key_of(distance), first_col + col} : Neighbour<T>::none());
     }
     __syncwarp();
     const Neighbour<T> last = limit();
-    queued = queue_others(row, picks, next, group, memory.queue, [&](Rank<T> rank, int index) {
-      return Neighbour<T>{rank, first_col + (int64_t{index} << group_bits)}.before(last);
+    queued = queue_others(row, picks, next, group, memory.queue, [&](SortKey<T> key, int index) {
+      return Neighbour<T>{key, first_col + (int64_t{index} << group_bits)}.before(last);
     });
   }
   list.store(lists, own_list);
@@ -225,43 +225,43 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
 template <class T>
 __global__ void __launch_bounds__(kSelectWarps* kWarp)
     merge_lists(const __grid_constant__ Search search, const Launch launch, const TileFlags flags,
-                const StoredLists<T> slices, const StoredLists<T> result) {
-  __shared__ Neighbour<T> slots[kSelectWarps][kMostNeighbours];
+                const StoredLists<T> splits, const StoredLists<T> result) {
+  __shared__ Neighbour<T> slots[kSelectWarps][kMaxNeighbours];
   const RowPlace place = row_of_warp(search, launch);
   if (!place.exists || is_skipped(flags, place, false)) return;
-  const int lane = threadIdx.x % kWarp, k = int(search.k), count = int(launch.slices);
-  NearestList<T> list(slots[threadIdx.x / kWarp], k, launch.origin.cols > 0, result, place.list);
-  const auto entry = [&](int slice, int slot) {
-    return slice < count && slot < k ? slices.load((int64_t{place.item} * count + slice) * k + slot)
+  const int lane = threadIdx.x % kWarp, k = int(search.k), count = int(launch.splits);
+  NeighbourList<T> list(slots[threadIdx.x / kWarp], k, launch.origin.cols > 0, result, place.list);
+  const auto entry = [&](int split, int slot) {
+    return split < count && slot < k ? splits.load((int64_t{place.item} * count + split) * k + slot)
                                      : Neighbour<T>::none();
   };
   Neighbour<T> head = entry(lane, 0);
 #pragma unroll 1
-  for (int slice = lane; slice - lane < count; slice += kWarp) {
+  for (int split = lane; split - lane < count; split += kWarp) {
     Neighbour<T> candidate = head;
-    head = entry(slice + kWarp, 0);
-    for (int slot = 1; list.offer(candidate); ++slot) candidate = entry(slice, slot);
+    head = entry(split + kWarp, 0);
+    for (int slot = 1; list.offer(candidate); ++slot) candidate = entry(split, slot);
   }
   list.store(result, place.list);
 }
 
 }  // namespace
 
-void launch_selection(const Job& job, const Sink& keys) {
+void launch_selection(const Job& job, const OutputView& bounds) {
   const plan::Selection& selection = job.pass.selection;
-  const plan::ProductPlan& product = job.pass.product;
-  with_norm(job.task.problem, [&](auto norm) {
-    using T = typename decltype(norm)::Real;
+  const plan::GemmPlan& gemm = job.pass.gemm;
+  with_metric(job.task.problem, [&](auto metric) {
+    using T = typename decltype(metric)::Real;
     const StoredLists<T> result{static_cast<T*>(job.search->distances), job.search->indices};
     int64_t* indices = reinterpret_cast<int64_t*>(job.workspace + selection.lists);
-    const int64_t entries = job.launch.size.batches * job.launch.size.rows * selection.slices * selection.k;
-    const StoredLists<T> slices{reinterpret_cast<T*>(indices + entries), indices};
+    const int64_t entries = job.launch.size.batches * job.launch.size.rows * selection.splits * selection.k;
+    const StoredLists<T> splits{reinterpret_cast<T*>(indices + entries), indices};
     if (job.launch.kernel == plan::Kernel::merge_lists)
-      return start(merge_lists<T>, job, 0, *job.search, job.launch, flags_of(job), slices, result);
-    const ProductErrors<T> errors{product.features ? operands_of<T>(job).x.facts : nullptr, product.x.slots,
-                                  T(product.row_error), T(product.square_error)};
-    start(select_nearest<decltype(norm), T>, job, 0, *job.search, job.launch, keys, norm, selection.group,
-          int(plan::most_rescans(selection)), errors, flags_of(job), selection.slices > 1 ? slices : result);
+      return start(merge_lists<T>, job, 0, *job.search, job.launch, flags_of(job), splits, result);
+    const GemmErrors<T> errors{gemm.features ? operands_of<T>(job).x.stats : nullptr, gemm.x.slots, T(gemm.row_error),
+                               T(gemm.square_error)};
+    start(select_nearest<decltype(metric), T>, job, 0, *job.search, job.launch, bounds, metric, selection.group,
+          int(plan::max_refined(selection)), errors, flags_of(job), selection.splits > 1 ? splits : result);
   });
 }
 
