@@ -17,7 +17,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp csrc/plan/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/recording.cpp ${host_sources})
+pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/plans.cpp csrc/bindings/python.cpp
+  ${host_sources})
 
 # Only the stable ABI is used, so the module loads beside any torch from 2.10 on. No other file may see torch's
 # headers, since some releases ship a pybind11 among them that would hide ours.
@@ -44,8 +45,8 @@ if(CDIST_CUDA_ARCHITECTURES)
   set_target_properties(cdist_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(cdist_cuda PRIVATE -Xfatbin=-compress-all)
   target_link_libraries(_C PRIVATE cdist_cuda)
-  target_compile_definitions(_C PRIVATE CDIST_WITH_CUDA)
-  target_compile_definitions(cdist_torch PRIVATE CDIST_WITH_CUDA)
+else()
+  target_sources(_C PRIVATE csrc/cuda/not_built.cpp)
 endif()
 
 string(REPLACE ";" " " architectures "${CDIST_CUDA_ARCHITECTURES}")

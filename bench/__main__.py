@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_cdist_safe._extension import C
+from torch_cdist_safe._native import C
 
 from . import passes
 from .accuracy import Reference, SearchReference

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_cdist_safe._extension import C
+from torch_cdist_safe._native import C
 
 from .measure import Result
 from .peers import OURS, PEERS

@@ -1,8 +1,6 @@
 """Devices, seeds, and poison in all memory that the package allocates."""
 
-import math
 import os
-import sys
 
 # The oracle runs many small ops, which crawl if idle threads spin on a busy machine. torch reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -11,14 +9,13 @@ import pytest
 import torch
 
 import torch_cdist_safe
+from support.allocations import allocating_with, poisoned
 from support.ranks import Ranks
-from torch_cdist_safe import _native, _replay
-from torch_cdist_safe._extension import C
+from torch_cdist_safe._native import C
 
 pytest.register_assert_rewrite("support.checks", "support.formula", "support.neighbours", "support.oracle")
 
 _HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
-_NO_INDEX = -123456789
 
 
 def pytest_configure():
@@ -61,8 +58,7 @@ def ranks(process_groups, device):
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)
-    _replay.forget()
-    with torch_cdist_safe.limits():
+    with torch_cdist_safe.limits(), allocating_with(poisoned):
         yield
 
 
@@ -77,34 +73,4 @@ def fresh_compiler():
 @pytest.fixture
 def without_kernels(monkeypatch):
     """Makes the CPU pass for a device such as MPS."""
-    monkeypatch.setattr("torch_cdist_safe._checks.DEVICES_WITH_KERNELS", ())
-
-
-@pytest.fixture
-def replace_allocate(monkeypatch):
-    """Returns a function that wraps `allocate` in every module that has imported it by name."""
-
-    def replace(wrap):
-        original = _native.allocate
-        wrapped = wrap(original)
-        for name, module in list(sys.modules.items()):
-            if name.startswith("torch_cdist_safe.") and getattr(module, "allocate", None) is original:
-                monkeypatch.setattr(module, "allocate", wrapped)
-
-    return replace
-
-
-@pytest.fixture(autouse=True)
-def _poison(replace_allocate):
-    """An entry that is never written, or scratch that is read too early, then shows as NaN or as a bad index."""
-
-    def poisoned(allocate):
-        def allocate_poisoned(*args, **kwargs):
-            tensor = allocate(*args, **kwargs)
-            if tensor.dtype in (torch.int32, torch.int64):
-                return tensor.fill_(_NO_INDEX)
-            return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
-
-        return allocate_poisoned
-
-    replace_allocate(poisoned)
+    monkeypatch.setattr("torch_cdist_safe._api.fallback.DEVICES_WITH_KERNELS", ())

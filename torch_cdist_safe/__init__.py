@@ -1,11 +1,25 @@
 """torch.cdist that runs at every shape, is right in every entry, and is fast."""
 
-from ._cdist import cdist
-from ._chunks import cdist_chunks
-from ._explain import explain
-from ._limits import limits
-from ._neighbours import knn, nearest_both
-from ._patch import patch
-from ._pdist import pdist
+from . import _pickled_names
+from ._api.chunks import cdist_chunks
+from ._api.explain import explain
+from ._api.limits import limits
+from ._api.pairwise import cdist, pdist
+from ._api.patch import patch
+from ._api.search import NearestBoth, Neighbours, knn, nearest_both
 
-__all__ = ["cdist", "cdist_chunks", "explain", "knn", "limits", "nearest_both", "patch", "pdist"]
+__version__ = "0.2.0"
+__all__ = [
+    "NearestBoth",
+    "Neighbours",
+    "cdist",
+    "cdist_chunks",
+    "explain",
+    "knn",
+    "limits",
+    "nearest_both",
+    "patch",
+    "pdist",
+]
+
+_pickled_names.keep_loadable()

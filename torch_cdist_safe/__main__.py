@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import cdist, limits
-from ._extension import C
+from ._native import C
 
 Cdist = Callable[[Tensor, Tensor, float], Tensor]
 
@@ -74,17 +74,19 @@ def _formula(x1: Tensor, x2: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(x1[:, None] - x2, p, dim=-1)
 
 
-def _both_passes(function: Cdist, x1: Tensor, x2: Tensor, p: float, upstream: Tensor) -> tuple[Tensor, Tensor]:
+def _both_passes(function: Cdist, x1: Tensor, x2: Tensor, p: float, grad_output: Tensor) -> tuple[Tensor, Tensor]:
     """The distances and the gradient of x1. That of x2 is computed too."""
     leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
     distances = function(*leaves, p)
-    return distances.detach(), torch.autograd.grad(distances, leaves, upstream)[0]
+    return distances.detach(), torch.autograd.grad(distances, leaves, grad_output)[0]
 
 
-def _errors(function: Cdist, x1: Tensor, x2: Tensor, p: float, upstream: Tensor) -> tuple[float, float]:
+def _errors(function: Cdist, x1: Tensor, x2: Tensor, p: float, grad_output: Tensor) -> tuple[float, float]:
     rows = slice(_CHECKED_ROWS)
-    distances, gradient = _both_passes(function, x1, x2, p, upstream)
-    true_distances, true_gradient = _both_passes(_formula, x1[rows].double(), x2.double(), p, upstream[rows].double())
+    distances, gradient = _both_passes(function, x1, x2, p, grad_output)
+    true_distances, true_gradient = _both_passes(
+        _formula, x1[rows].double(), x2.double(), p, grad_output[rows].double()
+    )
     value_errors = (distances[rows] - true_distances).abs() / true_distances
     gradient_errors = (gradient[rows] - true_gradient).norm(dim=1) / true_gradient.norm(dim=1)
     return float(value_errors.max()), float(gradient_errors.max())
@@ -92,13 +94,13 @@ def _errors(function: Cdist, x1: Tensor, x2: Tensor, p: float, upstream: Tensor)
 
 def _compare(case: Case, device: str) -> None:
     m, n, d, p = case
-    x1, x2, upstream = (torch.randn(shape, device=device) for shape in ((m, d), (n, d), (m, n)))
+    x1, x2, grad_output = (torch.randn(shape, device=device) for shape in ((m, d), (n, d), (m, n)))
     contenders: dict[str, Cdist] = {"torch_cdist_safe": cdist, "torch.cdist": torch.cdist}
     for name, function in contenders.items():
         title = f"{m} x {n} x {d}, p={p:g}" if function is cdist else ""
-        both = functools.partial(_both_passes, function, x1, x2, p, upstream)
+        both = functools.partial(_both_passes, function, x1, x2, p, grad_output)
         try:
-            errors = [f"{error:.0e}" for error in _errors(function, x1, x2, p, upstream)]
+            errors = [f"{error:.0e}" for error in _errors(function, x1, x2, p, grad_output)]
             times = [f"{_milliseconds(call, device):.2f}" for call in (functools.partial(function, x1, x2, p), both)]
             print(_LINE.format(title, name, *times, _peak_mib(both, device), *errors))
         except torch.OutOfMemoryError:

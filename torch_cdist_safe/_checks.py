@@ -1,42 +1,22 @@
-"""Checks of arguments. Every message names the bad value."""
+"""Checks of shapes for the code that is written in Python. csrc/ops/checks.cpp has the same messages."""
 
-import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-DEFAULT_MODE = "use_mm_for_euclid_dist_if_necessary"
-NO_MM = "donot_use_mm_for_euclid_dist"
-_MODE_ALLOWS_MM = {DEFAULT_MODE: True, "use_mm_for_euclid_dist": True, NO_MM: False}
-DEVICES_WITH_KERNELS = ("cuda", "cpu", "meta")
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-
-
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a Tensor, but is of type {type(value).__name__}")
 
 
 def check_dense(arguments: Iterable[object]) -> None:
     for tensor in arguments:
-        if isinstance(tensor, Tensor) and (tensor.is_nested or tensor.layout != torch.strided):
-            kind = "nested" if tensor.is_nested else tensor.layout
-            raise RuntimeError(f"the inputs must be dense, but one is {kind}")
-
-
-def allows_mm(compute_mode: str) -> bool:
-    if not isinstance(compute_mode, str) or compute_mode not in _MODE_ALLOWS_MM:
-        raise ValueError(f"compute_mode must be one of {', '.join(_MODE_ALLOWS_MM)}, but is {compute_mode!r}")
-    return _MODE_ALLOWS_MM[compute_mode]
-
-
-def exponent(p: Any) -> float:
-    """p as a float, from an int, a float, a numpy scalar or a 0-d tensor."""
-    if isinstance(p, (float, int, numbers.Real)) or (isinstance(p, Tensor) and p.dim() == 0 and not p.is_complex()):
-        return float(p)
-    raise TypeError(f"p must be a real number, but is {p!r}")
+        if isinstance(tensor, Tensor) and tensor.is_nested:
+            raise RuntimeError(
+                "the inputs must be dense, but one is a nested tensor. Pad it with to_padded_tensor. For a search, "
+                "give the real row counts as lengths1 and lengths2."
+            )
+        if isinstance(tensor, Tensor) and tensor.layout != torch.strided:
+            raise RuntimeError(f"the inputs must be dense, but one is {tensor.layout}")
 
 
 def check_metric(p: float, squared: bool) -> None:
@@ -101,23 +81,11 @@ def pair_shape(x1: Tensor, x2: Tensor | None) -> tuple[int, ...]:
     return condensed_shape(x1) if x2 is None else distance_shape(x1, x2)
 
 
-def neighbour_count(k: Any) -> Any:
-    """k as an int, or as the symbolic one that it is."""
-    if isinstance(k, bool) or not isinstance(k, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"k must be an integer, but is {k!r}")
-    if k < 0:
-        raise ValueError(f"k must not be negative, but is {k}")
-    count = k if isinstance(k, (int, torch.SymInt)) else int(k)
-    if isinstance(count, int) and count >= 2**63:
-        raise RuntimeError(f"k is too large to index: {k}")
-    return count
-
-
 def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torch.device) -> None:
-    if lengths.dtype != torch.int64:
-        raise RuntimeError(f"{name} must be int64, but is {lengths.dtype}")
+    if lengths.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"{name} must be int32 or int64, but is {lengths.dtype}")
     if lengths.device != device:
-        raise RuntimeError(f"{name} must be on the inputs' device, {device}, but is on {lengths.device}")
+        raise RuntimeError(f"x1 and {name} must be on the same device, but are on {device} and {lengths.device}")
     shape = lengths.shape
     aligned = zip(reversed(shape), reversed(batch), strict=False)
     if len(shape) > len(batch) or any(size != 1 and size != whole for size, whole in aligned):

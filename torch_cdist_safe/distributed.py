@@ -2,9 +2,10 @@
 
 from torch.distributed.tensor import DTensor
 
-from . import _cdist, _dtensor
-from ._sharded_knn import knn
+from ._api import pairwise as _pairwise
+from ._distributed import dtensor as _dtensor
+from ._distributed.knn import knn
 
 __all__ = ["knn"]
 
-_cdist.WRAPPER_RULES[DTensor] = _dtensor.cdist
+_pairwise.WRAPPER_RULES[DTensor] = _dtensor.cdist

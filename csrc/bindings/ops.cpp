@@ -1,7 +1,9 @@
-// The native torch ops: validate, guard the device, find the stream. The only file that includes torch.
+// The CPU and CUDA kernels of the torch ops. This is the only file that includes torch, and it uses only the stable
+// ABI.
 //
-// They fill the tensors they are given, because an allocation error raised in here would lose its Python type. Each
-// returns 0 when it has run, or else the bytes of workspace that it needs, having done nothing.
+// It turns tensors into views, and gives an operation torch's allocator, threads and stream.
+#include "ops/ops.h"
+
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
@@ -10,91 +12,55 @@
 
 #include <optional>
 
-#include "bindings/recording.h"
-#include "cpu/cpu.h"
-#include "cuda/cuda.h"
-#include "ops/describe.h"
+#include "bindings/python.h"
+#include "cpu/backend.h"
+#include "ops/checks.h"
+#include "ops/cuda_backend.h"
 
-namespace cdist {
+namespace cdist::bindings {
 namespace {
 
+using ops::require;
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-constexpr uintptr_t kWorkspaceAlignment = 64;
-
-void require_device(const Tensor& tensor, const Tensor& x1, const char* name) {
-  const bool same =
-      x1.is_cuda() ? tensor.is_cuda() && tensor.get_device_index() == x1.get_device_index() : tensor.is_cpu();
-  STD_TORCH_CHECK(same, name, " must be on the CPU or CUDA device of x1");
-}
-
-Dtype dtype_of(const Tensor& tensor, const char* name) {
-  const ScalarType type = tensor.scalar_type();
-  if (type == ScalarType::Half) return Dtype::float16;
-  if (type == ScalarType::BFloat16) return Dtype::bfloat16;
-  if (type == ScalarType::Float) return Dtype::float32;
-  STD_TORCH_CHECK(type == ScalarType::Double, name, " must be floating-point, but is ", toString(type));
-  return Dtype::float64;
-}
-
-enum class Access { read, write };
-
-void* data_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
-  require_device(tensor, x1, name);
-  void* data = access == Access::write ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  const bool is_only_an_offset = reinterpret_cast<uintptr_t>(data) == tensor.storage_offset() * tensor.element_size();
-  STD_TORCH_CHECK((data && !is_only_an_offset) || tensor.numel() == 0, name, " has no storage");
-  return data;
-}
-
-TensorView view_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
-  return {data_of(tensor, access, x1, name), dtype_of(tensor, name), tensor.sizes().vec(), tensor.strides().vec()};
-}
-
-std::optional<TensorView> view_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
-  return tensor ? std::optional(view_of(*tensor, access, x1, name)) : std::nullopt;
-}
-
-IntegerView integers_of(const Tensor& tensor, Access access, const Tensor& x1, const char* name) {
-  const ScalarType type = tensor.scalar_type();
-  STD_TORCH_CHECK(type == ScalarType::Long, name, " must be int64, but is ", toString(type));
-  return {static_cast<int64_t*>(data_of(tensor, access, x1, name)), tensor.sizes().vec(), tensor.strides().vec()};
-}
-
-std::optional<IntegerView> integers_of(const MaybeTensor& tensor, Access access, const Tensor& x1, const char* name) {
-  return tensor ? std::optional(integers_of(*tensor, access, x1, name)) : std::nullopt;
-}
-
-template <class View>
-const View* pointer_to(const std::optional<View>& stats) {
-  return stats ? &*stats : nullptr;
-}
-
-struct Workspace {
-  void* data = nullptr;
-  int64_t bytes = 0;
+struct DtypeRow {
+  ScalarType type;
+  Dtype dtype;
+  const char* name;
+  int bytes;
+  int32_t (*code)();
 };
 
-Workspace workspace_of(const MaybeTensor& tensor, const Tensor& x1) {
-  if (!tensor) return {};
-  require_device(*tensor, x1, "the workspace");
-  void* data = tensor->mutable_data_ptr();
-  STD_TORCH_CHECK(tensor->scalar_type() == ScalarType::Byte && tensor->is_contiguous() &&
-                      reinterpret_cast<uintptr_t>(data) % kWorkspaceAlignment == 0,
-                  "the workspace must be contiguous uint8, aligned to ", kWorkspaceAlignment, " bytes");
-  return {data, data ? tensor->numel() : 0};
+// The first rows are in the order of Dtype. The others are here for their names.
+constexpr DtypeRow kDtypes[] = {
+    {ScalarType::Half, Dtype::float16, "torch.float16", 2, aoti_torch_dtype_float16},
+    {ScalarType::BFloat16, Dtype::bfloat16, "torch.bfloat16", 2, aoti_torch_dtype_bfloat16},
+    {ScalarType::Float, Dtype::float32, "torch.float32", 4, aoti_torch_dtype_float32},
+    {ScalarType::Double, Dtype::float64, "torch.float64", 8, aoti_torch_dtype_float64},
+    {ScalarType::Int, Dtype::int32, "torch.int32", 4, aoti_torch_dtype_int32},
+    {ScalarType::Long, Dtype::int64, "torch.int64", 8, aoti_torch_dtype_int64},
+    {ScalarType::Byte, Dtype::uint8, "torch.uint8", 1, aoti_torch_dtype_uint8},
+    {ScalarType::Char, Dtype::other, "torch.int8", 1, nullptr},
+    {ScalarType::Short, Dtype::other, "torch.int16", 2, nullptr},
+    {ScalarType::Bool, Dtype::other, "torch.bool", 1, nullptr},
+    {ScalarType::ComplexFloat, Dtype::other, "torch.complex64", 8, nullptr},
+    {ScalarType::ComplexDouble, Dtype::other, "torch.complex128", 16, nullptr},
+};
+
+DtypeRow row_of(ScalarType type) {
+  for (const DtypeRow& row : kDtypes) {
+    if (row.type == type) return row;
+  }
+  return {type, Dtype::other, toString(type), 1, nullptr};
 }
 
-cpu::Threads torch_threads() {
-  return {static_cast<int>(torch::stable::get_num_threads()),
-          [](int64_t tasks, void (*body)(int64_t, int64_t, void*), void* context) {
-            torch::stable::parallel_for(0, tasks, 1, [=](int64_t begin, int64_t end) { body(begin, end, context); });
-          }};
+std::string device_name(const Tensor& tensor) {
+  return tensor.is_cuda()  ? "cuda:" + std::to_string(tensor.get_device_index())
+         : tensor.is_cpu() ? "cpu"
+                           : "another device";
 }
-
-#ifdef CDIST_WITH_CUDA
 
 // Looked up at run time, so that one binary loads beside CPU-only builds of torch too.
 void* current_stream(int32_t device) {
@@ -104,128 +70,215 @@ void* current_stream(int32_t device) {
     return reinterpret_cast<GetStream>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr);
   }();
   void* stream = nullptr;
-  STD_TORCH_CHECK(get_stream && get_stream(device, &stream) == AOTI_TORCH_SUCCESS,
-                  "torch gave no CUDA stream for device ", device);
+  require(get_stream && get_stream(device, &stream) == AOTI_TORCH_SUCCESS, "torch gave no CUDA stream for device ",
+          device);
   return stream;
 }
 
-#endif
-
-template <class Run, class... Job>
-int64_t perform(int64_t needed_bytes, const Workspace& workspace, Run run, const Job&... job) {
-  if (needed_bytes > workspace.bytes) return needed_bytes;
-  run(workspace.data, job...);
-  if (Recording* recording = Recording::in_progress()) recording->add(needed_bytes, run, job...);
-  return 0;
+cpu::Threads torch_threads() {
+  return {static_cast<int>(torch::stable::get_num_threads()),
+          [](int64_t tasks, void (*body)(int64_t, int64_t, void*), void* context) {
+            torch::stable::parallel_for(0, tasks, 1, [=](int64_t begin, int64_t end) { body(begin, end, context); });
+          },
+          check_signals};
 }
 
-template <class MakePlan, class... Job>
-int64_t run_on_cuda([[maybe_unused]] const Tensor& x1, [[maybe_unused]] const MaybeTensor& scratch,
-                    [[maybe_unused]] const Limits& limits, [[maybe_unused]] MakePlan make_plan,
-                    [[maybe_unused]] const Job&... job) {
-#ifdef CDIST_WITH_CUDA
-  const int32_t device = x1.get_device_index();
-  const auto launch = [device](void* workspace, const plan::Plan& plan) {
-    const torch::stable::accelerator::DeviceGuard guard(device);
-    cuda::run(plan, workspace, device, current_stream(device));
+// One call of an op, on the device of its first input.
+class Call final : public Allocator {
+ public:
+  explicit Call(const Tensor& x1) : x1_(x1), is_cuda_(x1.is_cuda()), index_(is_cuda_ ? x1.get_device_index() : -1) {}
+
+  TensorView view(const Tensor& tensor, const char* name) const {
+    if (is_cuda_ ? !tensor.is_cuda() || tensor.get_device_index() != index_ : !tensor.is_cpu()) {
+      throw std::runtime_error(ops::joined("x1 and ", name, " must be on the same device, but are on ",
+                                           device_name(x1_), " and ", device_name(tensor)));
+    }
+    const DtypeRow row = row_of(tensor.scalar_type());
+    TensorView view{const_cast<void*>(tensor.const_data_ptr()), row.dtype, tensor.sizes().vec(), tensor.strides().vec(),
+                    row.name};
+    // A tensor whose storage was freed gives its offset for an address.
+    const bool has_storage = view.data && reinterpret_cast<intptr_t>(view.data) != tensor.storage_offset() * row.bytes;
+    require(has_storage || view.is_empty(), name, " has no storage");
+    return view;
+  }
+
+  // Converts to a pointer, which is null without a tensor.
+  struct MaybeView {
+    std::optional<TensorView> view;
+    operator const TensorView*() const { return view ? &*view : nullptr; }
   };
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  const plan::Plan plan = make_plan(job..., cuda::device_properties(device), limits);
-  return perform(plan.workspace_bytes, workspace_of(scratch, x1), launch, plan);
-#else
-  STD_TORCH_CHECK(false, cuda::kNotBuilt);
-  return 0;
-#endif
+  MaybeView view(const MaybeTensor& tensor, const char* name) const {
+    return {tensor ? std::optional(view(*tensor, name)) : std::nullopt};
+  }
+
+  Array allocate(Sizes sizes, Dtype dtype) override {
+    const DtypeRow& row = kDtypes[int(dtype)];
+    Array array{{nullptr, dtype, std::move(sizes), {}, row.name}};
+    array.strides = contiguous_strides(array.sizes);
+    int64_t bytes = array.is_empty() ? 0 : row.bytes;
+    for (const int64_t size : array.sizes)
+      require(multiply_checked(bytes, size), "the size of a tensor of shape ", array.sizes, " would overflow");
+
+    AtenTensorHandle handle = nullptr;
+    if (!(allocation_hook().empty() ? allocate_empty(array, handle) : allocate_by_hook(array, handle))) {
+      throw_out_of_memory(ops::joined("out of memory on ", device_name(x1_), " for a tensor of shape ", array.sizes,
+                                      " and type ", row.name, ", which takes ", bytes, " bytes"));
+    }
+    array.owner = {handle, [](void* owned) { aoti_torch_delete_tensor_object(static_cast<AtenTensorHandle>(owned)); }};
+    TORCH_ERROR_CODE_CHECK(torch_get_mutable_data_ptr(handle, &array.data));
+    return array;
+  }
+
+  // Calls operation(context).
+  template <class Operation>
+  auto run(Operation operation) {
+    if (!is_cuda_) {
+      cpu::CpuBackend backend(*this, torch_threads());
+      return operation(ops::Context{*this, backend, limits_in_force()});
+    }
+    const torch::stable::accelerator::DeviceGuard guard(index_);
+    ops::CudaBackend backend(*this, index_, current_stream(index_));
+    return operation(ops::Context{*this, backend, limits_in_force()});
+  }
+
+ private:
+  bool allocate_empty(const Array& array, AtenTensorHandle& handle) const {
+    const int32_t device_type = is_cuda_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+    return aoti_torch_empty_strided(array.rank(), array.sizes.data(), array.strides.data(),
+                                    kDtypes[int(array.dtype)].code(), device_type, index_,
+                                    &handle) == AOTI_TORCH_SUCCESS;
+  }
+
+  bool allocate_by_hook(const Array& array, AtenTensorHandle& handle) const {
+    using torch::stable::detail::from;
+    StableIValue stack[] = {from(x1_), from(array.sizes), from(kDtypes[int(array.dtype)].type)};
+    if (torch_call_dispatcher(allocation_hook().c_str(), "", stack, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS)
+      return false;
+    handle = torch::stable::detail::to<AtenTensorHandle>(stack[0]);
+    return true;
+  }
+
+  const Tensor& x1_;
+  const bool is_cuda_;
+  const int32_t index_;
+};
+
+Tensor tensor_of(Array&& array) { return Tensor(static_cast<AtenTensorHandle>(array.owner.release())); }
+
+std::tuple<Tensor, Tensor> tensors_of(ops::Gradients&& gradients) {
+  return {tensor_of(std::move(gradients[0])), tensor_of(std::move(gradients[1]))};
 }
 
-// Runs a job on the device of x1. The three functions all take the job's parts first.
-template <class MakePlan, class Summarize, class RunOnCpu, class... Job>
-int64_t run(const Tensor& x1, const MaybeTensor& scratch, const Limits& limits, MakePlan make_plan, Summarize summarize,
-            RunOnCpu run_on_cpu, const Job&... job) {
-  if (x1.is_cuda()) return run_on_cuda(x1, scratch, limits, make_plan, job...);
-  const cpu::Threads threads = torch_threads();
-  const auto compute = [=](void* workspace, const Job&... parts) { run_on_cpu(parts..., limits, workspace, threads); };
-  return perform(summarize(job..., limits, threads.count).workspace_bytes, workspace_of(scratch, x1), compute, job...);
+std::tuple<Tensor, Tensor> tensors_of(ops::Neighbours&& found) {
+  return {tensor_of(std::move(found.distances)), tensor_of(std::move(found.indices))};
 }
 
-int64_t forward(Tensor x1, Tensor x2, Tensor out, MaybeTensor scratch, double p, bool allow_mm, bool squared,
-                bool condensed, double launch_ms, int64_t workspace_bytes) {
-  const Problem problem =
-      describe_forward(view_of(x1, Access::read, x1, "x1"), view_of(x2, Access::read, x1, "x2"),
-                       view_of(out, Access::write, x1, "the output"), {p, allow_mm, squared, condensed});
-  const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  return run(x1, scratch, limits, plan::forward, cpu::summarize_forward, cpu::forward, problem);
+template <bool kWidens>
+Tensor cdist(const Tensor& x1, const Tensor& x2, double p, bool allow_mm, bool squared) {
+  Call call(x1);
+  return tensor_of(call.run([&](const ops::Context& context) {
+    return ops::cdist(context, call.view(x1, "x1"), call.view(x2, "x2"), p, allow_mm, squared, kWidens);
+  }));
 }
 
-int64_t backward(Tensor x1, Tensor x2, Tensor grad_output, MaybeTensor distances, MaybeTensor grad1, MaybeTensor grad2,
-                 MaybeTensor scratch, double p, bool allow_mm, bool squared, bool condensed, double launch_ms,
-                 int64_t workspace_bytes) {
-  const TensorView x = view_of(x1, Access::read, x1, "x1"), y = view_of(x2, Access::read, x1, "x2");
-  const Problem problem = describe_backward(x, y, view_of(grad_output, Access::read, x1, "the upstream gradient"),
-                                            pointer_to(view_of(distances, Access::read, x1, "the distances")),
-                                            {p, allow_mm, squared, condensed});
-  const Gradient of_x = describe_gradient(pointer_to(view_of(grad1, Access::write, x1, "grad1")), x);
-  const Gradient of_y = describe_gradient(pointer_to(view_of(grad2, Access::write, x1, "grad2")), y);
-  const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  return run(x1, scratch, limits, plan::backward, cpu::summarize_backward, cpu::backward, problem, of_x, of_y);
+Tensor pdist(const Tensor& x, double p) {
+  Call call(x);
+  return tensor_of(
+      call.run([&](const ops::Context& context) { return ops::pdist(context, call.view(x, "the input"), p); }));
 }
 
-int64_t search(Tensor x1, Tensor x2, MaybeTensor lengths1, MaybeTensor lengths2, Tensor distances, Tensor indices,
-               MaybeTensor scratch, double p, bool allow_mm, bool squared, bool exclude_self, double launch_ms,
-               int64_t workspace_bytes) {
-  const Search job = describe_search(view_of(x1, Access::read, x1, "x1"), view_of(x2, Access::read, x1, "x2"),
-                                     pointer_to(integers_of(lengths1, Access::read, x1, "lengths1")),
-                                     pointer_to(integers_of(lengths2, Access::read, x1, "lengths2")),
-                                     view_of(distances, Access::write, x1, "the distances"),
-                                     integers_of(indices, Access::write, x1, "the indices"),
-                                     {p, allow_mm, squared, false}, exclude_self);
-  const Limits limits = checked_limits(launch_ms, workspace_bytes);
-  return run(x1, scratch, limits, plan::search, cpu::summarize_search, cpu::search, job);
+std::tuple<Tensor, Tensor> pairwise_backward(const Tensor& grad_output, const Tensor& x1, const MaybeTensor& x2,
+                                             const MaybeTensor& distances, double p, bool allow_mm, bool squared,
+                                             bool need1, bool need2) {
+  Call call(x1);
+  return tensors_of(call.run([&](const ops::Context& context) {
+    return ops::cdist_backward(context, call.view(grad_output, "the gradient of the distances"), call.view(x1, "x1"),
+                               call.view(x2, "x2"), call.view(distances, "the distances"), p, allow_mm, squared,
+                               {need1, need2});
+  }));
 }
 
-int64_t search_backward(Tensor x1, Tensor x2, Tensor grad_output, MaybeTensor distances, Tensor indices,
-                        MaybeTensor sorted_slots, MaybeTensor starts, MaybeTensor grad1, MaybeTensor grad2,
-                        MaybeTensor scratch, double p, bool squared, bool adds_to_grad1, double launch_ms,
-                        int64_t workspace_bytes) {
-  STD_TORCH_CHECK(x1.is_cuda(), "search_backward has only CUDA kernels, but x1 is not on a CUDA device");
-  const TensorView x = view_of(x1, Access::read, x1, "x1"), y = view_of(x2, Access::read, x1, "x2");
-  const Search job = describe_search_backward(
-      x, y, view_of(grad_output, Access::read, x1, "the upstream gradient"),
-      pointer_to(view_of(distances, Access::read, x1, "the distances")),
-      integers_of(indices, Access::read, x1, "the indices"),
-      pointer_to(integers_of(sorted_slots, Access::read, x1, "the sorted slots")),
-      pointer_to(integers_of(starts, Access::read, x1, "the starts")), {p, false, squared, false});
-  const Gradient of_x = describe_gradient(pointer_to(view_of(grad1, Access::write, x1, "grad1")), x);
-  const Gradient of_y = describe_gradient(pointer_to(view_of(grad2, Access::write, x1, "grad2")), y);
-  return run_on_cuda(x1, scratch, checked_limits(launch_ms, workspace_bytes), plan::search_backward, job, of_x, of_y,
-                     adds_to_grad1);
+std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tensor& x1, const Tensor& x2,
+                                          const MaybeTensor& distances, double p, bool allow_mm, bool squared,
+                                          bool need1, bool need2) {
+  return pairwise_backward(grad_output, x1, x2, distances, p, allow_mm, squared, need1, need2);
+}
+
+// Calls search(context, inputs).
+template <class Search>
+auto run_search(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1, const MaybeTensor& lengths2, double p,
+                bool squared, Search search) {
+  Call call(x1);
+  return call.run([&](const ops::Context& context) {
+    return search(context, ops::SearchInputs{call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
+                                             call.view(lengths2, "lengths2"), p, squared});
+  });
+}
+
+std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
+                               const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self) {
+  return tensors_of(run_search(x1, x2, lengths1, lengths2, p, squared,
+                               [&](const ops::Context& context, const ops::SearchInputs& inputs) {
+                                 return ops::knn(context, inputs, k, exclude_self);
+                               }));
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> nearest_both(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
+                                                        const MaybeTensor& lengths2, double p, bool squared) {
+  auto found = run_search(x1, x2, lengths1, lengths2, p, squared, ops::nearest_both);
+  return std::tuple_cat(tensors_of(std::move(found[0])), tensors_of(std::move(found[1])));
+}
+
+std::tuple<Tensor, Tensor> search_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output1,
+                                           const MaybeTensor& distances1, const Tensor& indices1,
+                                           const MaybeTensor& grad_output2, const MaybeTensor& distances2,
+                                           const MaybeTensor& indices2, double p, bool squared, bool need1,
+                                           bool need2) {
+  Call call(x1);
+  const TensorView of_distances = call.view(grad_output1, "the gradient of the distances"),
+                   indices = call.view(indices1, "the indices");
+  return tensors_of(call.run([&](const ops::Context& context) {
+    return ops::search_backward(context, call.view(x1, "x1"), call.view(x2, "x2"),
+                                {{{&of_distances, call.view(distances1, "the distances"), &indices},
+                                  {call.view(grad_output2, "the gradient of the distances"),
+                                   call.view(distances2, "the distances"), call.view(indices2, "the indices")}}},
+                                p, squared, {need1, need2});
+  }));
+}
+
+Tensor allocate(const Tensor& like, std::vector<int64_t> sizes, ScalarType type) {
+  const DtypeRow row = row_of(type);
+  require(row.dtype != Dtype::other, "no workspace has the type ", row.name);
+  return tensor_of(Call(like).allocate(std::move(sizes), row.dtype));
+}
+
+// Python defines the schemas of these, beside their other rules.
+void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("cdist", TORCH_BOX(&cdist<false>));
+  library.impl("_cdist_widened", TORCH_BOX(&cdist<true>));
+  library.impl("_pdist", TORCH_BOX(&pdist));
+  library.impl("_cdist_backward", TORCH_BOX(&cdist_backward));
+  library.impl("_knn", TORCH_BOX(&knn));
+  library.impl("_nearest_both", TORCH_BOX(&nearest_both));
+  library.impl("_search_backward", TORCH_BOX(&search_backward));
 }
 
 }  // namespace
 
+STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(library); }
+
+// For the kernels of higher derivatives, which are written in Python. No traced graph holds these.
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
+  library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
-      "forward(Tensor x1, Tensor x2, Tensor(a!) out, Tensor(b!)? workspace, float p, bool allow_mm, bool squared, "
-      "bool condensed, float launch_ms, int workspace_bytes) -> int");
-  library.def(
-      "backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor(a!)? grad1, Tensor(b!)? grad2, "
-      "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool condensed, float launch_ms, "
-      "int workspace_bytes) -> int");
-  library.def(
-      "search(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, Tensor(a!) distances, Tensor(b!) indices, "
-      "Tensor(c!)? workspace, float p, bool allow_mm, bool squared, bool exclude_self, float launch_ms, "
-      "int workspace_bytes) -> int");
-  library.def(
-      "search_backward(Tensor x1, Tensor x2, Tensor upstream, Tensor? distances, Tensor indices, Tensor? sorted_slots, "
-      "Tensor? starts, Tensor(a!)? grad1, Tensor(b!)? grad2, Tensor(c!)? workspace, float p, bool squared, "
-      "bool adds_to_grad1, float launch_ms, int workspace_bytes) -> int");
+      "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
+      "bool squared, bool need1, bool need2) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
-  library.impl("forward", TORCH_BOX(&forward));
-  library.impl("backward", TORCH_BOX(&backward));
-  library.impl("search", TORCH_BOX(&search));
-  library.impl("search_backward", TORCH_BOX(&search_backward));
+  library.impl("allocate", TORCH_BOX(&allocate));
+  library.impl("pairwise_backward", TORCH_BOX(&pairwise_backward));
 }
 
-}  // namespace cdist
+}  // namespace cdist::bindings

@@ -29,6 +29,7 @@ void merge_dims(Batch& batch) {
 void merge_batch_into_rows(Problem& problem) {
   Batch& batch = problem.batch;
   if (batch.rank == 0 || batch.count == 0 || !batch.dims[0].y_broadcast) return;
+  if (!problem.x.segments.is_dense() || !problem.y.segments.is_dense()) return;
   const BatchDim inner = batch.dims[0];
   if (problem.rows == 1) {
     problem.x.row_stride = inner.stride.x;
@@ -68,12 +69,23 @@ Problem simplified(const Problem& problem) {
   return result;
 }
 
+int64_t put_summed_dims_first(Batch& batch) {
+  int64_t summed = 1;
+  BatchDim* end = batch.dims;
+  for (BatchDim* dim = batch.dims; dim != batch.dims + batch.rank; ++dim) {
+    if (!dim->x_broadcast) continue;
+    summed *= dim->size;
+    std::rotate(end++, dim, dim + 1);
+  }
+  merge_dims(batch);
+  return summed;
+}
+
 Vjp vjp_of_x(const Problem& problem, Gradient gradient) {
   Problem sorted = problem;
-  Batch& batch = sorted.batch;
-  std::stable_partition(batch.dims, batch.dims + batch.rank, [](const BatchDim& dim) { return dim.x_broadcast; });
+  put_summed_dims_first(sorted.batch);
 
-  // Transposed, the summed dimensions are those over which only the rows vary, and may fold into them.
+  // Transposed, the summed dimensions are those over which only the rows vary, and may merge into them.
   Vjp vjp{transposed(simplified(transposed(sorted))), 1, 1, gradient};
   for (int d = 0; d < vjp.problem.batch.rank; ++d) {
     const BatchDim& dim = vjp.problem.batch.dims[d];

@@ -1,53 +1,34 @@
 // All that a kernel is told: pointers, 64-bit sizes and strides. Strides count elements, not bytes.
 #pragma once
 
-#include <cstdint>
-
-// Forced inline, so that no copy built for one CPU instruction set can be linked into another.
-#ifdef __CUDACC__
-#define CDIST_INLINE __host__ __device__ __forceinline__
-#else
-#define CDIST_INLINE inline __attribute__((always_inline))
-#endif
+#include "core/compiler.h"
+#include "core/segments.h"
 
 namespace cdist {
 
-template <class T>
-CDIST_INLINE constexpr T min(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-CDIST_INLINE constexpr T max(T a, T b) {
-  return a < b ? b : a;
-}
-CDIST_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-CDIST_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+enum class Dtype { float16, bfloat16, float32, float64, int32, int64, uint8, other };
 
-enum class Dtype { float16, bfloat16, float32, float64 };
-
+// Of a floating-point type.
 CDIST_INLINE constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2;
 }
 
-enum class MetricKind { hamming, manhattan, euclidean, chebyshev, minkowski };
+CDIST_INLINE constexpr Dtype computing_type(Dtype dtype) { return dtype == Dtype::float64 ? dtype : Dtype::float32; }
 
 struct MetricSpec {
-  MetricKind kind;
+  int index;  // in the list of metrics/metrics.h
   double p;
   bool squared;
-
-  CDIST_INLINE bool gradient_reads_distances() const {
-    return kind != MetricKind::hamming && kind != MetricKind::manhattan && !squared;
-  }
 };
 
 // Rows of coordinates in the computing type. The features of a row are adjacent.
 struct Points {
   const void* data;
   int64_t row_stride;
+  Segments segments{};
 };
 
-// One value for each pair of rows, stored in any dtype.
+// One value for each pair of rows, stored in any floating-point type.
 struct PairMatrix {
   void* data;
   Dtype dtype;
@@ -101,7 +82,8 @@ struct Batch {
   }
 };
 
-// distances[b, i, j] = norm(x[b, i, :] - y[b, j, :]) for i < rows and j < cols.
+// distances[b, i, j] = metric(x[b, i, :], y[b, j, :]) for i < rows and j < cols. Pairs with a row of padding are
+// neither read nor written.
 struct Problem {
   MetricSpec metric;
   Dtype real;  // the computing type, and that of x and y: float32 or float64
@@ -114,54 +96,35 @@ struct Problem {
   Batch batch;
 };
 
-// A contiguous array in the shape of its input. Null data means that nobody wants it.
+// A contiguous array in the shape of its input. Null data means that the gradient is not needed.
 struct Gradient {
   void* data;
   Dtype dtype;
 };
 
-// The gradient of x alone: gradient[k, i, :] sums over every j and the batches k * summed ... (k + 1) * summed - 1.
-// The gradient of y is the same job on the transposed problem.
+// The vector-Jacobian product for x alone: gradient[k, i, :] sums over every j and over the batches from k * summed
+// to (k + 1) * summed - 1. The gradient of y is the same job on the transposed problem.
 struct Vjp {
   Problem problem;
   int64_t kept, summed;
   Gradient gradient;
 };
 
-// The k nearest rows of y for each row of x, nearest first. Ties go to the lowest index, and NaN follows all numbers.
-// A slot with no neighbour holds inf and -1. Forward, the problem has no pair matrices; backward, they have a column
-// for each slot.
-struct Search {
-  Problem problem;
-  int64_t k;  // forward, from 1 to kMaxNeighbours
-  bool exclude_self;
-  const int64_t *x_lengths, *y_lengths;  // one for each batch, not yet clamped; null if all rows are real
-  void* distances;                       // contiguous [batch][row][k], in the computing type
-  int64_t* indices;                      // likewise
-
-  // Backward may be given each matrix's slots, numbered row * k + slot, in the order of the rows of y that they name.
-  // Those that name row j are from starts[batch][j] to starts[batch][j + 1].
-  const int64_t *sorted_slots = nullptr, *starts = nullptr;
-
-  // How many of `count` rows or columns from `first` on are not padding. It may be negative.
-  static CDIST_INLINE int64_t unpadded(const int64_t* lengths, int64_t batch, int64_t first, int64_t count) {
-    return lengths ? min(max<int64_t>(lengths[batch], 0) - first, count) : count;
-  }
-};
-
-inline constexpr int64_t kMaxNeighbours = 128;
-
 struct Limits {
   double launch_ms;
   int64_t workspace_bytes;
 };
 
-inline constexpr Limits kMinLimits{1.0, int64_t{1} << 19};
+// The smallest limits that a user may set.
+inline constexpr Limits kMinLimits{1.0, int64_t{1} << 20};
 
 Problem transposed(const Problem& problem);
 
 // Merges batch dimensions where the strides allow, and turns those over which only x varies into more rows.
 Problem simplified(const Problem& problem);
+
+// Puts the dimensions over which x is broadcast first, and returns how many matrices they span.
+int64_t put_summed_dims_first(Batch& batch);
 
 Vjp vjp_of_x(const Problem& problem, Gradient gradient);
 

@@ -1,4 +1,4 @@
-// Scalar arithmetic that the norms share. On a GPU the float versions are single special-function instructions.
+// Scalar arithmetic that the metrics share. On a GPU the float versions are single special-function instructions.
 #pragma once
 
 #include <math.h>
@@ -38,19 +38,20 @@ CDIST_INLINE double with_sign_of(double a, double sign) { return copysign(a, sig
 CDIST_INLINE float times_power_of_two(float a, int exponent) { return ldexpf(a, exponent); }
 CDIST_INLINE double times_power_of_two(double a, int exponent) { return ldexp(a, exponent); }
 
+template <class To, class From>
+CDIST_INLINE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+CDIST_INLINE uint32_t bits_of(float a) { return bit_cast<uint32_t>(a); }
+CDIST_INLINE uint64_t bits_of(double a) { return bit_cast<uint64_t>(a); }
+CDIST_INLINE float from_bits(uint32_t bits) { return bit_cast<float>(bits); }
+CDIST_INLINE double from_bits(uint64_t bits) { return bit_cast<double>(bits); }
+
 // For exponents of normal numbers.
-CDIST_INLINE float power_of_two(int exponent, float) {
-  const uint32_t bits = uint32_t(exponent + 127) << 23;
-  float power;
-  memcpy(&power, &bits, sizeof(power));
-  return power;
-}
-CDIST_INLINE double power_of_two(int exponent, double) {
-  const uint64_t bits = uint64_t(exponent + 1023) << 52;
-  double power;
-  memcpy(&power, &bits, sizeof(power));
-  return power;
-}
+CDIST_INLINE float power_of_two(int exponent, float) { return from_bits(uint32_t(exponent + 127) << 23); }
+CDIST_INLINE double power_of_two(int exponent, double) { return from_bits(uint64_t(exponent + 1023) << 52); }
 
 template <class T>
 CDIST_INLINE bool is_finite(T a) {
@@ -154,6 +155,37 @@ CDIST_INLINE float root(float a) { return sqrtf(a); }
 CDIST_INLINE float fast_divide(float a, float b) { return a / b; }
 CDIST_INLINE double fast_divide(double a, double b) { return a / b; }
 CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
+
+#endif
+
+#ifdef __CUDACC__
+
+// 1 if t is not zero, else 0. It runs on the multiply-add units, which are twice as many as those that compare.
+__device__ __forceinline__ float is_nonzero(float t) { return __saturatef(fabsf(t) * RealTraits<float>::kInfinity); }
+__device__ __forceinline__ double is_nonzero(double t) { return t != 0; }
+
+__device__ __forceinline__ float is_equal(float a, float b) {
+  asm("set.eq.f32.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ __forceinline__ double is_equal(double a, double b) { return a == b; }
+
+__device__ __forceinline__ float times_sign_of(float a, float t) {
+  return __int_as_float(__float_as_int(a) ^ (__float_as_int(t) & 0x80000000));
+}
+__device__ __forceinline__ double times_sign_of(double a, double t) {
+  return __hiloint2double(__double2hiint(a) ^ (__double2hiint(t) & 0x80000000), __double2loint(a));
+}
+
+__device__ __forceinline__ float at_most_one(float a) { return __saturatef(a); }
+__device__ __forceinline__ double at_most_one(double a) { return fmin(a, 1.0); }
+
+#if __CUDA_ARCH__ >= 860
+__device__ __forceinline__ float min_magnitude_times_signs(float a, float b) {
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 #endif
 

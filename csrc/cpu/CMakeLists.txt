@@ -1,4 +1,4 @@
-add_library(cdist_cpu STATIC dispatch.cpp schedule.cpp)
+add_library(cdist_cpu STATIC backend.cpp instruction_sets.cpp schedule.cpp sort_edges.cpp workers.cpp)
 
 # Only the kernels get an instruction set's flags. They fuse multiply-adds by name and never at the compiler's choice,
 # so that every tile shape rounds alike.

@@ -11,7 +11,8 @@
 #include "cpu/prefetch.h"
 #include "cpu/runs.h"
 #include "cpu/storage.h"
-#include "cpu/vector_metrics.h"
+#include "cpu/workers.h"
+#include "metrics/metrics.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
@@ -135,7 +136,7 @@ CDIST_INLINE void gradient_tile(const Form& form, const Rows<T>& x, int64_t i, i
         weight[part] = splat(pair[part * Weights<T>::kPartStride]);
       CDIST_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        sums[chain][r][v] = form.accumulate_gradient(sums[chain][r][v], own[r][v] - other[v], weight);
+        sums[chain][r][v] = form.accumulate_gradient(sums[chain][r][v], own[r][v], other[v], weight);
     }
   };
   const T* const end = panel + cols / kChains * kChains * kWidth;
@@ -182,13 +183,18 @@ CDIST_NOINLINE void gradient_block(const Form form, const Rows<T> x, const T* pa
 }
 
 template <class Metric>
-CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
   const Vjp& vjp = schedule.vjp;
   const Problem& problem = vjp.problem;
-  alignas(kVectorBytes) T totals[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
-  alignas(kVectorBytes) T panel[kGradientLineBytes / kVectorBytes * kPanelStride<T>];
-  alignas(kVectorBytes) T weight_buffer[Metric::kCoefficientParts * Weights<T>::kPartStride];
+  struct Scratch {
+    alignas(kVectorBytes) T totals[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
+    alignas(kVectorBytes) T panel[kGradientLineBytes / kVectorBytes * kPanelStride<T>];
+    alignas(kVectorBytes) T weights[Metric::kCoefficientParts * Weights<T>::kPartStride];
+  };
+  static_assert(sizeof(Scratch) <= kBackwardScratchBytes);
+  Scratch& scratch = worker.scratch<Scratch>();
+  T *const totals = scratch.totals, *const runs = scratch.runs, *const panel = scratch.panel;
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range features = schedule.features.take(digits), rows = schedule.rows.take(digits);
@@ -197,12 +203,13 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
     const GradientSums<T> sums{totals, runs, round_up(features.size(), kLanes<T>)};
 
     for (int64_t step = steps.begin; step < steps.end; ++step) {
+      if (worker.is_interrupted()) return;
       int64_t summed = step;
       const Range cols = schedule.runs.take(summed);
       const BatchOffsets at = problem.batch.offsets(kept * vjp.summed + summed);
       const Rows<T> x(problem.x, at.x, rows, features);
       const StepPairs pairs(problem, at, rows, cols);
-      const Weights<T> weights(weight_buffer, pairs.lines_are_rows);
+      const Weights<T> weights(scratch.weights, pairs.lines_are_rows);
       const RunPlace place{step == steps.begin, step + 1 == steps.end};
       copy_to_panel(Rows<T>(problem.y, at.y, cols, features), panel);
       const Range next_cols{cols.end, min(cols.end + kStepCols, problem.cols)};
@@ -218,7 +225,7 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
       try_with(metric);
     }
 
-    const Gradient to = schedule.parts.count == 1 ? vjp.gradient : Gradient{workspace, problem.real};
+    const Gradient to = schedule.parts.count == 1 ? vjp.gradient : Gradient{worker.partials, problem.real};
     const int64_t first = part * schedule.elements.length + (kept * problem.rows + rows.begin) * problem.features;
     for (int64_t i = 0; i < rows.size(); ++i) {
       write({to.data, to.dtype, first + i * problem.features + features.begin, 1, features.size()},
@@ -228,13 +235,13 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
 }
 
 template <class T>
-CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
   const Gradient gradient = schedule.vjp.gradient;
   T sums[kGradientLineBytes / sizeof(T)];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     const Range elements = schedule.elements.at(task);
     for (int64_t n = 0; n < elements.size(); n += kLanes<T>) {
-      const T* saved = static_cast<const T*>(workspace) + elements.begin + n;
+      const T* saved = static_cast<const T*>(worker.partials) + elements.begin + n;
       Vector<T> total{}, run{};
       for (int64_t part = 0; part < schedule.parts.count; ++part) {
         run += load_up_to(saved + part * schedule.elements.length, elements.size() - n);

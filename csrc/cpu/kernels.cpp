@@ -5,46 +5,58 @@
 #include "cpu/kernels.h"
 
 #include "cpu/backward.h"
+#include "cpu/copy.h"
+#include "cpu/edges.h"
 #include "cpu/pairwise.h"
 #include "cpu/search.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 namespace {
 
-// Flattened, so that the constructors of the norms leave no such copy either.
-__attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  with_metric(schedule.problem, [&](auto metric) { sum_distances(vector_form(metric), schedule, workspace, tasks); });
+// Flattened, so that the constructors of the metrics leave no such copy either.
+__attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+  with_metric(schedule.problem, [&](auto metric) { sum_distances(vector_form(metric), schedule, worker, tasks); });
 }
 
-__attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, void* workspace, Range tasks) {
-  with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, workspace, tasks); });
+__attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+  with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, worker, tasks); });
 }
 
-__attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  with_metric(schedule.vjp.problem, [&](auto metric) {
-    if constexpr (decltype(vector_form(metric))::kCoefficientParts > 0) {
-      sum_gradient(vector_form(metric), schedule, workspace, tasks);
-    }
-  });
+__attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
+  with_gradient_metric(schedule.vjp.problem,
+                       [&](auto metric) { sum_gradient(vector_form(metric), schedule, worker, tasks); });
 }
 
-void backward_merge(const BackwardSchedule& schedule, void* workspace, Range tasks) {
-  if (schedule.vjp.problem.real == Dtype::float64) return merge_parts<double>(schedule, workspace, tasks);
-  merge_parts<float>(schedule, workspace, tasks);
+void backward_merge(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
+  if (schedule.vjp.problem.real == Dtype::float64) return merge_parts<double>(schedule, worker, tasks);
+  merge_parts<float>(schedule, worker, tasks);
 }
 
-__attribute__((flatten)) void search_sum(const SearchSchedule& schedule, void* workspace, Range tasks) {
+__attribute__((flatten)) void search_sum(const SearchSchedule& schedule, Worker& worker, Range tasks) {
   with_metric(schedule.search.problem,
-              [&](auto metric) { search_parts(vector_form(metric), schedule, workspace, tasks); });
+              [&](auto metric) { search_parts(vector_form(metric), schedule, worker, tasks); });
 }
 
-void search_merge(const SearchSchedule& schedule, void* workspace, Range tasks) {
-  if (schedule.search.problem.real == Dtype::float64) return merge_lists<double>(schedule, workspace, tasks);
-  merge_lists<float>(schedule, workspace, tasks);
+void search_merge(const SearchSchedule& schedule, Worker& worker, Range tasks) {
+  if (schedule.search.problem.real == Dtype::float64) return merge_lists<double>(schedule, worker, tasks);
+  merge_lists<float>(schedule, worker, tasks);
+}
+
+__attribute__((flatten)) void edges_sum(const EdgeSchedule& schedule, Worker& worker, Range tasks) {
+  with_gradient_metric(schedule.vjp, [&](auto metric) { sum_edges(vector_form(metric), schedule, worker, tasks); });
+}
+
+void copy_pieces(const CopySchedule& schedule, Worker& worker, Range tasks) {
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task)
+    copy_elements(schedule.copy, schedule.elements.at(task));
 }
 
 }  // namespace
 
-const Kernels kKernels{{forward_sum, forward_merge}, {backward_sum, backward_merge}, {search_sum, search_merge}};
+const Kernels kKernels{{forward_sum, forward_merge},
+                       {backward_sum, backward_merge},
+                       {search_sum, search_merge},
+                       {edges_sum, nullptr},
+                       {copy_pieces, nullptr}};
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -12,9 +12,16 @@
 #include "cpu/prefetch.h"
 #include "cpu/runs.h"
 #include "cpu/storage.h"
-#include "cpu/vector_metrics.h"
+#include "cpu/workers.h"
+#include "metrics/metrics.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+
+template <class T>
+struct ForwardScratch {
+  alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)], panel[kPanelBytes / sizeof(T)];
+};
+static_assert(sizeof(ForwardScratch<float>) <= kForwardScratchBytes);
 
 // panel[vector of columns, feature, lane], with zeros past the last column.
 template <class T>
@@ -52,7 +59,7 @@ CDIST_INLINE void sum_tile(const Metric& metric, const T* x, int64_t x_stride, c
     for (int r = 0; r < kRows; ++r) {
       const Vector<T> coordinate = splat(x[r * x_stride + k]);
       CDIST_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = metric.accumulate(sums[r][v], coordinate - y[v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = metric.accumulate(sums[r][v], coordinate, y[v]);
     }
   }
   for_each_cell<kRows, kVectors>([&](int r, int v) CDIST_INLINE_LAMBDA {
@@ -63,11 +70,12 @@ CDIST_INLINE void sum_tile(const Metric& metric, const T* x, int64_t x_stride, c
 
 // `stride` is a whole number of vectors.
 template <class Metric, class T>
-CDIST_NOINLINE void sum_by_column_tiles(const Metric metric, const Rows<T> x, const Rows<T> y, T* sums,
+CDIST_NOINLINE void sum_by_column_tiles(const Metric metric, const Rows<T> x, const Rows<T> y, Worker& worker,
                                         int64_t stride) {
   constexpr int kPanelK = min(Metric::kRun, kMaxPanelK);
-  alignas(kVectorBytes) T panel[kPanelBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
-  for (int64_t k = 0; k < x.features; k += kPanelK) {
+  ForwardScratch<T>& scratch = worker.scratch<ForwardScratch<T>>();
+  T *const sums = scratch.sums, *const runs = scratch.runs, *const panel = scratch.panel;
+  for (int64_t k = 0; k < x.features && !worker.is_interrupted(); k += kPanelK) {
     const int64_t k_size = min<int64_t>(kPanelK, x.features - k);
     const RunPlace place{k == 0, k + k_size == x.features};
     pack_panel(y.sliced({k, k + k_size}), panel);
@@ -90,10 +98,17 @@ CDIST_NOINLINE void sum_by_column_tiles(const Metric metric, const Rows<T> x, co
   }
 }
 
+// Asking costs a few percent of a short row, and a block of short rows ends soon anyway.
+template <class T>
+CDIST_INLINE bool is_interrupted_in_row(Worker& worker, const Rows<T>& rows) {
+  constexpr int64_t kLongRow = 2048;
+  return rows.features > kLongRow && worker.is_interrupted();
+}
+
 template <int kGroup, class Metric, class V>
 CDIST_INLINE Lane<V> join_lanes(const Metric& metric, V sums) {
   const V even = interleave<kGroup, false>(sums, sums), odd = interleave<kGroup, true>(sums, sums);
-  const V joined = Metric::kAdds ? even + odd : metric.accumulate(even, odd);
+  const V joined = metric.merge(even, odd);
   if constexpr (kGroup > 1) return join_lanes<kGroup / 2>(metric, joined);
   return joined[0];
 }
@@ -107,7 +122,7 @@ CDIST_INLINE void mainloop(const Metric& metric, const T* x, const T* y, int64_t
     const Vector<T> coordinates = load_up_to(x + k, available);
     CDIST_UNROLL
     for (int c = 0; c < kCols; ++c)
-      runs[c] = metric.accumulate(runs[c], coordinates - load_up_to(y + c * y_stride + k, available));
+      runs[c] = metric.accumulate(runs[c], coordinates, load_up_to(y + c * y_stride + k, available));
   };
   for (int64_t k = 0; k < features;) {
     const int64_t end = min(k + kRunFeatures, features);
@@ -124,12 +139,25 @@ CDIST_INLINE void mainloop(const Metric& metric, const T* x, const T* y, int64_t
 }
 
 template <class Metric, class T>
-CDIST_NOINLINE void sum_skinny(const Metric metric, const Rows<T> x, const Rows<T> y, T* sums, int64_t stride) {
+CDIST_NOINLINE void sum_skinny(const Metric metric, const Rows<T> x, const Rows<T> y, Worker& worker, int64_t stride) {
+  T* const sums = worker.scratch<ForwardScratch<T>>().sums;
   for_each_tile<min(Metric::kTileRows, 4)>(0, y.count, [&](int64_t j, auto cols) CDIST_INLINE_LAMBDA {
-    for (int64_t i = 0; i < x.count; ++i) {
+    for (int64_t i = 0; i < x.count && !is_interrupted_in_row(worker, x); ++i) {
       mainloop<decltype(cols)::value>(metric, x[i], y[j], y.stride, x.features, sums + i * stride + j);
     }
   });
+}
+
+// Returns the sums, which are in the worker's scratch. They are garbage if it was interrupted.
+template <class Metric, class T>
+CDIST_INLINE T* sum_block(const Metric& metric, bool lanes_hold_features, const Rows<T>& x, const Rows<T>& y,
+                          Worker& worker, int64_t stride) {
+  if (lanes_hold_features) {
+    sum_skinny(metric, x, y, worker, stride);
+  } else {
+    sum_by_column_tiles(metric, x, y, worker, stride);
+  }
+  return worker.scratch<ForwardScratch<T>>().sums;
 }
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

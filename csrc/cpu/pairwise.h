@@ -50,7 +50,7 @@ CDIST_INLINE Vector<T> finalize_vector(const Metric& metric, Vector<T> sums, Zer
   using V = Vector<T>;
   V distances = metric.finalize(sums);
   if constexpr (Metric::kRescales) {
-    Mask<V> flagged = (sums < metric.lowest()) | (sums > metric.scalar.highest);
+    Mask<V> flagged = (sums < metric.scalar.lowest) | (sums > metric.scalar.highest);
     if (block.y.count - j < kLanes<T>) flagged &= first_lanes<V>(static_cast<int>(block.y.count - j));
     if (__builtin_expect(!any(flagged), true)) return distances;
     if (block.zeros_are_exact(metric)) flagged &= sums != 0;
@@ -72,7 +72,7 @@ struct PairBlock {
 // `stride` is a whole number of vectors.
 template <class Metric, class T>
 CDIST_NOINLINE void finalize_block(const Metric metric, const Problem& problem, const PairBlock& block, T* sums,
-                                   int64_t stride, bool zeros_are_exact) {
+                                   int64_t stride, bool zeros_are_exact, Worker& worker) {
   const Range features{0, problem.features};
   const Rows<T> x(problem.x, block.at.x, block.rows, features), y(problem.y, block.at.y, block.cols, features);
   const PairMatrix out = problem.distances;
@@ -80,7 +80,7 @@ CDIST_NOINLINE void finalize_block(const Metric metric, const Problem& problem, 
   for (int64_t i = 0; i < x.count; ++i, sums += stride) {
     const int64_t row = block.rows.begin + i;
     const Range cols{out.condensed_rows ? max(block.cols.begin, row + 1) : block.cols.begin, block.cols.end};
-    if (cols.size() <= 0) return;
+    if (cols.size() <= 0 || is_interrupted_in_row(worker, x)) return;
     const Line line = line_of(out, block.at.distances, row, cols);
     const bool in_place = line.count == y.count && line.is_array_of<T>();
     T* const to = in_place ? line.start<T>() : sums;
@@ -108,10 +108,10 @@ CDIST_NOINLINE void save_split(const Metric metric, const Rows<T> x, const Rows<
 }
 
 template <class Metric>
-CDIST_NOINLINE void sum_distances(const Metric metric, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void sum_distances(const Metric metric, const ForwardSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
   const Problem& problem = schedule.problem;
-  alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)];
+
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range cols = schedule.cols.take(digits), rows = schedule.rows.take(digits);
@@ -122,23 +122,20 @@ CDIST_NOINLINE void sum_distances(const Metric metric, const ForwardSchedule& sc
     const Range features = schedule.splits.at(split);
     const Rows<T> x(problem.x, at.x, rows, features), y(problem.y, at.y, cols, features);
     const int64_t stride = round_up(y.count, kLanes<T>);
-    if (schedule.lanes_hold_features) {
-      sum_skinny(metric, x, y, sums, stride);
-    } else {
-      sum_by_column_tiles(metric, x, y, sums, stride);
-    }
+    T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
+    if (worker.is_interrupted()) return;
     if (schedule.splits.count == 1) {
-      finalize_block(metric, problem, {at, rows, cols}, sums, stride, false);
+      finalize_block(metric, problem, {at, rows, cols}, sums, stride, false, worker);
     } else {
       const int64_t row = (split * problem.batch.count + batch) * problem.rows + rows.begin;
-      save_split(metric, x, y, sums, stride, static_cast<T*>(workspace) + row * problem.cols + cols.begin,
+      save_split(metric, x, y, sums, stride, static_cast<T*>(worker.partials) + row * problem.cols + cols.begin,
                  problem.cols);
     }
   }
 }
 
 template <class Metric>
-CDIST_NOINLINE void reduce_splits(const Metric metric, const ForwardSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void reduce_splits(const Metric metric, const ForwardSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
   const Problem& problem = schedule.problem;
   const int64_t split_stride = schedule.merge_tasks * problem.cols;
@@ -146,16 +143,17 @@ CDIST_NOINLINE void reduce_splits(const Metric metric, const ForwardSchedule& sc
     const BatchOffsets at = problem.batch.offsets(task / problem.rows);
     const int64_t i = task % problem.rows;
     for (int64_t j = 0; j < problem.cols; j += kLanes<T>) {
-      const T* saved = static_cast<const T*>(workspace) + task * problem.cols + j;
+      const T* saved = static_cast<const T*>(worker.partials) + task * problem.cols + j;
       Vector<T> total{}, run{};
       for (int64_t split = 0; split < schedule.splits.count; ++split) {
         const Vector<T> sum = load_up_to(saved + split * split_stride, problem.cols - j);
-        run = Metric::kAdds ? run + sum : metric.accumulate(run, sum);
+        run = metric.merge(run, sum);
         if (Metric::kAdds) compensated_add_lanes(total, run);
       }
       T sums[kLanes<T>];
       store(sums, total + run);
-      finalize_block(metric, problem, {at, {i, i + 1}, {j, min(j + kLanes<T>, problem.cols)}}, sums, kLanes<T>, true);
+      finalize_block(metric, problem, {at, {i, i + 1}, {j, min(j + kLanes<T>, problem.cols)}}, sums, kLanes<T>, true,
+                     worker);
     }
   }
 }

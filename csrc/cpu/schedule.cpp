@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "metrics/metrics.h"
+
 namespace cdist::cpu {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = kMinLimits.workspace_bytes;
 constexpr int64_t kRowQuantum = 24;  // a multiple of every register tile's height
 constexpr int64_t kMaxPieces = 64;   // slices or parts
 constexpr int64_t kTasksPerThread = 4;
@@ -15,8 +16,8 @@ constexpr int64_t kFewRows = 4;
 constexpr double kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
-  constexpr double kPairOverhead = 12, kMatrixOverhead = 1000, kPowerCost = 20;
-  const double feature_cost = problem.metric.kind == MetricKind::minkowski ? kPowerCost : 1;
+  constexpr double kPairOverhead = 12, kMatrixOverhead = 1000;
+  const double feature_cost = facts_of(problem).cpu_cost;
   // Reading a row costs about as much as pairing it with four others.
   const double pairs = (problem.rows + 4.0) * (problem.cols + 4.0);
   const double matrix = pairs * (problem.features + kPairOverhead) * feature_cost * (size_of(problem.real) / 4);
@@ -50,7 +51,7 @@ int64_t panel_cols(const Problem& problem) {
 // A few long rows have too few pairs to share out, so their features are shared out too.
 Cut splits_of(const Problem& problem) {
   constexpr int64_t kMinSplitLength = 4096;
-  const int64_t fitting = kWorkspaceBytes / size_of(problem.real) / problem.batch.count / problem.rows / problem.cols;
+  const int64_t fitting = kMaxPartialsBytes / size_of(problem.real) / problem.batch.count / problem.rows / problem.cols;
   const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxPieces));
   return {problem.features, round_up(ceil_div(problem.features, max<int64_t>(count, 1)), kMaxPanelK)};
 }
@@ -58,7 +59,7 @@ Cut splits_of(const Problem& problem) {
 // Likewise a small gradient has too few elements, so the walk is shared out.
 Cut parts_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
   const int64_t blocks = vjp.kept * ceil_div(vjp.problem.rows, kRowQuantum) * feature_blocks;
-  const int64_t count = min(kWorkspaceBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxPieces) / blocks);
+  const int64_t count = min(kMaxPartialsBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxPieces) / blocks);
   return {steps, ceil_div(steps, max<int64_t>(count, 1))};
 }
 
@@ -81,8 +82,13 @@ ForwardSchedule schedule_forward(const Problem& given, int threads) {
 
   const int64_t tasks = problem.batch.count * splits.count * rows.count * cols.count;
   const int64_t merge_tasks = splits.count > 1 ? problem.batch.count * problem.rows : 0;
-  const int64_t workspace_bytes = splits.count * merge_tasks * problem.cols * size;
-  return {problem, lanes_hold_features, rows, cols, splits, wanted > 1, tasks, merge_tasks, workspace_bytes};
+  const int64_t partials_bytes = splits.count * merge_tasks * problem.cols * size;
+  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes},
+          problem,
+          lanes_hold_features,
+          rows,
+          cols,
+          splits};
 }
 
 BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
@@ -103,8 +109,14 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
 
   const int64_t tasks = vjp.kept * parts.count * rows.count * features.count;
   const int64_t merge_tasks = parts.count > 1 ? elements.count : 0;
-  const int64_t workspace_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
-  return {vjp, rows, features, runs, parts, elements, wanted > 1, tasks, merge_tasks, workspace_bytes};
+  const int64_t partials_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
+  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kBackwardScratchBytes},
+          vjp,
+          rows,
+          features,
+          runs,
+          parts,
+          elements};
 }
 
 SearchSchedule schedule_search(const Search& search, int threads) {
@@ -120,7 +132,7 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
   const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
   const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));
-  const int64_t count = max<int64_t>(min(ceil_div(blocks, rows.count), kWorkspaceBytes / part_bytes), 1);
+  const int64_t count = max<int64_t>(min(ceil_div(blocks, rows.count), kMaxPartialsBytes / part_bytes), 1);
   const int64_t part_cols = round_up(ceil_div(problem.cols, count), lanes_hold_features ? 1 : quantum);
   Cut parts{problem.cols, max<int64_t>(part_cols, 1)};
   parts.count = max<int64_t>(parts.count, 1);  // an empty part still writes the empty slots
@@ -128,8 +140,30 @@ SearchSchedule schedule_search(const Search& search, int threads) {
 
   const int64_t tasks = problem.batch.count * parts.count * rows.count;
   const int64_t merge_tasks = parts.count > 1 ? lists : 0;
-  const int64_t workspace_bytes = parts.count > 1 ? parts.count * part_bytes : 0;
-  return {search, lanes_hold_features, rows, parts, step_cols, wanted > 1, tasks, merge_tasks, workspace_bytes};
+  const int64_t partials_bytes = parts.count > 1 ? parts.count * part_bytes : 0;
+  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes},
+          search,
+          lanes_hold_features,
+          rows,
+          parts,
+          step_cols};
+}
+
+EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const SortedEdge* entries) {
+  constexpr double kEdgeOverhead = 200, kFeatureCost = 4;
+  const Cut features{chunk.features, kEdgeFeatureBytes / size_of(vjp.real)};
+  const double row_edges = double(vjp.out_degree()) + double(chunk.edges) / double(chunk.rows);
+  const double row_work =
+      (row_edges + 0.25) *
+      (kEdgeOverhead + kFeatureCost * double(min(features.piece, chunk.features)) * facts_of(vjp).cpu_cost);
+  const Cut rows{chunk.rows, int64_t(std::clamp(kTaskWork / row_work, 1.0, double(chunk.rows)))};
+  const bool threaded = row_work * double(chunk.matrices * chunk.rows * features.count) > 2 * kTaskWork;
+  return {{threaded, chunk.matrices * rows.count * features.count, 0, 0, 0}, vjp, chunk, entries, rows, features};
+}
+
+CopySchedule schedule_copy(const Copy& copy) {
+  const Cut elements{copy.count, 1 << 15};
+  return {{true, elements.count, 0, 0, 0}, copy, elements};
 }
 
 }  // namespace cdist::cpu

@@ -2,11 +2,13 @@
 // change them (the kernel, slices and parts) follows the problem's shape alone.
 #pragma once
 
-#include "core/problem.h"
+#include "core/copy.h"
+#include "core/edges.h"
+#include "core/search.h"
 
 namespace cdist::cpu {
 
-// Blocks are sized to these stack buffers, which together stay in the L2 cache.
+// Blocks are sized to these buffers, which together stay in the L2 cache.
 inline constexpr int kWidestVectorBytes = 64;
 inline constexpr int kSumsBytes = 48 << 10;     // a block of results; as much again holds its current runs
 inline constexpr int kPanelBytes = 32 << 10;    // forward: a run of features of a block's columns
@@ -15,10 +17,16 @@ inline constexpr int kWeightLineBytes = 384;    // backward: one weight for each
 inline constexpr int kGradientLineBytes = 512;  // backward: the features of one row of a block
 inline constexpr int kStepCols = 128;           // backward: the columns of one step
 
-struct Range {
-  int64_t begin, end;
+// Each thread has those buffers in the workspace, since a thread's stack may be as small as 128 KiB.
+inline constexpr int64_t kForwardScratchBytes = 128 << 10, kBackwardScratchBytes = 312 << 10;
+// The partial results of a call take at most this, whatever the limits, so that the limits never change its bits.
+inline constexpr int64_t kMaxPartialsBytes = 512 << 10;
 
-  CDIST_INLINE int64_t size() const { return end - begin; }
+// What every schedule has. A second pass, of merge_tasks, joins the partial results of the first.
+struct Tasks {
+  bool threaded;
+  int64_t tasks, merge_tasks;
+  int64_t partials_bytes, scratch_bytes;  // of the call; of each thread
 };
 
 // [0, length) in pieces of `piece`; the last may be shorter.
@@ -40,40 +48,51 @@ struct Cut {
 
 // A task is one block of rows and columns of one matrix, over one slice of the features. With several slices, their
 // sums go to the workspace as [slice, batch, row, column], and a second pass has a task for each row of each matrix.
-struct ForwardSchedule {
+struct ForwardSchedule : Tasks {
   Problem problem;  // transposed, if that fills the vectors better
   bool lanes_hold_features;
   Cut rows, cols, splits;
-  bool threaded;
-  int64_t tasks, merge_tasks, workspace_bytes;
 };
 
 // A task is one block of rows and features of one gradient matrix, over one part of the walk. A step of the walk is
 // one run of columns of one summed batch. With several parts, their sums go to the workspace as [part, element], and
 // a second pass has a task for each piece of the elements.
-struct BackwardSchedule {
+struct BackwardSchedule : Tasks {
   Vjp vjp;
   Cut rows, features, runs, parts, elements;
-  bool threaded;
-  int64_t tasks, merge_tasks, workspace_bytes;
 };
 
 // A task is one block of rows of one matrix, over one part of the columns, which it walks step_cols at a time. With
 // several parts, their lists go to the workspace as indices[part, batch, row, slot] and then the distances likewise,
 // and a second pass has a task for each row of each matrix. These parts change no bits, so they follow the threads.
-struct SearchSchedule {
+struct SearchSchedule : Tasks {
   Search search;
   bool lanes_hold_features;
   Cut rows, parts;
   int64_t step_cols;
-  bool threaded;
-  int64_t tasks, merge_tasks, workspace_bytes;
 };
 
-// All ask for no more workspace than the least limit allows. They need a problem with no empty dimension, but a search
+// A task is one block of rows and features of one matrix of a chunk. The sorted edges are [matrix][edge].
+struct EdgeSchedule : Tasks {
+  const EdgeVjp& vjp;
+  const EdgeChunk& chunk;
+  const SortedEdge* entries;
+  Cut rows, features;
+};
+inline constexpr int kEdgeFeatureBytes = 4096;
+
+// A task is one piece of the elements.
+struct CopySchedule : Tasks {
+  const Copy& copy;
+  Cut elements;
+};
+
+// These need a problem with no empty dimension, but a search
 // may have no columns or features.
 ForwardSchedule schedule_forward(const Problem& problem, int threads);
 BackwardSchedule schedule_backward(const Vjp& vjp, int threads);
 SearchSchedule schedule_search(const Search& search, int threads);
+EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const SortedEdge* entries);
+CopySchedule schedule_copy(const Copy& copy);
 
 }  // namespace cdist::cpu

@@ -11,8 +11,8 @@
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 // The part of a range that is not padding. Its size is negative or 0 if there is none.
-CDIST_INLINE Range unpadded(Range range, const int64_t* lengths, int64_t batch) {
-  return {range.begin, lengths ? min(max<int64_t>(lengths[batch], 0), range.end) : range.end};
+CDIST_INLINE Range unpadded(Range range, const Segments& segments, int64_t batch) {
+  return {range.begin, range.begin + segments.real_rows(batch, range.begin, range.size())};
 }
 
 // One list for each row of each matrix.
@@ -67,21 +67,18 @@ CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& 
 
 template <class Metric, class T>
 CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
-                                 Range part, const NeighbourHeap<T> lists) {
+                                 Range part, const NeighbourHeap<T> lists, Worker& worker) {
   const Problem& problem = schedule.search.problem;
-  alignas(kVectorBytes) T sums[kSumsBytes / sizeof(T)];
+
   const Range features{0, problem.features};
   const Rows<T> x(problem.x, at.x, rows, features);
   for (int64_t first = part.begin; first < part.end; first += schedule.step_cols) {
     const Rows<T> y(problem.y, at.y, {first, min(first + schedule.step_cols, part.end)}, features);
     const int64_t stride = round_up(y.count, kLanes<T>);
-    if (schedule.lanes_hold_features) {
-      sum_skinny(metric, x, y, sums, stride);
-    } else {
-      sum_by_column_tiles(metric, x, y, sums, stride);
-    }
+    T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
+    if (worker.is_interrupted()) return;
     ZeroCheck<T> check{x, y};
-    for (int64_t i = 0; i < x.count; ++i) {
+    for (int64_t i = 0; i < x.count && !is_interrupted_in_row(worker, x); ++i) {
       T* const line = sums + i * stride;
       for (int64_t j = y.count; j < stride; ++j) line[j] = RealTraits<T>::kInfinity;
       if (!any(~(min_sums(line, stride) > metric.sum_bound(lists[i].farthest_distance())))) continue;
@@ -91,34 +88,35 @@ CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& sche
 }
 
 template <class Metric>
-CDIST_NOINLINE void search_parts(const Metric metric, const SearchSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void search_parts(const Metric metric, const SearchSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
+  constexpr int64_t kLongList = 1024;
   const Search& search = schedule.search;
-  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
     int64_t digits = task;
     const Range rows = schedule.rows.take(digits);
     const int64_t part = schedule.parts.take_index(digits), batch = digits;
     const NeighbourHeap<T> lists =
-        lists_of_part<T>(schedule, workspace, part)[batch * search.problem.rows + rows.begin];
+        lists_of_part<T>(schedule, worker.partials, part)[batch * search.problem.rows + rows.begin];
     for (int64_t i = 0; i < rows.size(); ++i) lists[i].clear();
 
-    const Range real_rows = unpadded(rows, search.x_lengths, batch);
-    const Range cols = unpadded(schedule.parts.at(part), search.y_lengths, batch);
+    const Range real_rows = unpadded(rows, search.problem.x.segments, batch);
+    const Range cols = unpadded(schedule.parts.at(part), search.problem.y.segments, batch);
     if (real_rows.size() > 0 && cols.size() > 0) {
-      search_block(metric, schedule, search.problem.batch.offsets(batch), real_rows, cols, lists);
+      search_block(metric, schedule, search.problem.batch.offsets(batch), real_rows, cols, lists, worker);
     }
     if (schedule.parts.count > 1) continue;
-    for (int64_t i = 0; i < rows.size(); ++i) lists[i].sort();
+    for (int64_t i = 0; i < rows.size() && (search.k < kLongList || !worker.poll()); ++i) lists[i].sort();
   }
 }
 
 template <class T>
-CDIST_NOINLINE void merge_lists(const SearchSchedule& schedule, void* workspace, Range tasks) {
+CDIST_NOINLINE void merge_lists(const SearchSchedule& schedule, Worker& worker, Range tasks) {
   for (int64_t row = tasks.begin; row < tasks.end; ++row) {
     const NeighbourHeap<T> result = results_of<T>(schedule.search)[row];
     result.clear();
     for (int64_t part = 0; part < schedule.parts.count; ++part) {
-      const NeighbourHeap<T> list = lists_of_part<T>(schedule, workspace, part)[row];
+      const NeighbourHeap<T> list = lists_of_part<T>(schedule, worker.partials, part)[row];
       for (int64_t slot = 0; slot < list.k; ++slot) result.offer(list.at(slot));
     }
     result.sort();

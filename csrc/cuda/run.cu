@@ -1,12 +1,12 @@
-// Walks a plan: finds where each launch reads and writes, and hands it to its kernel's launcher.
+// Runs a plan: hands each launch to its kernel's launcher.
 #include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
 
 #include "core/switches.h"
+#include "cuda/arch/launch.cuh"
 #include "cuda/cuda.h"
-#include "cuda/launchers.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -50,79 +50,58 @@ plan::Device query(int device) {
           max(2 * attribute(cudaDevAttrMemoryClockRate) * 1e-6 * bus_bytes, kSlowBytesPerNs)};
 }
 
-OutputView dense(void* data, Dtype dtype, Extent origin, Extent size) {
-  OutputView output{{data, dtype, size.cols, 1, 0}, 0, size.count(), size.rows * size.cols};
-  output.origin = -output.offset(0, origin.batches, origin.rows, origin.cols);
-  return output;
-}
-
-OutputView result_of(const Vjp& task, const plan::Pass& pass) {
-  if (task.gradient.data) return dense(task.gradient.data, task.gradient.dtype, {}, pass.size);
-  const PairMatrix& out = task.problem.distances;
-  OutputView output = dense(out.data, out.dtype, {}, pass.size);
-  if (out.condensed_rows) {
-    output.matrix.condensed_rows = out.condensed_rows;
-    output.batch_stride = out.condensed_rows * (out.condensed_rows - 1) / 2;
-  }
-  return output;
-}
-
-// The keys of a search's chunk. They count from its first column, except as distances, which other kernels write.
-OutputView bounds_of(const Job& job) {
-  const plan::Selection& selection = job.pass.selection;
-  Extent origin = job.launch.origin, size = job.launch.size;
-  if (selection.group > 1) origin.cols = 0;
-  size.cols = selection.pitch;
-  return dense(job.workspace + selection.bounds, job.task.problem.real, origin, size);
-}
-
-void dispatch(const plan::Plan& plan, const Job& job) {
-  char* workspace = job.workspace;
-  const plan::Pass& pass = job.pass;
-  const Launch& launch = job.launch;
-  const Problem& problem = job.task.problem;
-  const OutputView result = pass.selection.k ? bounds_of(job) : result_of(job.task, pass);
-  const OutputView partials = dense(workspace + pass.partials.offset, problem.real, launch.origin, launch.size);
-  const OutputView& output = pass.splits > 1 ? partials : result;
-
-  // The fused pass leaves the parts of whole gradients, for passes of their own to add up.
-  const auto whole_partials = [&](const Vjp& task, const plan::Partials& where) {
-    const Extent size{task.problem.batch.count, task.problem.rows, task.problem.features};
-    return dense(task.gradient.data && !where.is_result ? workspace + where.offset : task.gradient.data, problem.real,
-                 {}, size);
-  };
-
-  switch (launch.kernel) {
-    case Kernel::distance_tiles: return launch_distance_tiles(job, output);
-    case Kernel::distance_skinny: return launch_distance_skinny(job, output);
-    case Kernel::gradient_tiles: return launch_gradient_tiles(job, output);
-    case Kernel::gradient_small: return launch_gradient_small(job, output);
-    case Kernel::gradient_edges: return launch_gradient_edges(job, output);
-    case Kernel::gradient_low_dim:
-      return launch_gradient_low_dim(job, whole_partials(plan.tasks[0], pass.partials),
-                                     whole_partials(plan.tasks[1], pass.other_partials));
+void dispatch(const Job& job) {
+  switch (job.launch.kernel) {
     case Kernel::find_centres:
     case Kernel::pack_x:
     case Kernel::pack_y:
     case Kernel::transpose_y: return launch_packing(job);
-    case Kernel::distance_gemm: return launch_distance_gemm(job, output);
-    case Kernel::gradient_gemm: return launch_gradient_gemm(job, output);
-    case Kernel::group_min_tiles: return launch_group_min_tiles(job, result);
-    case Kernel::group_min_gemm: return launch_group_min_gemm(job, result);
     case Kernel::select_nearest:
-    case Kernel::merge_lists: return launch_selection(job, result);
+    case Kernel::merge_lists: return launch_selection(job);
     case Kernel::reduce_distances:
-    case Kernel::reduce_sums: {
-      if (pass.kernel == launch.kernel)
-        return launch_reduce(job, whole_partials(job.task, pass.partials), pass.k_size, {}, result);
-      const Carry carry{reinterpret_cast<double*>(workspace + pass.partials.carry_offset), launch.first_split > 0,
-                        launch.first_split + launch.splits < pass.splits};
-      return launch_reduce(job, partials, launch.splits, carry, result);
-    }
+    case Kernel::reduce_sums: return launch_reduce(job);
+    default: break;
   }
+  std::visit(
+      [&](const auto& config) {
+        using Config = std::decay_t<decltype(config)>;
+        if constexpr (Config::kKernel != Kernel::select_nearest && Config::kKernel != Kernel::reduce_sums)
+          launch_kernel(job, config);
+      },
+      job.pass.config);
 }
 
 }  // namespace
+
+OutputView Job::result() const {
+  if (pass.selection) {
+    // Bounds count from the chunk's first column, except where they are distances, which the dense kernels write.
+    Extent corner = launch.origin, size = launch.size;
+    if (pass.selection->group > 1) corner.cols = 0;
+    size.cols = pass.selection->pitch;
+    return OutputView::of_box(pass.selection->bounds.in<char>(workspace), problem().real, corner, size);
+  }
+  if (const Gradient gradient = task().gradient; gradient.data)
+    return OutputView::of_box(gradient.data, gradient.dtype, {}, pass.size);
+  const PairMatrix& distances = problem().distances;
+  OutputView view = OutputView::of_box(distances.data, distances.dtype, {}, pass.size);
+  if (const int64_t rows = distances.condensed_rows) {
+    view.matrix.condensed_rows = rows;
+    view.batch_stride = rows * (rows - 1) / 2;
+  }
+  return view;
+}
+
+// The allowance belongs to the kernel, not to one launch. So it only ever rises: another thread, or a captured graph,
+// may be about to use more than this launch does.
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
+  if (attributes.maxDynamicSharedSizeBytes >= bytes) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+}
 
 plan::Device device_properties(int device) {
   static std::mutex mutex;
@@ -130,7 +109,7 @@ plan::Device device_properties(int device) {
   const std::lock_guard lock(mutex);
   const auto found = known.find(device);
   plan::Device properties = found != known.end() ? found->second : known[device] = query(device);
-  if (const int pretended = plan::switches.num_sms) {
+  if (const int pretended = switches.num_sms) {
     properties.bytes_per_ns *= double(pretended) / properties.num_sms;
     properties.num_sms = pretended;
   }
@@ -141,8 +120,7 @@ void run(const plan::Plan& plan, void* workspace, int device, void* stream) {
   select(device);
   for (const plan::Pass& pass : plan.passes) {
     plan::for_each_launch(pass, plan.device, [&](const Launch& launch) {
-      dispatch(plan, {plan.tasks[pass.task], pass, launch, static_cast<char*>(workspace),
-                      static_cast<cudaStream_t>(stream), plan.search ? &*plan.search : nullptr});
+      dispatch({plan, pass, launch, workspace, static_cast<cudaStream_t>(stream)});
       check(cudaGetLastError(), plan::name_of(launch.kernel));
       return true;
     });

@@ -1,50 +1,46 @@
-// Checks the tensors of a call and describes them as a Problem. Errors are std::runtime_error and name the value.
+// Describes checked tensors, in the layout that convert.h gives them, as the jobs that the kernels take.
 #pragma once
 
-#include <vector>
+#include "core/edges.h"
+#include "core/tensor.h"
 
-#include "core/problem.h"
-
-namespace cdist {
-
-struct TensorView {
-  void* data;
-  Dtype dtype;
-  std::vector<int64_t> sizes, strides;
-};
-
-// An int64 tensor.
-struct IntegerView {
-  int64_t* data;
-  std::vector<int64_t> sizes, strides;
-};
-
-bool is_empty(const TensorView& tensor);
+namespace cdist::ops {
 
 struct Options {
-  double p;
-  bool allow_mm, squared;
+  MetricSpec metric;
+  bool allow_mm;
   bool condensed;  // the pair matrices have pdist's layout
 };
 
-Problem describe_forward(const TensorView& x1, const TensorView& x2, const TensorView& out, const Options& options);
+// The two sides of a call.
+struct Operands {
+  TensorView x1, x2;
+  Segments segments1{}, segments2{};
 
-// distances may be null if the metric's gradient does not read them. Squared ones only let the matrix product serve.
-Problem describe_backward(const TensorView& x1, const TensorView& x2, const TensorView& grad_output,
-                          const TensorView* distances, const Options& options);
+  Operands swapped() const { return {x2, x1, segments2, segments1}; }
+};
 
-Gradient describe_gradient(const TensorView* gradient, const TensorView& input);
+// Either pair matrix may be null. The batch index runs in the order of a contiguous result.
+Problem describe(const Operands& operands, const TensorView* distances, const TensorView* grad_output,
+                 const Options& options);
 
-// Either of the lengths may be null. The batch index runs in the order of the results and the lengths.
-Search describe_search(const TensorView& x1, const TensorView& x2, const IntegerView* lengths1,
-                       const IntegerView* lengths2, const TensorView& distances, const IntegerView& indices,
-                       const Options& options, bool exclude_self);
+// The neighbour lists that the rows of one side chose, of shape (..., rows, k). The last two are contiguous.
+struct ListViews {
+  TensorView grad_output, distances, indices;
+};
 
-// The batches must be equal. `distances` may be null if the metric does not read them.
-Search describe_search_backward(const TensorView& x1, const TensorView& x2, const TensorView& grad_output,
-                                const TensorView* distances, const IntegerView& indices,
-                                const IntegerView* sorted_slots, const IntegerView* starts, const Options& options);
+// For the gradient of x1. Either of the lists may be null.
+EdgeVjp describe_edges(const Operands& operands, const ListViews* of_x1, const ListViews* of_x2, MetricSpec metric,
+                       const TensorView& gradient);
 
-Limits checked_limits(double launch_ms, int64_t workspace_bytes);
+// What the functions of metrics.h need to know, before there is a whole job.
+struct MetricInType {
+  MetricSpec metric;
+  Dtype real;
+};
 
-}  // namespace cdist
+inline Gradient gradient_of(const TensorView& tensor) {
+  return {tensor.is_empty() ? nullptr : tensor.data, tensor.dtype};
+}
+
+}  // namespace cdist::ops

@@ -10,33 +10,30 @@
 namespace cdist::plan {
 namespace {
 
-Pass gradient_pass(Kernel kernel, const Vjp& vjp, const Device& device) {
+Pass gradient_pass(const Config& config, const Vjp& vjp, const Device& device) {
   const Problem& problem = vjp.problem;
-  Pass pass{};
-  pass.kernel = kernel;
+  Pass pass(config);
   pass.size = {vjp.kept, problem.rows, problem.features};
-  pass.k_size = problem.metric.kind == MetricKind::hamming ? 0 : vjp.summed * problem.cols;
+  pass.k_size = facts_of(problem).has_gradient ? vjp.summed * problem.cols : 0;
   pass.element_bytes = size_of(problem.real);
   pass.reduce_worst = reduce_time(device, 4);
   return pass;
 }
 
-int matrices_read(const Problem& problem) { return problem.metric.gradient_reads_distances() ? 2 : 1; }
-
-// The values that gradient_tiles stages for each pair.
-int weight_planes(MetricKind kind) { return kind == MetricKind::minkowski || kind == MetricKind::chebyshev ? 2 : 1; }
+int matrices_read(const Problem& problem) { return gradient_reads_distances(problem) ? 2 : 1; }
 
 // A block has `vectors` threads along the features, and as many groups of rows as fit beside them.
 Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
   const Problem& problem = vjp.problem;
-  Pass pass = gradient_pass(Kernel::gradient_tiles, vjp, device);
+  Pass pass = gradient_pass(GradientTiles{}, vjp, device);
   const int width = kVectorBytes / pass.element_bytes, step = kGradientStepBytes / pass.element_bytes;
-  const int planes = weight_planes(problem.metric.kind);
+  const int planes = facts_of(problem).staged_values;
   const int staged_rows = (kPlainSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
   const int max_groups = min(max_threads / vectors, staged_rows / kGradientRows);
   const int64_t all_groups = ceil_div(problem.rows, kGradientRows);
   const int groups = int(ceil_div(all_groups, ceil_div(all_groups, max_groups)));
   const int warps = int(ceil_div(vectors * groups, kWarp));
+  pass.config = GradientTiles{{}, groups, vectors};
   pass.tile = {1, groups * kGradientRows, vectors * width};
   // Threads beyond the tile's only help to stage weights.
   pass.threads = kWarp * max(warps, min(groups / 4, 4));
@@ -46,7 +43,7 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
       min(2 * kGradientThreads / pass.threads, max(device.shared_bytes_per_sm / (pass.shared_bytes + 1024), 1));
 
   const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
+  const MetricFacts& facts = facts_of(problem);
   // A block's warps keep step, so it takes as long as the scheduler that has most of them.
   const double own = kGradientRows * width, entries = double(warps > 4 ? round_up(warps, 4) : warps) * kWarp * own;
   const double rows = double(min(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
@@ -65,14 +62,14 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
                 {2 * kMemoryLatencyNs, alone + tries * staging_rounds * kMemoryLatencyNs / step_rows}};
   };
   pass.typical =
-      cost(work.typical, problem.rows > pass.tile.rows ? rates.cache_ns : rates.memory_ns, pass.element_bytes, 1);
-  pass.worst = with_margin(cost(work.worst, rates.memory_ns, 2 * kSectorBytes, 3));
+      cost(facts.typical, problem.rows > pass.tile.rows ? rates.cache_ns : rates.memory_ns, pass.element_bytes, 1);
+  pass.worst = with_margin(cost(facts.worst, rates.memory_ns, 2 * kSectorBytes, 3));
   return pass;
 }
 
 Pass small(const Vjp& vjp, int lanes, const Device& device) {
   const Problem& problem = vjp.problem;
-  Pass pass = gradient_pass(Kernel::gradient_small, vjp, device);
+  Pass pass = gradient_pass(GradientSmall{}, vjp, device);
   pass.tile = {1, 1, kSmallFeatures};
   pass.threads = kFlatThreads;
   pass.lanes = lanes;
@@ -80,7 +77,7 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
   pass.k_granule = 4 * lanes;
 
   const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
+  const MetricFacts& facts = facts_of(problem);
   const double items = kFlatThreads / lanes;
   // Lanes that read far apart queue in the L1 cache.
   const bool along_cols = std::abs(problem.grad_output.col_stride) <= std::abs(problem.grad_output.row_stride);
@@ -94,64 +91,10 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, rates.memory_ns)),
                 {2 * kMemoryLatencyNs, kMemoryLatencyNs / (3 * lanes)}};
   };
-  pass.typical = cost(work.typical, matrices_read(problem) * pass.element_bytes / sharing);
-  pass.worst = with_margin(cost(work.worst, 6 * kSectorBytes));
+  pass.typical = cost(facts.typical, matrices_read(problem) * pass.element_bytes / sharing);
+  pass.worst = with_margin(cost(facts.worst, 6 * kSectorBytes));
   pass.worst.waiting.per_k *= 4;
   return pass;
-}
-
-// Side 0 walks its own lists, and side 1 scans all slots for its rows, or walks their sorted slots: one a list at most.
-Pass chosen(const Search& search, const Vjp& vjp, int side, const Device& device) {
-  const Problem& problem = vjp.problem;
-  Pass pass = gradient_pass(Kernel::gradient_edges, vjp, device);
-  pass.task = side;
-  const bool scans = side == 1 && !search.starts;
-  if (pass.k_size > 0) pass.k_size = side == 0 ? search.k : problem.cols * (scans ? search.k : 1);
-  int row_threads = 1;
-  while (row_threads < kWarp && row_threads * kSmallFeatures < problem.features) row_threads *= 2;
-  pass.tile = {1, kFlatThreads / row_threads, row_threads * kSmallFeatures};
-  pass.threads = kFlatThreads;
-  pass.blocks_per_sm = 3;
-  pass.k_granule = scans ? 4 * kWarp : 1;
-
-  const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
-  const auto cost = [&](const Work& per, double warps_with_term, double waits) {
-    const double instructions = 100 + per.grad_coefficient + kSmallFeatures * (per.gradient + 6);
-    const double term = max(instructions * rates.instruction_ns, 4 * kSectorBytes * rates.memory_ns / row_threads);
-    const double reading = scans * kFlatThreads / kWarp * max(12 * rates.instruction_ns, 8 * rates.cache_ns);
-    return Cost{{kFlatThreads * (300 * rates.instruction_ns + 2 * kSectorBytes * rates.memory_ns),
-                 warps_with_term * kWarp * term + reading},
-                {3 * kMemoryLatencyNs, waits * (kMemoryLatencyNs + instructions * rates.alone_ns)}};
-  };
-  const double rows = double(problem.rows), k = double(search.k), warps = kFlatThreads / kWarp;
-  const double share = min(1.0, double(pass.tile.rows) / rows);
-  if (side == 0) {
-    pass.typical = cost(work.typical, warps, 2);
-    pass.worst = cost(work.worst, warps, 2);
-  } else if (scans) {
-    pass.typical = cost(work.typical, share, 1.0 / (4 * kWarp) + 2 / rows);
-    pass.worst = cost(work.worst, 1, 1.1);
-  } else {
-    pass.typical = cost(work.typical, min(share * k, warps), 0.75 * min(k / rows, 1.0));
-    pass.worst = cost(work.worst, min(k, warps), 0.75);
-  }
-  pass.worst = with_margin(pass.worst);
-  return pass;
-}
-
-// The blocks of a sorted pass share a known number of terms, so they cannot all meet their worst case. If those terms
-// fit half of the time limit, and the longest walk a quarter, the blocks are planned without them in the rest.
-Limits set_terms_aside(Pass& pass, int64_t k, const Device& device, const Limits& limits) {
-  const double term_ms = (pass.blocks_per_sm * pass.worst.busy.per_k + pass.worst.waiting.per_k) / 1e6;
-  const double terms =
-      double(pass.size.batches) * double(pass.k_size) * double(k) * double(ceil_div(pass.size.cols, pass.tile.cols));
-  const double shared_ms = terms * term_ms / (device.num_sms * pass.blocks_per_sm);
-  if (shared_ms > limits.launch_ms / 2) return limits;
-  pass.max_split_length = int64_t(std::clamp(limits.launch_ms / 4 / term_ms, 1.0, double(kMaxInLaunch)));
-  pass.set_aside_ms = shared_ms + term_ms * double(min(pass.max_split_length, pass.k_size));
-  pass.worst.busy.per_k = pass.worst.waiting.per_k = 0;
-  return {limits.launch_ms / 4, limits.workspace_bytes};
 }
 
 Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& limits) {
@@ -172,14 +115,13 @@ Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& lim
 // The fused pass leaves a partial gradient of x for each tile of columns, and one of y for each tile of rows.
 struct Fused {
   Pass pass;
-  Pass sums[2];  // of no depth where there is nothing to add up
+  std::optional<Pass> sums[2];
   double expected_ns = INFINITY;
 };
 
 Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device& device, const Limits& limits) {
   const int element_bytes = size_of(problem.real);
-  if (problem.metric.kind != MetricKind::euclidean || problem.features > low_dim_width(kLowDimWidthCount - 1))
-    return {};
+  if (!facts_of(problem).is_euclidean || problem.features > low_dim_width(kLowDimWidthCount - 1)) return {};
   if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.grad_output.condensed_rows)
     return {};
   for (int d = 0; d < problem.batch.rank; ++d) {
@@ -187,13 +129,15 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     if ((dim.x_broadcast && gradients[0].data) || (dim.y_broadcast && gradients[1].data)) return {};
   }
 
-  Pass pass{};
-  pass.kernel = Kernel::gradient_low_dim;
+  GradientLowDim config{};
+  Pass pass;
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.element_bytes = element_bytes;
-  while (low_dim_width(pass.variant) < problem.features) ++pass.variant;
-  const int width = low_dim_width(pass.variant), row_bytes = width * element_bytes;
+  while (low_dim_width(config.width_index) < problem.features) ++config.width_index;
+  const int width = low_dim_width(config.width_index), row_bytes = width * element_bytes;
   const int thread_cols = problem.cols <= kWarp && low_dim_has_one_col(row_bytes) ? 1 : low_dim_thread_cols(row_bytes);
+  config.thread_cols = thread_cols;
+  pass.config = config;
   pass.threads = int(min<int64_t>(kLowDimThreads, round_up(ceil_div(problem.cols, thread_cols), kWarp)));
   pass.blocks_per_sm = low_dim_blocks_per_sm(row_bytes, thread_cols) * kLowDimThreads / pass.threads;
 
@@ -219,21 +163,19 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     const int64_t partials[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
     for (int side = 0; side < 2; ++side) {
       if (!gradients[side].data) continue;
-      Partials& where = side ? option.pass.other_partials : option.pass.partials;
-      where.is_result = partials[side] == 1 && gradients[side].dtype == problem.real;
-      if (where.is_result) continue;
+      if (partials[side] == 1 && gradients[side].dtype == problem.real) continue;
       const Extent size{problem.batch.count, owned[side], problem.features};
       const double bytes = double(size.count()) * double(partials[side]) * element_bytes;
+      const Slot where = option.pass.workspace.take(0);
       const Candidate sum =
-          with_best_splits(sum_of_partials(size, partials[side], device, problem.real), device, limits, false);
-      const int64_t offset = option.pass.workspace_bytes;
-      if (std::isinf(sum.expected_ns) || offset + bytes + kWorkspaceAlignment > double(limits.workspace_bytes)) {
+          with_best_splits(sum_of_partials(size, partials[side], where, device, problem.real), device, limits, false);
+      if (std::isinf(sum.expected_ns) || where.offset + bytes + kWorkspaceAlignment > double(limits.workspace_bytes)) {
         option.expected_ns = INFINITY;
         break;
       }
       option.sums[side] = sum.pass;
-      option.sums[side].partials.offset = where.offset = offset;
-      option.pass.workspace_bytes += round_up(int64_t(bytes), kWorkspaceAlignment);
+      option.sums[side]->task = side;
+      std::get<GradientLowDim>(option.pass.config).partials[side] = option.pass.workspace.take(int64_t(bytes));
       option.expected_ns += kLaunchNs + bytes / device.bytes_per_ns;
     }
     if (option.expected_ns < best.expected_ns) best = option;
@@ -244,7 +186,7 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
 }  // namespace
 
 Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits) {
-  Plan plan{device, {}, {}};
+  Plan plan(device);
   if (!of_x.data && !of_y.data) return plan;
   const Problem sides[2] = {problem, transposed(problem)};
   const Gradient gradients[2] = {of_x, of_y}, swapped[2] = {of_y, of_x};
@@ -257,7 +199,7 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     if (!gradients[side].data) continue;
     separate[side] = best_one_sided(plan.tasks[side], device, limits);
     separate[side].pass.task = side;
-    if (problem.metric.squared && separate[side].pass.kernel != Kernel::gradient_gemm) {
+    if (problem.metric.squared && separate[side].pass.kernel() != Kernel::gradient_gemm) {
       plan.tasks[side].problem.distances.data = nullptr;  // only the guard needs them
     }
     separate_ns += separate[side].expected_ns;
@@ -269,30 +211,13 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
   if (options[lead].expected_ns < separate_ns) {
     plan.tasks = {{sides[lead], 0, 0, gradients[lead]}, {sides[1 - lead], 0, 0, gradients[1 - lead]}};
     schedule(options[lead].pass, plan, limits);
-    for (int side = 0; side < 2; ++side) {
-      Pass sum = options[lead].sums[side];
-      sum.task = side;
-      if (sum.k_size > 0) schedule(sum, plan, limits);
+    for (const std::optional<Pass>& sum : options[lead].sums) {
+      if (sum) schedule(*sum, plan, limits);
     }
     return plan;
   }
   for (int side = 0; side < 2; ++side) {
     if (gradients[side].data) schedule(separate[side].pass, plan, limits);
-  }
-  return plan;
-}
-
-Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool adds_to_x, const Device& device,
-                     const Limits& limits) {
-  const Problem& problem = search.problem;
-  Plan plan{device, {{problem, problem.batch.count, 1, of_x}, {transposed(problem), problem.batch.count, 1, of_y}}, {}};
-  plan.search = search;
-  for (int side = 0; side < 2; ++side) {
-    if (!plan.tasks[side].gradient.data) continue;
-    Pass pass = chosen(search, plan.tasks[side], side, device);
-    pass.adds = side == 0 && adds_to_x;
-    const Limits left = side == 1 && search.starts ? set_terms_aside(pass, search.k, device, limits) : limits;
-    schedule(with_best_splits(pass, device, left, !pass.adds).pass, plan, left);
   }
   return plan;
 }

@@ -10,13 +10,12 @@
 namespace cdist::plan {
 namespace {
 
-Pass distance_pass(Kernel kernel, const Problem& problem, const Device& device) {
-  Pass pass{};
-  pass.kernel = kernel;
+Pass distance_pass(const Config& config, const Problem& problem, const Device& device) {
+  Pass pass(config);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.k_size = problem.features;
   pass.element_bytes = size_of(problem.real);
-  pass.reduce_worst = reduce_time(device, problem.metric.kind == MetricKind::minkowski ? 200 : 20);
+  pass.reduce_worst = reduce_time(device, facts_of(problem).merge_instructions);
   return pass;
 }
 
@@ -26,21 +25,21 @@ int row_phases(const Problem& problem, const TileShape& shape) {
   constexpr int64_t kStoreBoundFeatures = 24;
   const int64_t sector = kSectorBytes / size_of(problem.real), phases = sector / std::gcd(problem.cols, sector);
   const bool little_waste = problem.rows >= shape.rows() * phases && problem.cols >= 8 * shape.cols();
-  const bool wanted = problem.features <= kStoreBoundFeatures && problem.distances.condensed_rows == 0;
+  const bool is_dense = problem.x.segments.is_dense() && problem.y.segments.is_dense();
+  const bool wanted = problem.features <= kStoreBoundFeatures && problem.distances.condensed_rows == 0 && is_dense;
   return wanted && little_waste ? int(phases) : 1;
 }
 
-Pass tiles(const Problem& problem, int variant, const Device& device) {
-  const TileShape shape = tile_shape(variant);
-  Pass pass = distance_pass(Kernel::distance_tiles, problem, device);
-  pass.variant = variant;
+Pass tiles(const Problem& problem, int shape_index, const Device& device) {
+  const TileShape shape = tile_shape(shape_index);
+  Pass pass = distance_pass(DistanceTiles{{}, shape_index}, problem, device);
   pass.tile = {1, shape.rows(), shape.cols()};
   pass.threads = shape.threads();
   pass.k_granule = shape.step_bytes / pass.element_bytes;
-  pass.blocks_per_sm = tile_blocks_per_sm(variant, device);
+  pass.blocks_per_sm = tile_blocks_per_sm(shape_index, device);
 
   const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
+  const MetricFacts& facts = facts_of(problem);
   const double entries = shape.rows() * shape.cols(), own = shape.thread_rows * shape.thread_cols;
   const double rows = double(min<int64_t>(shape.rows(), problem.rows)),
                cols = double(min<int64_t>(shape.cols(), problem.cols));
@@ -61,13 +60,14 @@ Pass tiles(const Problem& problem, int variant, const Device& device) {
                 {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
-  pass.typical = cost(work.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
-  pass.worst = with_margin(cost(work.worst, 1, rates.memory_ns, rescales(problem) ? 4 : 1));
+  pass.typical = cost(facts.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
+  pass.worst = with_margin(cost(facts.worst, 1, rates.memory_ns, facts_of(problem).rescales ? 4 : 1));
   return pass;
 }
 
 Pass skinny(const Problem& problem, const Device& device) {
-  Pass pass = distance_pass(Kernel::distance_skinny, problem, device);
+  const bool has_tiny_rows = problem.features <= kSkinnyTinyFeatures;
+  Pass pass = distance_pass(DistanceSkinny{{}, has_tiny_rows}, problem, device);
   pass.tile = {1, 1, kSkinnyCols};
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
@@ -75,15 +75,14 @@ Pass skinny(const Problem& problem, const Device& device) {
   while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
   // Tiny rows make so little work that a thread takes several, to share the cost of finding its place.
-  pass.variant = problem.features <= kSkinnyTinyFeatures;
+
   const double all_spans = double(pass.size.count()) / kSkinnyCols,
                threads = double(device.num_sms) * device.threads_per_sm;
-  const int64_t max_rows =
-      pass.variant && problem.metric.kind != MetricKind::minkowski && all_spans > 4 * threads ? 8 : 1;
+  const int64_t max_rows = has_tiny_rows && all_spans > 4 * threads ? facts_of(problem).max_skinny_rows : 1;
   pass.tile.rows = ceil_div(problem.rows, ceil_div(problem.rows, max_rows));
 
   const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
+  const MetricFacts& facts = facts_of(problem);
   const double items = kFlatThreads / pass.lanes, entries = items * kSkinnyCols * pass.tile.rows;
   const double loads = items * (kSkinnyCols + 1) * pass.tile.rows * pass.element_bytes;
   // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again, at best from the L2 cache.
@@ -98,37 +97,37 @@ Pass skinny(const Problem& problem, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {reads * kMemoryLatencyNs, reads * kMemoryLatencyNs / (4 * pass.lanes)}};
   };
-  pass.typical = cost(work.typical, typical_read_ns, 1);
+  pass.typical = cost(facts.typical, typical_read_ns, 1);
   const double unused_sector = max(1.0, double(kSectorBytes) / (pass.lanes * pass.element_bytes));
-  pass.worst = with_margin(cost(work.worst, unused_sector * rates.memory_ns, 3));
+  pass.worst = with_margin(cost(facts.worst, unused_sector * rates.memory_ns, 3));
   return pass;
 }
 
 }  // namespace
 
-int tile_blocks_per_sm(int variant, const Device& device) {
-  const TileShape shape = tile_shape(variant);
+int tile_blocks_per_sm(int shape_index, const Device& device) {
+  const TileShape shape = tile_shape(shape_index);
   const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
   return min(shape.blocks_per_sm, max(device.shared_bytes_per_sm / shared_bytes, 1));
 }
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
   Candidate best = with_best_splits(skinny(problem, device), device, limits);
-  for (int variant = 0; variant < kTileShapeCount; ++variant) {
-    if (!has_tile_shape(variant, problem.metric.kind, problem.real)) continue;
-    keep_faster(best, with_best_splits(tiles(problem, variant, device), device, limits));
+  for (int shape_index = largest_tile_shape(facts_of(problem).has_large_tile); shape_index < kTileShapeCount;
+       ++shape_index) {
+    keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits));
   }
   return best;
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
-  const int variant = largest_tile_shape(problem.metric.kind, problem.real);
-  const Candidate largest = with_best_splits(tiles(problem, variant, device), device, limits, false);
+  const int shape_index = largest_tile_shape(facts_of(problem).has_large_tile);
+  const Candidate largest = with_best_splits(tiles(problem, shape_index, device), device, limits, false);
   return std::isinf(largest.expected_ns) ? with_best_splits(tiles(problem, 1, device), device, limits, false) : largest;
 }
 
 Plan forward(const Problem& given, const Device& device, const Limits& limits) {
-  Plan plan{device, {}, {}};
+  Plan plan(device);
   if (given.batch.count == 0 || given.rows == 0 || given.cols == 0) return plan;
   // One column lies in memory as one row does, and the kernels run along rows.
   plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
@@ -138,14 +137,14 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   if (const Candidate gemm = distance_gemm(plan.tasks[0], device, limits); gemm.expected_ns < best.expected_ns) {
     Candidate fallback = whole_tiles(problem, device, limits);
     if (!std::isinf(fallback.expected_ns)) {
-      fallback.pass.flags_offset = gemm.pass.flags_offset;
+      fallback.pass.tile_flags = gemm.pass.tile_flags;
       schedule(gemm.pass, plan, limits);
       schedule(fallback.pass, plan, limits);
       return plan;
     }
   }
-  if (best.pass.kernel == Kernel::distance_tiles && best.pass.splits == 1) {
-    best.pass.row_phases = row_phases(problem, tile_shape(best.pass.variant));
+  if (const auto* config = std::get_if<DistanceTiles>(&best.pass.config); config && best.pass.splits == 1) {
+    best.pass.row_phases = row_phases(problem, tile_shape(config->shape));
   }
   schedule(best.pass, plan, limits);
   return plan;

@@ -17,21 +17,19 @@ constexpr int64_t kMaxFp16Features = 2048, kMaxFp64Features = 4096;
 constexpr int64_t kMaxFp16Pairs = 32768, kMaxFp64Pairs = 2048;
 constexpr double kRecomputeLatencyNs = 500;
 
-bool is_forward(const Pass& pass) { return pass.kernel != Kernel::gradient_gemm; }
-Format format_of(const Pass& pass) { return Format(pass.variant); }
+bool is_forward(const Pass& pass) { return pass.kernel() != Kernel::gradient_gemm; }
 
 bool is_applicable(const Problem& problem, const Device& device) {
   const int64_t maximum = problem.real == Dtype::float64 ? kMaxFp64Features : kMaxFeatures;
-  return problem.allow_mm && problem.metric.kind == MetricKind::euclidean && problem.features >= kMinFeatures &&
-         problem.features <= maximum && min(device.capability, device.compiled_capability) >= 80;
+  return problem.allow_mm && facts_of(problem).is_euclidean && problem.features >= kMinFeatures &&
+         problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
 // The share of |a|^2 + |b|^2 that a squared distance must exceed to be trusted.
 double guard_for(Format format, const Problem& problem, const Device& device) {
   if (switches.unguarded) return -1;
   if (format == Format::fp64) return max(0.25, double(problem.features + 128) * 0x1p-53 / 1e-12);
-  // Tensor cores before Hopper's keep one bit fewer when they add.
-  return format == Format::fp16x3 && device.capability < 90 ? 0.4375 : 0.25;
+  return format == Format::fp16x3 ? arch_of(device).fp16x3_guard : 0.25;
 }
 
 // As many stages as fit beside `other_bytes`, when `resident` blocks share a multiprocessor.
@@ -41,51 +39,38 @@ int stages_within(const Device& device, int blocks_per_sm, int stage_bytes, int 
   return min((room - other_bytes) / stage_bytes, +kMaxStages);
 }
 
-// The products of one stage of a block. Only the data-centre cards multiply float16 into float32 at full rate.
+// The multiplications of one stage of a block.
 double stage_ns(Format format, const Device& device) {
-  const bool data_centre = device.float64_slowdown <= 2,
-             hopper = device.capability == 90 && device.compiled_capability >= 90;
-  const double per_cycle = format == Format::fp64
-                               ? (data_centre ? (hopper ? 100 : 50) : 128.0 / device.float64_slowdown)
-                               : (hopper        ? 3000
-                                  : data_centre ? 600
-                                                : 220);
+  const double per_cycle = format == Format::fp64 ? arch_of(device).fp64_rate : arch_of(device).fp16_rate;
   const int k_size = format == Format::fp64 ? 16 : format == Format::fp16x3 ? 96 : 64;
   return double(kGemmTile) * kGemmTile * k_size / (per_cycle * device.clock_ghz);
 }
 
-Pass gemm_pass(Kernel kernel, Format format, const Problem& problem, const Device& device) {
-  Pass pass{};
-  pass.kernel = kernel;
-  pass.variant = int(format);
+Pass gemm_pass(const Config& config, Format format, const Problem& problem) {
+  Pass pass(config);
   pass.threads = kGemmThreads;
   pass.element_bytes = real_bytes(format);
-  pass.gemm.features = problem.features;
-  pass.gemm.guard = guard_for(format, problem, device);
+  pass.gemm()->format = format;
+  pass.gemm()->features = problem.features;
   return pass;
 }
 
-// Places the operands of one chunk after `offset`, and sets the pass's workspace.
-void lay_out(Pass& pass, int64_t offset) {
-  const Format format = format_of(pass);
-  GemmPlan& gemm = pass.gemm;
-  const auto take = [&](int64_t bytes_per_batch) {
-    const int64_t start = round_up(offset, kWorkspaceAlignment);
-    offset = start + pass.chunk.batches * bytes_per_batch;
-    return start;
-  };
+// Places the operands of one chunk at the end of the workspace.
+void place_operands(Pass& pass) {
+  Gemm& gemm = *pass.gemm();
+  const Format format = gemm.format;
+  const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
   gemm.centres = take(gemm.features * pass.element_bytes);
   gemm.x.slots = round_up(pass.chunk.rows, kGemmTile);
   const int64_t steps = min(pass.chunk_splits * pass.split_length, pass.k_size);
   gemm.y.slots = is_forward(pass) ? round_up(pass.chunk.cols, kGemmTile) : steps * step_rows(format);
-  for (OperandPlace* side : {&gemm.x, &gemm.y}) {
+  for (PackedOperand* side : {&gemm.x, &gemm.y}) {
     side->stats = take(side->slots * row_stats_bytes(format));
     if (is_forward(pass))
       side->packed_tiles = take(side->slots * ceil_div(gemm.features, packed_row_features(format)) * kPackedRowBytes);
   }
   if (!is_forward(pass))
     gemm.y.packed_tiles = take(steps * ceil_div(gemm.features, tile_features(format)) * kStepBytes);
-  pass.workspace_bytes = offset;
 }
 
 // The largest count in [1, most] that fits, or 0. Leaves the pass set for that count.
@@ -108,19 +93,20 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
     const double slots =
         double(pass.chunk.rows) +
         (is_forward(pass) ? double(pass.chunk.cols) : double(pass.chunk_splits) * double(pass.split_length));
-    if (double(pass.chunk.batches) * slots * double(pass.gemm.features) > 0x1p40) return false;
-    if (pass.selection.k && (pass.chunk.cols > pass.selection.max_cols ||
-                             double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
+    if (double(pass.chunk.batches) * slots * double(pass.gemm()->features) > 0x1p40) return false;
+    if (pass.selection && (pass.chunk.cols > pass.selection->max_cols ||
+                           double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
       return false;
     if (pass.splits > 1 && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
     place_partials(pass);
-    lay_out(pass, reserved + pass.workspace_bytes);
-    if (pass.selection.k) place_selection(pass, device, limits);
-    bool in_time = pass.workspace_bytes <= room;
+    pass.workspace.bytes += reserved;
+    place_operands(pass);
+    if (pass.selection) place_selection(pass, device, limits);
+    bool in_time = pass.workspace.bytes <= room;
     if (!in_time) return false;
     for_each_launch(pass, device, [&](const Launch& launch) {
       in_time = launch.worst_ms <= limits.launch_ms && launch.grid_x <= kMaxGridX / kGemmTile;
-      return in_time && launch.kernel != (pass.splits > 1 ? Kernel::reduce_sums : pass.kernel);
+      return in_time && launch.kernel != (pass.splits > 1 ? Kernel::reduce_sums : pass.kernel());
     });
     return in_time;
   };
@@ -136,7 +122,7 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
   take_rows(1);
   int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
   // Keys grow with both sides, so if y must be cut anyway, a search is better off with many rows.
-  if (pass.selection.k && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
+  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
   const int64_t y =
       largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
   if (y == 0) return false;
@@ -159,16 +145,16 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
                                ceil_div(pass.chunk.cols, pass.tile.cols) * pass.chunk_splits);
   const double idle = launches > 1 ? max(1.0, device.num_sms / blocks) : 1;
   const double y_rounds = double(chunks.cols) * groups, y_repeats = y_rounds > 1 ? double(chunks.rows) : 1;
-  const double slots = double(pass.size.rows) + double(pass.gemm.y.slots) * y_rounds * y_repeats;
-  const double bytes = 3 * double(pass.size.batches) * slots * double(pass.gemm.features) * pass.element_bytes;
+  const double slots = double(pass.size.rows) + double(pass.gemm()->y.slots) * y_rounds * y_repeats;
+  const double bytes = 3 * double(pass.size.batches) * slots * double(pass.gemm()->features) * pass.element_bytes;
   const double time = candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs +
-                      (4 + launches) * kLaunchNs + (pass.selection.k ? selection_ns(pass, device) : 0);
+                      (4 + launches) * kLaunchNs + (pass.selection ? selection_ns(pass, device) : 0);
   return {pass, switches.prefers_gemm ? 0 : time};
 }
 
 // What the kernels that multiply a tile of x by a tile of y have in common.
-Pass tile_gemm_pass(Kernel kernel, Format format, const Problem& problem, const Device& device) {
-  Pass pass = gemm_pass(kernel, format, problem, device);
+Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem, const Device& device) {
+  Pass pass = gemm_pass(config, format, problem);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, kGemmTile, kGemmTile};
   pass.k_size = problem.features;
@@ -176,9 +162,9 @@ Pass tile_gemm_pass(Kernel kernel, Format format, const Problem& problem, const 
   const int other_bytes = kGemmTile * row_stats_bytes(format) + kBarrierBytes + kPackedTileAlignment;
   pass.blocks_per_sm =
       format == Format::fp16 && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
-  pass.gemm.stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
-  pass.shared_bytes = pass.gemm.stages * kDistanceStageBytes + kPackedTileAlignment;
-  pass.flags_offset = 0;
+  pass.gemm()->stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
+  pass.shared_bytes = pass.gemm()->stages * kDistanceStageBytes + kPackedTileAlignment;
+  pass.tile_flags = Slot{};
   return pass;
 }
 
@@ -205,8 +191,8 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   const Problem& problem = task.problem;
   if (!is_applicable(problem, device)) return {{}, INFINITY};
   const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
-  Pass pass = tile_gemm_pass(Kernel::distance_gemm, format, problem, device);
-  if (pass.gemm.stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
+  Pass pass = tile_gemm_pass(DistanceGemm{{}, {}, guard_for(format, problem, device)}, format, problem, device);
+  if (pass.gemm()->stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
 
   const Rates rates(device, problem.real);
   const double ending =
@@ -228,15 +214,16 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   if (!is_applicable(problem, device)) return {{}, INFINITY};
   // The product only rules columns out, so its coarsest format serves every dtype.
   const Format format = tile_format(problem, true);
-  Pass pass = tile_gemm_pass(Kernel::group_min_gemm, format, problem, device);
-  if (pass.gemm.stages < 2) return {{}, INFINITY};
+  GroupMinGemm config{};
   if (!switches.unguarded) {
     const double features = double(problem.features);
-    pass.gemm.row_error = format == Format::fp16 ? 0x1.1p-11 : format == Format::fp16x3 ? 0x1p-21 : 0x1p-52;
-    pass.gemm.square_error = format == Format::fp16     ? (features + 32) * 0x1.2p-23
-                             : format == Format::fp16x3 ? 0x1p-17
-                                                        : (features + 128) * 0x1p-53;
+    config.row_error = format == Format::fp16 ? 0x1.1p-11 : format == Format::fp16x3 ? 0x1p-21 : 0x1p-52;
+    config.square_error = format == Format::fp16     ? (features + 32) * 0x1.2p-23
+                          : format == Format::fp16x3 ? 0x1p-17
+                                                     : (features + 128) * 0x1p-53;
   }
+  Pass pass = tile_gemm_pass(config, format, problem, device);
+  if (pass.gemm()->stages < 2) return {{}, INFINITY};
 
   const Rates rates(device, problem.real);
   const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
@@ -271,15 +258,15 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const Format format = problem.real == Dtype::float64 ? Format::fp64 : coarse ? Format::fp16 : Format::fp16x3;
   if (stages_for(format, 0) < 2) return {{}, INFINITY};
 
-  Pass pass = gemm_pass(Kernel::gradient_gemm, format, problem, device);
+  const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;
+  Pass pass = gemm_pass(GradientGemm{{}, {}, guard_for(format, problem, device), window_stages}, format, problem);
   const int step = step_rows(format);
   pass.size = {vjp.kept, problem.rows, problem.features};
   pass.tile = {1, kGemmTile, tile_features(format)};
   pass.k_size = vjp.summed * ceil_div(problem.cols, step);
-  const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;
-  pass.gemm.window_stages = window_stages;
-  pass.gemm.stages = min(stages_for(format, window_stages), 3);  // the rest is better spent on the L1 cache
-  pass.shared_bytes = pass.gemm.stages * kGradientStageBytes + other_bytes(format, window_stages);
+
+  pass.gemm()->stages = min(stages_for(format, window_stages), 3);  // the rest is better spent on the L1 cache
+  pass.shared_bytes = pass.gemm()->stages * kGradientStageBytes + other_bytes(format, window_stages);
   pass.reduce_worst = reduce_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
   pass.max_split_length = max<int64_t>(limits.workspace_bytes / 3 / (feature_tiles * (kStepBytes + 256)), 1);
@@ -306,9 +293,9 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
 int packing_launches(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
                      Launch (&result)[kMaxPackingLaunches]) {
   constexpr int kWarps = kFlatThreads / kWarp;
-  const Format format = format_of(pass);
+  const Format format = pass.gemm()->format;
   const Rates rates(device, Dtype::float64);
-  const double features = double(pass.gemm.features);
+  const double features = double(pass.gemm()->features);
   int count = 0;
   // A block reads or writes `numbers` numbers, and waits for memory `rounds` times.
   const auto add = [&](Kernel kernel, int64_t grid_x, int64_t grid_y, int threads, double numbers, double rounds) {
@@ -330,7 +317,8 @@ int packing_launches(const Pass& pass, const Launch& launch, const Launch* previ
   };
 
   const bool new_batch = !previous || previous->origin.batches != launch.origin.batches;
-  if (new_batch) add(Kernel::find_centres, ceil_div(pass.gemm.features, kWarps), 1, kFlatThreads, 8 * kFlatThreads, 4);
+  if (new_batch)
+    add(Kernel::find_centres, ceil_div(pass.gemm()->features, kWarps), 1, kFlatThreads, 8 * kFlatThreads, 4);
   if (new_batch || previous->origin.rows != launch.origin.rows)
     add_rows(Kernel::pack_x, round_up(launch.size.rows, kGemmTile));
   if (new_batch || previous->origin.cols != launch.origin.cols || previous->first_split != launch.first_split) {
@@ -338,7 +326,7 @@ int packing_launches(const Pass& pass, const Launch& launch, const Launch* previ
     add_rows(Kernel::pack_y, is_forward(pass) ? round_up(launch.size.cols, kGemmTile) : steps * step_rows(format));
     if (!is_forward(pass)) {
       const int across = tile_features(format);
-      add(Kernel::transpose_y, steps, ceil_div(pass.gemm.features, across), across, 3.0 * across * step_rows(format),
+      add(Kernel::transpose_y, steps, ceil_div(pass.gemm()->features, across), across, 3.0 * across * step_rows(format),
           4);
     }
   }

@@ -1,49 +1,19 @@
-// Problem + device + limits -> every launch of every kernel. Plain C++, so it is tested without a GPU.
+// From a job, a device and the limits to every launch of every kernel. It is plain C++, so it is tested without a GPU.
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
+#include "core/copy.h"
+#include "core/edges.h"
 #include "core/problem.h"
+#include "core/search.h"
+#include "plan/arch_table.h"
+#include "plan/kernels.h"
 
 namespace cdist::plan {
 
-struct Device {
-  int capability;           // 90 for sm_90
-  int compiled_capability;  // of the kernels that it runs, which may be older
-  int num_sms;
-  int threads_per_sm;
-  int shared_bytes_per_sm;
-  int float64_slowdown;
-  double clock_ghz;
-  double bytes_per_ns;
-};
-
 inline constexpr int64_t kMaxGridX = (int64_t{1} << 31) - 1, kMaxGridYZ = 65535;
-
-enum class Kernel {
-  distance_tiles,
-  distance_skinny,
-  reduce_distances,
-  gradient_tiles,
-  gradient_small,
-  gradient_low_dim,
-  reduce_sums,
-  find_centres,
-  pack_x,
-  pack_y,
-  transpose_y,
-  distance_gemm,
-  gradient_gemm,
-  group_min_tiles,
-  group_min_gemm,
-  select_nearest,
-  merge_lists,
-  gradient_edges,
-};
-
-const char* name_of(Kernel kernel);
 
 // A size or a position in a result. In a gradient, the columns are the features.
 struct Extent {
@@ -52,14 +22,14 @@ struct Extent {
   CDIST_INLINE int64_t count() const { return batches * rows * cols; }
 };
 
-// One launch computes a box of the result over some slices of the depth. It is a kernel argument.
+// One launch computes a box of the result over some splits of K. It is a kernel argument.
 struct Launch {
   Kernel kernel;
   Extent origin, size;
   int64_t first_split, splits;
   int64_t split_length, k_size;
-  // Tiled kernels: x runs over column tiles and then slices, y over row tiles, z over batches.
-  // Flat kernels: x runs over the box's items, y over slices.
+  // Tiled kernels: x runs over column tiles and then splits, y over row tiles, z over batches.
+  // Flat kernels: x runs over the box's items, y over splits.
   int64_t grid_x, grid_y, grid_z;
   // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves. In a
   // selection, x runs over just those blocks.
@@ -72,7 +42,20 @@ struct Launch {
   double worst_ms;
 };
 
-// The time of one block, in ns, for a given share of the depth.
+// How a kernel covers its result. Each entry is a reduction over K terms: features in forward, and pairs in backward
+// (steps of pairs, for the GEMM).
+struct Tiling {
+  Extent size{}, tile{};
+  int64_t k_size = 0;
+  int64_t k_granule = 1;  // splits are multiples of this where time allows
+  int64_t max_split_length = int64_t{1} << 30;
+  int element_bytes = 4;
+  int threads = 0, shared_bytes = 0, blocks_per_sm = 1;
+  int lanes = 0;       // nonzero for a flat kernel, whose tile is one item that so many threads share
+  int row_phases = 1;  // a block takes one row in so many, and shifts its columns to align its stores
+};
+
+// The time of one block, in ns, for a given length of K.
 struct BlockTime {
   double fixed, per_k;
 
@@ -80,105 +63,97 @@ struct BlockTime {
 };
 
 struct Cost {
-  BlockTime busy;     // for which it occupies its multiprocessor's arithmetic, or its share of the memory bus
-  BlockTime waiting;  // for which it stalls, while the other resident blocks can run
+  BlockTime busy;     // for which it occupies the arithmetic of its SM, or its share of the memory bus
+  BlockTime waiting;  // for which it stalls, while the SM's other blocks can run
 };
 
-// Where partial results lie in the workspace: [slice][batch][row][column] over a box, in the computing type.
-struct Partials {
-  int64_t offset = 0;
-  bool is_result = false;     // a single part needs no adding up, and goes straight to the result
-  int64_t carry_offset = -1;  // float64 results so far, when one box takes several launches
-};
-
-// Workspace offsets of one side of a matrix product, which has room for `slots` rows in each batch of a chunk.
-struct OperandPlace {
-  int64_t stats = 0, packed_tiles = -1, slots = 0;
-};
-
-struct GemmPlan {
-  int64_t features = 0;  // zero in a pass of any other kernel
-  double guard = 0;
-  // A search: relative errors of a stored row, and of a squared distance beside |a|^2 + |b|^2.
-  double row_error = 0, square_error = 0;
-  int stages = 0, window_stages = 0;
-  int64_t centres = 0;
-  OperandPlace x, y;
-};
-
-// In a search a pass writes no result, but the keys of one chunk, from which selecting launches update the lists of
-// neighbours. A key stands for a group of adjacent columns in one row. With one column a group, it is the distance.
-struct Selection {
-  int k = 0;  // zero in a pass of any other job
-  int group = 1;
-  int64_t budget = 0;       // nonzero if a row with many groups to rescan flags its tile for the direct pass
-  Cost typical{}, worst{};  // by number of columns
-  int64_t splits = 1;       // warps that share a row
-  int64_t max_cols = 0;     // of a chunk, for the sake of the time limit
-
-  int64_t bounds = 0, lists = 0;  // workspace offsets: [batch][row][pitch], and with slices [batch][row][slice][k]
-  int64_t pitch = 0, split_cols = 0, max_blocks = 0;
-};
-
-// One kernel over one result. Each entry is a reduction over `depth` terms: features in forward, pairs in backward
-// (steps of pairs, for the matrix product).
-struct Pass {
-  Kernel kernel;
-  Extent size, tile;
-  int64_t k_size = 0;
-  int64_t k_granule = 1;  // slices are multiples of this where time allows
-
-  int64_t max_split_length = int64_t{1} << 30;
-
-  int threads = 0;
-  int shared_bytes = 0;
-  int blocks_per_sm = 1;  // blocks on a multiprocessor at once
-  int variant = 0;        // an index into the kernel's table in shapes.h
-  int lanes = 0;          // nonzero for a flat kernel, whose "tile" is one item
-  int row_phases = 1;     // distance_tiles: a block takes every so-manyth row, and shifts its columns to align stores
-
+// The typical cost chooses between kernels. The worst one sizes launches.
+struct Costs {
   Cost typical{}, worst{};
-  double set_aside_ms = 0;   // the worst time of work that all blocks of a launch share, and `worst` leaves out
-  BlockTime reduce_worst{};  // one entry's share of a combining block, by number of parts
-  int element_bytes = 4;
+  double shared_worst_ms = 0;  // of work that the blocks of a launch share in an unknown way, and `worst` leaves out
+  BlockTime reduce_worst{};    // one entry's share of a block of the split-K reduce, by number of splits
+};
 
-  // Filled in by schedule().
+// How schedule.h has cut a pass into launches. With split-K, the partials of a chunk start the workspace, as
+// [split][batch][row][column] in the computing type.
+struct Schedule {
   int64_t split_length = 0, splits = 1;
   Extent chunk{};
   int64_t chunk_splits = 1;
   int64_t max_blocks = 0;
   bool overlaps = false;  // see Launch
-  Partials partials;
-  int64_t workspace_bytes = 0;
-
-  GemmPlan gemm;
-  Selection selection;
-  // Forward: a byte for each tile of the product, which says that the direct pass after it must redo that tile. A
-  // search has one for each row of tiles.
-  int64_t flags_offset = -1;
-
-  bool adds = false;        // gradient_edges: to what the result holds
-  int task = 0;             // an index into Plan::tasks
-  Partials other_partials;  // gradient_low_dim: those of the second gradient
+  Slot carry;             // the float64 results so far, where the splits of one chunk take several launches
+  WorkspaceLayout workspace;
 };
 
-// Passes run in order and share the workspace. In forward, a task has only its problem.
+// In a search, a pass writes no result. It writes the group bounds of one chunk, from which selecting launches update
+// the neighbour lists. A group is some adjacent columns in one row. The bound of a single column is its distance.
+struct Selection {
+  int k;
+  int group;
+  int64_t budget = 0;       // nonzero if a row with many groups to refine flags its tile for the direct pass
+  Cost typical{}, worst{};  // by number of columns
+  int64_t splits = 1;       // warps that share a row
+  int64_t max_cols = 0;     // of a chunk, for the sake of the time limit
+
+  Slot bounds{}, lists{};  // [batch][row][pitch], and with splits [batch][row][split][k]
+  int64_t pitch = 0, split_cols = 0, max_blocks = 0;
+};
+
+// One kernel over one result.
+struct Pass : Tiling, Costs, Schedule {
+  Config config;
+  std::optional<Selection> selection;
+  // A GEMM sets a flag for each tile that the direct pass after it must recompute, and that pass skips all others. A
+  // search has a flag for each row of tiles.
+  std::optional<Slot> tile_flags;
+  int task = 0;  // an index into Plan::tasks
+
+  Pass() = default;
+  explicit Pass(const Config& config) : config(config) {}
+
+  Kernel kernel() const {
+    return std::visit([](const auto& own) { return own.kKernel; }, config);
+  }
+  // Null unless the kernel is a GEMM.
+  const Gemm* gemm() const {
+    return std::visit(
+        [](const auto& own) -> const Gemm* {
+          if constexpr (std::is_base_of_v<Gemm, std::decay_t<decltype(own)>>) return &own;
+          return nullptr;
+        },
+        config);
+  }
+  Gemm* gemm() { return const_cast<Gemm*>(static_cast<const Pass*>(this)->gemm()); }
+};
+
+struct EdgeJob {
+  EdgeVjp vjp;
+  EdgeChunk chunk;
+};
+
+// Passes run in order and share the workspace.
 struct Plan {
   Device device;
-  std::vector<Vjp> tasks;
+  std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
+  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies> job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
-  std::optional<Search> search{};
+
+  explicit Plan(const Device& device) : device(device) {}
 };
 
+Plan copy(const Copies& copies, const Device& device, const Limits& limits);
 Plan forward(const Problem& problem, const Device& device, const Limits& limits);
 Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits);
+// For k up to kMaxShortList.
 Plan search(const Search& search, const Device& device, const Limits& limits);
-// With adds_to_x, the gradient of x is added to what its array holds.
-Plan search_backward(const Search& search, Gradient of_x, Gradient of_y, bool adds_to_x, const Device& device,
-                     const Limits& limits);
+// For up to kMaxLongListSlots slots.
+Plan update_lists(const ListUpdate& update, const Device& device, const Limits& limits);
+EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Device& device, const Limits& limits);
+Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits);
 
-// The launches of a pass in order, with those that prepare, combine and select. Stops early if visit returns false.
+// The launches of a pass in order, with those that pack, reduce and select. Stops early if visit returns false.
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
 
 int64_t count_launches(const Pass& pass);

@@ -12,7 +12,6 @@ namespace cdist::plan {
 namespace {
 
 constexpr int kCarryBytes = 8;
-constexpr double kNsPerMs = 1e6;
 
 int64_t floor_within(double value, int64_t maximum) {
   return value >= double(maximum) ? maximum : value > 0 ? int64_t(value) : 0;
@@ -65,7 +64,7 @@ Cost reduce_cost(BlockTime per_entry, int lanes) {
 constexpr int kReduceBlocksPerSm = 4;
 
 Launch reducing(const Pass& pass, Launch launch, const Device& device) {
-  launch.kernel = pass.kernel == Kernel::distance_tiles || pass.kernel == Kernel::distance_skinny
+  launch.kernel = pass.kernel() == Kernel::distance_tiles || pass.kernel() == Kernel::distance_skinny
                       ? Kernel::reduce_distances
                       : Kernel::reduce_sums;
   launch.threads = kFlatThreads;
@@ -97,7 +96,7 @@ Extent box_of(const Pass& pass, int64_t tiles, int64_t splits) {
 }
 
 bool may_align_to_waves(const Pass& pass) {
-  return !is_flat(pass) && pass.splits == 1 && pass.row_phases == 1 && !pass.selection.k;
+  return !is_flat(pass) && pass.splits == 1 && pass.row_phases == 1 && !pass.selection;
 }
 
 // Whether a chunk is a run of tile rows that launches share out block by block.
@@ -111,13 +110,12 @@ void align_to_waves(Pass& pass) {
   }
 }
 
-// A multiprocessor is part idle while its last block ends, which costs a long job a few percent. So the next launch may
-// move in. Not on a card that can drive a display, which must get its turn between the two.
+// An SM is partly idle while its last block ends, which costs a long job a few percent. Overlapping launches fill it.
 void overlap_launches(Pass& pass, const Device& device) {
   const int64_t wave = int64_t{device.num_sms} * pass.blocks_per_sm;
-  const bool can = device.compiled_capability >= 90 && device.float64_slowdown <= 2 &&
-                   (pass.kernel == Kernel::distance_tiles || pass.kernel == Kernel::gradient_tiles);
-  pass.overlaps = can && is_wave_aligned(pass) && pass.flags_offset < 0 && pass.max_blocks >= 2 * wave;
+  const bool can = arch_of(device).overlaps_launches &&
+                   (pass.kernel() == Kernel::distance_tiles || pass.kernel() == Kernel::gradient_tiles);
+  pass.overlaps = can && is_wave_aligned(pass) && !pass.tile_flags && pass.max_blocks >= 2 * wave;
   if (pass.overlaps) pass.max_blocks -= wave;
 }
 
@@ -160,30 +158,6 @@ double expected_ns(const Pass& pass, double blocks, int64_t splits, int64_t leng
 
 }  // namespace
 
-const char* name_of(Kernel kernel) {
-  switch (kernel) {
-    case Kernel::distance_tiles: return "distance_tiles";
-    case Kernel::distance_skinny: return "distance_skinny";
-    case Kernel::reduce_distances: return "reduce_distances";
-    case Kernel::gradient_tiles: return "gradient_tiles";
-    case Kernel::gradient_small: return "gradient_small";
-    case Kernel::gradient_low_dim: return "gradient_low_dim";
-    case Kernel::reduce_sums: return "reduce_sums";
-    case Kernel::find_centres: return "find_centres";
-    case Kernel::pack_x: return "pack_x";
-    case Kernel::pack_y: return "pack_y";
-    case Kernel::transpose_y: return "transpose_y";
-    case Kernel::distance_gemm: return "distance_gemm";
-    case Kernel::gradient_gemm: return "gradient_gemm";
-    case Kernel::group_min_tiles: return "group_min_tiles";
-    case Kernel::group_min_gemm: return "group_min_gemm";
-    case Kernel::select_nearest: return "select_nearest";
-    case Kernel::merge_lists: return "merge_lists";
-    case Kernel::gradient_edges: return "gradient_edges";
-  }
-  return "";
-}
-
 double worst_ms(const Cost& cost, int blocks_per_sm, int64_t blocks, int64_t length, const Device& device) {
   const int64_t each = ceil_div(blocks, device.num_sms);
   return (double(each) * cost.busy.at(length) + double(ceil_div(each, blocks_per_sm)) * cost.waiting.at(length)) /
@@ -192,11 +166,9 @@ double worst_ms(const Cost& cost, int blocks_per_sm, int64_t blocks, int64_t len
 
 void place_partials(Pass& pass) {
   const int64_t entries = pass.splits > 1 ? pass.chunk.count() : 0;
-  pass.workspace_bytes = round_up(entries * pass.chunk_splits * pass.element_bytes, kWorkspaceAlignment);
-  if (pass.chunk_splits < pass.splits) {
-    pass.partials.carry_offset = pass.workspace_bytes;
-    pass.workspace_bytes += entries * kCarryBytes;
-  }
+  pass.workspace = {};
+  pass.workspace.take(round_up(entries * pass.chunk_splits * pass.element_bytes, kWorkspaceAlignment));
+  if (pass.chunk_splits < pass.splits) pass.carry = pass.workspace.take(entries * kCarryBytes);
 }
 
 Extent chunks_of(const Pass& pass) {
@@ -250,7 +222,7 @@ void schedule(Pass pass, Plan& plan, const Limits& limits) {
     align_to_waves(pass);
     overlap_launches(pass, plan.device);
   }
-  plan.workspace_bytes = max(plan.workspace_bytes, pass.workspace_bytes);
+  plan.workspace_bytes = max(plan.workspace_bytes, pass.workspace.bytes);
   plan.passes.push_back(pass);
 }
 
@@ -260,9 +232,8 @@ BlockTime reduce_time(const Device& device, double instructions) {
   return {4 * per_partial, per_partial};
 }
 
-Pass sum_of_partials(Extent size, int64_t partials, const Device& device, Dtype real) {
-  Pass pass{};
-  pass.kernel = Kernel::reduce_sums;
+Pass sum_of_partials(Extent size, int64_t partials, Slot where, const Device& device, Dtype real) {
+  Pass pass(ReduceSums{{}, where});
   pass.size = size;
   pass.tile = {1, 1, 1};
   pass.k_size = pass.split_length = partials;
@@ -284,7 +255,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   };
 
   const auto issue = [&](Launch launch) {
-    if (pass.kernel == Kernel::select_nearest) return true;
+    if (std::holds_alternative<EmptyLists>(pass.config)) return true;
     const Extent tiles = tiles_in(pass, launch.size);
     launch.grid_x = is_flat(pass) ? blocks_in(pass, launch.size) : tiles.cols * launch.splits;
     launch.grid_y = is_flat(pass) ? launch.splits : tiles.rows;
@@ -294,8 +265,9 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     if (launch.end_block == 0) launch.end_block = launch.grid_x * launch.grid_y;
     const int64_t shared_wave = launch.overlaps ? int64_t{device.num_sms} * pass.blocks_per_sm : 0;
     const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z + shared_wave;
-    launch.worst_ms = worst_ms(pass.worst, pass.blocks_per_sm, blocks, pass.split_length, device) + pass.set_aside_ms;
-    if (pass.gemm.features && !pack(launch)) return false;
+    launch.worst_ms =
+        worst_ms(pass.worst, pass.blocks_per_sm, blocks, pass.split_length, device) + pass.shared_worst_ms;
+    if (pass.gemm() && !pack(launch)) return false;
     return visit(launch) && (pass.splits == 1 || visit(reducing(pass, launch, device)));
   };
 
@@ -316,7 +288,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   };
 
   Launch launch{};
-  launch.kernel = pass.kernel;
+  launch.kernel = pass.kernel();
   launch.split_length = pass.split_length;
   launch.k_size = pass.k_size;
   launch.threads = pass.threads;
@@ -332,21 +304,21 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
           launch.splits = min(pass.chunk_splits, pass.splits - launch.first_split);
           if (!(wave_aligned ? issue_wave_aligned(launch) : issue(launch))) return;
         }
-        if (pass.selection.k && !for_each_selection(pass, launch, device, visit)) return;
+        if (pass.selection && !for_each_selection(pass, launch, device, visit)) return;
       }
     }
   }
 }
 
 int64_t count_launches(const Pass& pass) {
-  const int64_t selections = pass.selection.k ? count_selections(pass) : 0;
-  if (pass.kernel == Kernel::select_nearest) return selections;
+  const int64_t selections = pass.selection ? count_selections(pass) : 0;
+  if (std::holds_alternative<EmptyLists>(pass.config)) return selections;
   const int64_t whole_rows = pass.size.rows / pass.chunk.rows, last_rows = pass.size.rows % pass.chunk.rows;
   const auto launches_for = [&](int64_t rows) -> int64_t {
     return is_wave_aligned(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.max_blocks) : rows > 0;
   };
   const Extent chunks = chunks_of(pass);
-  return selections + (pass.gemm.features ? count_packing_launches(pass) : 0) +
+  return selections + (pass.gemm() ? count_packing_launches(pass) : 0) +
          chunks.batches * chunks.cols * (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
              (pass.splits == 1 ? 1 : 2 * ceil_div(pass.splits, pass.chunk_splits));
 }

@@ -6,7 +6,6 @@
 
 namespace cdist::plan {
 
-inline constexpr int64_t kWorkspaceAlignment = 256;
 inline constexpr int64_t kMaxInLaunch = int64_t{1} << 30;  // blocks, items, or depth of a slice: kernels count in int
 
 // A way to run a pass: its slices are chosen, but not yet its chunks.
@@ -28,7 +27,7 @@ void schedule(Pass pass, Plan& plan, const Limits& limits);
 // Chooses chunks that take one launch for each group of slices.
 void choose_boxes(Pass& pass, const Device& device, const Limits& limits);
 
-// Makes room at the start of the workspace for the parts of one chunk, if the pass has slices.
+// Makes room in the workspace for the split-K partials of one chunk.
 void place_partials(Pass& pass);
 
 Extent chunks_of(const Pass& pass);
@@ -38,7 +37,7 @@ double worst_ms(const Cost& cost, int blocks_per_sm, int64_t blocks, int64_t len
 // What it takes to combine partial results, at `instructions` a part.
 BlockTime reduce_time(const Device& device, double instructions);
 
-// A pass that only adds up `parts` partial results, which an earlier pass left in the workspace.
-Pass sum_of_partials(Extent size, int64_t partials, const Device& device, Dtype real);
+// A pass that only adds up so many partial results, which an earlier pass left in the workspace.
+Pass sum_of_partials(Extent size, int64_t partials, Slot where, const Device& device, Dtype real);
 
 }  // namespace cdist::plan

@@ -15,16 +15,15 @@ constexpr int kMaxBlockCols = 8192, kMaxGroup = 2048;
 // A block walks several tiles, so that narrow rows do not spend their time on setting it up.
 Pass group_min_tiles(const Search& search, int group, const Device& device) {
   const Problem& problem = search.problem;
-  Pass pass{};
-  pass.kernel = Kernel::group_min_tiles;
-  pass.variant = largest_tile_shape(problem.metric.kind, problem.real);
-  const TileShape shape = tile_shape(pass.variant);
+  Pass pass(GroupMinTiles{});
+  const int shape_index = largest_tile_shape(facts_of(problem).has_large_tile);
+  const TileShape shape = tile_shape(shape_index);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, shape.rows(), kMaxBlockCols};
   pass.k_size = problem.features;
   pass.threads = shape.threads();
   pass.element_bytes = size_of(problem.real);
-  pass.blocks_per_sm = tile_blocks_per_sm(pass.variant, device);
+  pass.blocks_per_sm = tile_blocks_per_sm(shape_index, device);
 
   const double row_tiles = double(problem.batch.count) * double(ceil_div(problem.rows, shape.rows()));
   const auto is_too_wide = [&] {
@@ -36,7 +35,7 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
   while (pass.tile.cols > group && is_too_wide()) pass.tile.cols /= 2;
 
   const Rates rates(device, problem.real);
-  const MetricWork work = work_of(problem);
+  const MetricFacts& facts = facts_of(problem);
   const double tiles = double(pass.tile.cols / shape.cols()), entries = double(pass.tile.count());
   const double own = shape.thread_rows * shape.thread_cols, step_features = shape.step_bytes / pass.element_bytes;
   const auto cost = [&](double step, double finalize, double read_ns) {
@@ -48,10 +47,10 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {(2 + tiles / 2) * kMemoryLatencyNs, tiles * kMemoryLatencyNs / step_features / 2}};
   };
-  pass.typical = cost(work.typical.accumulate, work.typical.finalize, rates.cache_ns);
+  pass.typical = cost(facts.typical.accumulate, facts.typical.finalize, rates.cache_ns);
   // Nothing is redone here, so the worst step of a norm that rescales does not apply.
-  pass.worst = with_margin(cost(rescales(problem) ? 1.5 * work.typical.accumulate : work.worst.accumulate,
-                                work.worst.finalize, rates.memory_ns));
+  pass.worst = with_margin(cost(facts_of(problem).rescales ? 1.5 * facts.typical.accumulate : facts.worst.accumulate,
+                                facts.worst.finalize, rates.memory_ns));
   return pass;
 }
 
@@ -79,7 +78,7 @@ Candidate with_selection(Candidate candidate, const Selection& selection, int64_
   choose_boxes(pass, device, {limits.launch_ms, for_partials});
   pass.size = all;
 
-  pass.workspace_bytes += reserved;
+  pass.workspace.bytes += reserved;
   place_selection(pass, device, limits);
   candidate.expected_ns += selection_ns(pass, device) + double(chunks_of(pass).count()) * kLaunchNs;
   return candidate;
@@ -89,7 +88,7 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
                         const Limits& limits) {
   const Problem& problem = search.problem;
   Candidate best = with_selection(distances, selection_for(search, 1, false, device, limits), reserved, device, limits);
-  const int minimum = tile_shape(largest_tile_shape(problem.metric.kind, problem.real)).cols();
+  const int minimum = tile_shape(largest_tile_shape(facts_of(problem).has_large_tile)).cols();
   if (problem.features == 0 || problem.cols <= search.k * minimum) return best;
 
   const Rates rates(device, problem.real);
@@ -103,15 +102,14 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
 
 // With no columns there are no keys, and the selection only writes empty slots.
 Pass empty_lists(const Search& search, const Device& device, const Limits& limits) {
-  Pass pass{};
-  pass.kernel = Kernel::select_nearest;
+  Pass pass(EmptyLists{});
   pass.size = {search.problem.batch.count, search.problem.rows, 1};
   pass.tile = {1, 1, 1};
   pass.chunk = {min(max<int64_t>(kMaxInLaunch / pass.size.rows, 1), pass.size.batches),
                 min(pass.size.rows, kMaxInLaunch), 1};
   pass.selection = selection_for(search, 1, false, device, limits);
   place_selection(pass, device, limits);
-  pass.workspace_bytes = 0;
+  pass.workspace.bytes = 0;
   return pass;
 }
 
@@ -119,10 +117,10 @@ Pass empty_lists(const Search& search, const Device& device, const Limits& limit
 
 Plan search(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
-  Plan plan{device, {}, {}};
+  Plan plan(device);
   if (problem.batch.count == 0 || problem.rows == 0) return plan;
   plan.tasks.push_back({problem, problem.batch.count, 1, {}});
-  plan.search = search;
+  plan.job = search;
   if (problem.cols == 0) {
     schedule(empty_lists(search, device, limits), plan, limits);
     return plan;
@@ -131,9 +129,9 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   const Candidate direct = direct_search(search, direct_distances(problem, device, limits), 0, device, limits);
   if (const Candidate gemm = group_min_gemm(search, device, limits); gemm.expected_ns < direct.expected_ns) {
     Candidate fallback =
-        direct_search(search, whole_tiles(problem, device, limits), gemm.pass.gemm.centres, device, limits);
+        direct_search(search, whole_tiles(problem, device, limits), gemm.pass.gemm()->centres.offset, device, limits);
     if (!std::isinf(fallback.expected_ns)) {
-      fallback.pass.flags_offset = gemm.pass.flags_offset;
+      fallback.pass.tile_flags = gemm.pass.tile_flags;
       schedule(gemm.pass, plan, limits);
       schedule(fallback.pass, plan, limits);
       return plan;

@@ -48,7 +48,7 @@ Price refine(const Problem& problem, double step, double reads, double read_shar
 }
 
 Price typical_refine(const Problem& problem, const Device& device) {
-  return refine(problem, work_of(problem).typical.accumulate, 1, 0.6, device);
+  return refine(problem, facts_of(problem).typical.accumulate, 1, 0.6, device);
 }
 
 // One slice's list, if all of it enters the result.
@@ -96,8 +96,8 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 
   // At worst every column is rescanned, rescaled, and nearer than all before it.
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
-  const Price col = insert * inserted + (group > 1 ? refine(problem, work_of(problem).worst.accumulate,
-                                                            rescales(problem) ? 3 : 1, 1, device)
+  const Price col = insert * inserted + (group > 1 ? refine(problem, facts_of(problem).worst.accumulate,
+                                                            facts_of(problem).rescales ? 3 : 1, 1, device)
                                                    : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
@@ -119,16 +119,15 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 }
 
 void place_selection(Pass& pass, const Device& device, const Limits& limits) {
-  Selection& selection = pass.selection;
+  Selection& selection = *pass.selection;
   const int64_t rows = pass.chunk.batches * pass.chunk.rows;
   // Whole tiles of the product write their keys, and rows start on a sector.
-  const int64_t cols = pass.gemm.features ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
+  const int64_t cols = pass.gemm() ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
   selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4);
   selection.split_cols = round_up(ceil_div(pass.chunk.cols, selection.splits), kBuckets);
-  selection.bounds = round_up(pass.workspace_bytes, kWorkspaceAlignment);
-  selection.lists = selection.bounds + rows * selection.pitch * pass.element_bytes;
-  const int64_t entries = selection.splits > 1 ? rows * selection.splits * selection.k : 0;
-  pass.workspace_bytes = selection.lists + entries * kListEntryBytes;
+  selection.bounds = pass.workspace.take(rows * selection.pitch * pass.element_bytes);
+  if (selection.splits > 1)
+    selection.lists = pass.workspace.take(rows * selection.splits * selection.k * kListEntryBytes);
 
   const int blocks_per_sm = select_blocks_per_sm(device);
   const int64_t wave = int64_t{device.num_sms} * blocks_per_sm;
@@ -141,7 +140,7 @@ int64_t max_refined(const Selection& selection) {
 }
 
 double selection_ns(const Pass& pass, const Device& device) {
-  const Selection& selection = pass.selection;
+  const Selection& selection = *pass.selection;
   const Extent chunks = chunks_of(pass);
   // Later columns must beat the lists so far, and few do.
   const double share = (1 + std::log(double(chunks.cols))) / double(chunks.cols);
@@ -156,7 +155,7 @@ double selection_ns(const Pass& pass, const Device& device) {
 
 bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
                         const std::function<bool(const Launch&)>& visit) {
-  const Selection& selection = pass.selection;
+  const Selection& selection = *pass.selection;
   const int64_t blocks = blocks_for(finished.size);
   Launch launch = finished;
   launch.first_split = 0;
@@ -195,7 +194,7 @@ int64_t count_selections(const Pass& pass) {
       if (box.batches == 0 || box.rows == 0) continue;
       count += (last_batches ? 1 : pass.size.batches / pass.chunk.batches) *
                (last_rows ? 1 : pass.size.rows / pass.chunk.rows) *
-               (ceil_div(blocks_for(box), pass.selection.max_blocks) + (pass.selection.splits > 1));
+               (ceil_div(blocks_for(box), pass.selection->max_blocks) + (pass.selection->splits > 1));
     }
   }
   return count * chunks_of(pass).cols;

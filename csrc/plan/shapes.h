@@ -38,14 +38,8 @@ CDIST_INLINE constexpr TileShape tile_shape(int index) {
   return kShapes[index];
 }
 
-// The largest tile pays only where a step is two float32 instructions.
-CDIST_INLINE constexpr bool has_tile_shape(int index, MetricKind kind, Dtype real) {
-  return index != 0 || (real == Dtype::float32 && kind != MetricKind::minkowski && kind != MetricKind::hamming);
-}
-
-CDIST_INLINE constexpr int largest_tile_shape(MetricKind kind, Dtype real) {
-  return has_tile_shape(0, kind, real) ? 0 : 1;
-}
+// Shape 0 is only for metrics with kHasLargeTile.
+CDIST_INLINE constexpr int largest_tile_shape(bool has_large_tile) { return has_large_tile ? 0 : 1; }
 
 // distance_skinny: the adjacent entries of a row that one group of lanes computes.
 inline constexpr int kSkinnyCols = 4;
@@ -81,9 +75,22 @@ inline constexpr int kMinFixedFeatures = 2, kMaxFixedFeatures = 4;
 
 // select_nearest: a warp takes a row. It deals the keys into buckets, four a lane, and stages so much of each row of y
 // that it rescans.
+inline constexpr int kMaxShortList = 128;
 inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 31 * 1024;
+
+// select_long: a block keeps so many neighbours of a row, and reads as many columns in a step.
+inline constexpr int kMaxLongListSlots = 1024;
+
+// sort_edges: the entries that a block ranks at a time.
+inline constexpr int kSortTile = 2048;
+
+// gradient_edges: a thread owns kSmallFeatures features of a row, and loads so many edges before it adds them.
+inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;
+
+// copy: the elements of a block.
+inline constexpr int kCopyTile = 2048;
 
 }  // namespace cdist::plan

@@ -87,7 +87,7 @@ def test_mixed_devices(device):
 @pytest.mark.usefixtures("without_kernels")
 def test_devices_without_kernels_go_to_torch(monkeypatch):
     monkeypatch.setattr(
-        "torch_cdist_safe._fallback._torch_cdist", lambda x1, x2, p, mode: torch.tensor(p + (mode == NO_MM))
+        "torch_cdist_safe._api.fallback.torch_cdist", lambda x1, x2, p, mode: torch.tensor(p + (mode == NO_MM))
     )
     x = torch.zeros(2, 3)
     assert cdist(x, x, 4, NO_MM) == 5

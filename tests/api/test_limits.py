@@ -6,8 +6,9 @@ import threading
 import pytest
 import torch
 
+from support.allocations import recorded_allocations
 from support.checks import MIB
-from torch_cdist_safe import _native, cdist, limits
+from torch_cdist_safe import cdist, limits
 
 
 def current():
@@ -60,12 +61,13 @@ def test_infinite_limits(device):
     assert x.grad[0].tolist() == pytest.approx([0.6, 0.8])
 
 
-def test_backward_obeys_the_limits_in_force_when_it_runs(device, monkeypatch):
-    seen, native = [], _native.native_backward
-    monkeypatch.setattr(_native, "native_backward", lambda *args: seen.append(args[-2:]) or native(*args))
-    x = torch.randn(4, 3, device=device, requires_grad=True)
-    with limits(launch_ms=50):
-        result = cdist(x, x)
-    with limits(launch_ms=3, workspace_bytes=2 * MIB):
-        result.sum().backward()
-    assert set(seen) == {(3, 2 * MIB)}
+def test_backward_obeys_the_limits_in_force_when_it_runs(device):
+    def largest_allocation(in_forward, in_backward):
+        x = torch.randn(1100, 3, device=device, dtype=torch.float16, requires_grad=True)
+        with limits(workspace_bytes=in_forward):
+            loss = cdist(x, x, 3).float().sum()
+        with limits(workspace_bytes=in_backward), recorded_allocations() as made:
+            loss.backward()
+        return max(math.prod(sizes) * dtype.itemsize for sizes, dtype in made)
+
+    assert largest_allocation(256 * MIB, MIB) <= MIB < largest_allocation(MIB, 256 * MIB)

@@ -10,9 +10,11 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 from support import formula, oracle
+from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, NO_MM, described, points, tiny_limits
 from support.formula import METRICS, assert_matches, check_second_order, in_float64, options_of, second_order
-from torch_cdist_safe import _kernels, _products, cdist, pdist
+from torch_cdist_safe import cdist, pdist
+from torch_cdist_safe._higher_order import gemm_jvp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
 every_metric = pytest.mark.parametrize("metric", METRICS)
@@ -88,16 +90,13 @@ def test_hessians_of_each_sample(device, metric):
         assert_matches(*map(transform, with_metric(metric)), torch.float64)
 
 
-def test_vmap_makes_one_call(device, monkeypatch):
-    batches = []
-    original = _kernels.allocate
-    monkeypatch.setattr(_kernels, "allocate", lambda *args: batches.append(args[1]) or original(*args))
+def test_vmap_makes_one_call(device):
     counts = []
     for samples in (2, 7):
         x1, x2 = random(device, (samples, 3, 2), (4, 2))
-        batches.clear()
-        vmap(hessian(lambda x, x2=x2: cdist(x, x2, 3).sum()))(x1)
-        counts.append(len(batches))
+        with recorded_allocations() as made:
+            vmap(hessian(lambda x, x2=x2: cdist(x, x2, 3).sum()))(x1)
+        counts.append(sum(dtype != torch.uint8 for _, dtype in made))
     assert counts[0] == counts[1] > 0
 
 
@@ -192,8 +191,8 @@ def assert_each_tangent(x1, x2, tangents, **options):
 
 @pytest.fixture
 def products_made(monkeypatch):
-    made, original = [], _products.try_push
-    monkeypatch.setattr(_products, "try_push", lambda *args: made.append(original(*args)) or made[-1])
+    made, original = [], gemm_jvp.try_jvp
+    monkeypatch.setattr(gemm_jvp, "try_jvp", lambda *args: made.append(original(*args)) or made[-1])
     return made
 
 

@@ -9,10 +9,11 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 from support import formula
+from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, points, tiny_limits
 from support.formula import METRICS, assert_matches, check_second_order, options_of
 from support.neighbours import assert_neighbours
-from torch_cdist_safe import _native, knn, nearest_both
+from torch_cdist_safe import knn, nearest_both
 
 
 def three_nearest(**options):
@@ -108,13 +109,12 @@ def test_padding_and_empty_slots_reach_no_derivative(device, metric, route):
 
 
 @pytest.mark.parametrize("dims", [(0, 0, 0), (1, None, None), (None, 2, None), (None, None, 1)], ids=str)
-def test_vmap_makes_one_search(device, dims, monkeypatch):
-    calls, search = [], _native.search
-    monkeypatch.setattr(_native, "search", lambda *args: calls.append(1) or search(*args))
+def test_vmap_makes_one_search(device, dims):
     samples = [*random(device, (4, 5, 3), (4, 2, 6, 3)), torch.randint(7, (4, 2), device=device)]
     inputs = [x[0] if dim is None else x.movedim(0, dim) for x, dim in zip(samples, dims, strict=True)]
-    found = vmap(lambda x1, x2, lengths: knn(x1, x2, 3, lengths2=lengths), dims)(*inputs)
-    assert len(calls) == 1
+    with recorded_allocations() as made:
+        found = vmap(lambda x1, x2, lengths: knn(x1, x2, 3, lengths2=lengths), dims)(*inputs)
+    assert [sizes for sizes, dtype in made if dtype == torch.float64] == [(4, 2, 5, 3)]
     for sample in range(4):
         x1, x2, lengths = (x[0 if dim is None else sample] for x, dim in zip(samples, dims, strict=True))
         assert_neighbours([tensor[sample] for tensor in found], x1, x2, 3, lengths2=lengths)

@@ -121,6 +121,19 @@ def opcheck_samples(device):
         "_pull": [(condensed(), x1, None, condensed(), 3.0, True, False, True, False, along1, None)],
         "_knn": [(x1, x2, None, lengths, 2, 2.0, False, True), (*halves, None, None, 2, 1.0, False, False)],
         "_nearest_both": [(x1, x2, lengths, None, 2.0, True)],
+        "_search_backward": [
+            (x1, x2, *lists1, None, None, None, 3.0, False, True, False),
+            (
+                x1,
+                x2,
+                *(x.detach()[..., 0].requires_grad_(x.requires_grad) for x in lists1 + lists2),
+                2.0,
+                False,
+                True,
+                True,
+            ),
+        ],
+        "_rounded": [(x1, torch.bfloat16)],
         "_chosen_push": [(x1, x2, lists1[1], along1, along2, lists1[2], 3.0, False)],
         "_chosen_pull": [(x1, x2, None, None, *lists1, *lists2, 3.0, False, True, True)],
     }

@@ -54,7 +54,7 @@ def test_links():
 
 
 def test_every_public_function_is_listed_with_its_parameters():
-    functions = {name: getattr(torch_cdist_safe, name) for name in torch_cdist_safe.__all__}
+    functions = {name: getattr(torch_cdist_safe, name) for name in torch_cdist_safe.__all__ if name.islower()}
     listed = dict(re.findall(r"^    ([\w.]+)\((.*)\)$", text_of("docs/api.md"), re.MULTILINE))
     for name, function in {**functions, "distributed.knn": distributed.knn}.items():
         assert re.findall(r"(?:^|, )(\w+)", listed[name]) == list(inspect.signature(function).parameters), name

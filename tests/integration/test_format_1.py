@@ -33,9 +33,8 @@ def test_a_program_with_every_op_gives_its_saved_results(saved, device):
 
 def test_pickled_results_are_of_todays_types(saved):
     x1, x2, lengths = saved["inputs"][:3]
-    for old, new in zip(
-        saved["outputs"][3:5], (knn(x1, x2, 2, 3, lengths2=lengths), nearest_both(x1, x2)), strict=True
-    ):
+    today = knn(x1, x2, 2, 3, lengths2=lengths), nearest_both(x1, x2)
+    for old, new in zip(saved["outputs"][3:5], today, strict=True):
         assert type(old) is type(new)
         torch.testing.assert_close(old, new)
     assert (saved["limits"].launch_ms, saved["limits"].workspace_bytes) == (100, 2**28)

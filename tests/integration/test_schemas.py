@@ -20,6 +20,10 @@ RELEASED = [
     "need1, bool need2, Tensor? along1, Tensor? along2) -> (Tensor, Tensor)",
     "_push(Tensor x1, Tensor? x2, Tensor? distances, Tensor along1, Tensor? along2, float p, bool allow_mm, bool "
     "squared) -> Tensor",
+    "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
+    "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
+    "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "
+    "Tensor)",
     "cdist(Tensor x1, Tensor x2, float p=2., bool allow_mm=True, bool squared=False) -> Tensor",
 ]
 

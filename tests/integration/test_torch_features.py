@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from support import formula, oracle
+from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, check, points
-from torch_cdist_safe import _native, cdist
+from torch_cdist_safe import cdist
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -38,23 +39,25 @@ def test_autocast_computes_in_float32(device, function):
 
 @pytest.mark.parametrize("function", [cdist, OP], ids=["function", "op"])
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-def test_autocast_shows_the_kernels_one_view_as_one_tensor(device, function, dtype, monkeypatch):
-    seen, forward = [], _native.forward
-    monkeypatch.setattr(_native, "forward", lambda a, b, *rest: seen.append(a is b) or forward(a, b, *rest))
+def test_autocast_shows_the_kernels_one_view_as_one_tensor(device, function, dtype):
+    def copied_bytes(allocations):
+        """The copy comes right after the result."""
+        return allocations[1][0]
+
     x = torch.randn(30, 20, device=device, dtype=dtype)
     x1, x2 = x.detach().requires_grad_(), x.detach().requires_grad_()
-    with torch.autocast(device):
+    with torch.autocast(device), recorded_allocations() as made:
         result = function(x1, x2)
-    assert seen == [True]
+    assert copied_bytes(made) == (x.float().nbytes,)
     oracle.assert_values(result, x.float(), x.float())
     upstream, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
     gradients = torch.autograd.grad(result, (x1, x2), upstream, create_graph=True)
     oracle.assert_gradients(gradients, x1, x2, upstream)
     expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), upstream, directions)))
     formula.assert_matches(torch.autograd.grad(gradients, (x1, x2), directions), expected[1:], dtype)
-    with torch.autocast(device):
+    with torch.autocast(device), recorded_allocations() as made:
         tangent = torch.func.jvp(cdist, (x, x.detach()), directions)[1]
-    assert seen == [True, True]
+    assert copied_bytes(made) == (x.float().nbytes,)
     formula.assert_matches(tangent, expected[0], torch.float32)
 
 

@@ -13,8 +13,8 @@ import torch
 from support import oracle
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, both_passes, check
 from support.neighbours import assert_neighbours
-from torch_cdist_safe import _limits, _native, cdist, knn
-from torch_cdist_safe._extension import C
+from torch_cdist_safe import cdist, knn, pdist
+from torch_cdist_safe._native import UNTRACED_OPS, C
 
 VARIABLE = "TORCH_CDIST_SAFE_CPU"
 
@@ -36,17 +36,9 @@ def random_case(name, dtype):
     return [torch.randn(shape, dtype=dtype) for shape in SHAPES[name]]
 
 
-def native_forward(x1, x2, shape, dtype, p, condensed=False):
-    out = _native.allocate(x1, shape, dtype)
-    _native.forward(x1, x2, out, _native.Options(p, True, False, condensed), _limits.in_force())
-    return out
-
-
-def native_gradient(x1, x2, upstream, distances, dtype, p, condensed=False):
-    gradient = _native.allocate(x1, x1.shape, dtype)
-    options = _native.Options(p, True, False, condensed)
-    _native.backward(x1, x2, upstream, distances, (gradient, None), options, _limits.in_force())
-    return gradient
+def gradient_of_x1(x1, x2, upstream, distances, p):
+    """Without x2, that of pdist."""
+    return UNTRACED_OPS.pairwise_backward(upstream, x1, x2, distances, p, True, False, True, False)[0]
 
 
 def assert_identical(actual, expected):
@@ -134,11 +126,15 @@ class TestKernels:
         every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[:, None]
         ones, zero = torch.ones(len(every), 1), torch.zeros(1, 1)
         # With p=1 and a positive difference, the gradient is the upstream gradient.
-        assert_identical(native_gradient(ones, zero, every, None, torch.float32, 1), every.float())
+        assert_identical(gradient_of_x1(ones, zero, every, None, 1), every.float())
         ties = every.float() / 2 + every.float().roll(1) / 2
         for values in (every.float(), ties, ties.nextafter(zero), ties.nextafter(ties * 2), every.float() * 1.0003):
-            assert_identical(native_gradient(ones, zero, values, None, dtype, 1), values.to(dtype))
-            assert_identical(native_forward(values, zero, values.shape, dtype, 1), values.abs().to(dtype))
+            assert_identical(gradient_of_x1(ones.to(dtype), zero.to(dtype), values, None, 1), values.to(dtype))
+
+        # A sum of two half-precision numbers is exact in float32 where it matters, and is often a tie.
+        for other in (every.roll(1), every.roll(1025), -every.roll(-3000)):
+            pairs = torch.cat([every, other], 1)
+            assert_identical(cdist(pairs, pairs.new_zeros(1, 2), 1), pairs.float().abs().sum(1, keepdim=True).to(dtype))
 
     @pytest.mark.parametrize("dtype", [*FULL_TYPES, torch.float16], ids=str)
     @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
@@ -149,13 +145,12 @@ class TestKernels:
         i, j = torch.triu_indices(shape[-2], shape[-2], 1)
         pairs = (*shape[:-2], len(i))
         expected = oracle.distances(x, x, p)[..., i, j]
-        oracle.assert_distances(native_forward(x, x, pairs, dtype, p, condensed=True), expected, p)
+        oracle.assert_distances(pdist(stored, p), expected, p)
 
         upstream = torch.randn(*pairs, 2, dtype=dtype)[..., 0]
         square = x.new_zeros(*shape[:-1], shape[-2])
         square[..., i, j] = square[..., j, i] = upstream.to(x.dtype)
-        distances = native_forward(x, x, pairs, x.dtype, p, condensed=True)
-        gradient = native_gradient(x, x, upstream, distances, dtype, p, condensed=True)
+        gradient = gradient_of_x1(stored, None, upstream, pdist(x, p), p)
         oracle.assert_gradient(gradient, oracle.gradients(x, x, square, p)[0], p)
 
 

@@ -1,146 +1,128 @@
 """torch.ops exposes the native ops, so they refuse any tensor that would take a kernel out of bounds."""
 
+import math
+
 import pytest
 import torch
 
 from support import oracle
-from support.checks import MIB, points
-from support.neighbours import assert_neighbours
-from torch_cdist_safe._extension import C, native_backward, native_forward, native_search
+from support.allocations import allocating_with, poisoned
+from support.checks import HALF_TYPES, check, check_pdist, points, tiny_limits
+from support.neighbours import assert_chosen_gradients, check_knn, check_nearest_both
+from torch_cdist_safe import cdist, knn
+from torch_cdist_safe._native import C
 
-OPTIONS = {"p": 2.0, "allow_mm": True, "squared": False, "condensed": False, "launch_ms": 100.0, "workspace_bytes": MIB}
-
-
-def shared_arguments(device):
-    x1, x2 = points(device, 4, 5, 3)
-    return {"x1": x1, "x2": x2, "workspace": x1.new_empty(MIB, dtype=torch.uint8), **OPTIONS}
-
-
-def shared_faults(good):
-    x1, x2, workspace = good["x1"], good["x2"], good["workspace"]
-    return [
-        ({"x1": x1[0]}, "at least 2 dimensions"),
-        ({"x1": x1.long()}, "floating-point"),
-        ({"x1": x1.half(), "x2": x2.half()}, "float32 or float64"),
-        ({"x2": x2.double()}, "8-byte"),
-        ({"x2": x2[:, :2]}, "features"),
-        ({"x1": x1.mT.contiguous().mT}, "adjacent"),
-        ({"x1": x1.expand(2, 4, 3), "x2": x2.expand(3, 5, 3)}, "broadcast"),
-        ({"x2": x2.to("meta" if x2.is_cpu else "cpu")}, "device"),
-        ({"workspace": workspace[1:]}, "aligned"),
-        ({"workspace": workspace[::2]}, "contiguous"),
-        ({"workspace": workspace.view(torch.float32)}, "uint8"),
-        ({"p": -1.0}, "negative"),
-        ({"p": 1.0, "squared": True}, "needs p=2"),
-        ({"launch_ms": 0.0}, "launch_ms"),
-        ({"workspace_bytes": 0}, "workspace_bytes"),
-    ]
+OPS = torch.ops.torch_cdist_safe
 
 
 def assert_refused(op, good, faults):
-    for change, message in shared_faults(good) + faults:
+    x1, x2 = good["x1"], good["x2"]
+    shared = [
+        ({"x1": x1[0]}, "at least 2 dimensions"),
+        ({"x1": x1.long(), "x2": x2.long()}, "torch.int64"),
+        ({"x2": x2.double()}, "torch.float32 and torch.float64"),
+        ({"x2": x2[:, :2]}, "3 and 2"),
+        ({"x1": x1.expand(2, 4, 3), "x2": x2.expand(3, 5, 3)}, "broadcast"),
+        ({"p": -1.0}, "negative"),
+    ]
+    if x1.is_cuda:
+        shared.append(({"x2": x2.cpu()}, "cuda:0 and cpu"))
+    for change, message in shared + faults:
         with pytest.raises(RuntimeError, match=message):
             op(**{**good, **change})
 
 
-def test_forward_refuses_bad_tensors(device):
-    out = torch.full((4, 5), torch.nan, device=device)
-    good = {**shared_arguments(device), "out": out}
-    faults = [
-        ({"out": out[:3]}, "sizes"),
-        ({"out": out[None]}, "sizes"),
-        ({"out": out.new_empty(5, 4).mT}, "contiguous"),
-        ({"out": out[:1].expand(4, 5)}, "contiguous"),
-        ({"out": out.double()}, "8-byte"),
-        ({"out": out.int()}, "floating-point"),
-        ({"condensed": True}, "one tensor"),
-    ]
-    assert_refused(native_forward, good, faults)
-    assert out.isnan().all()
-    assert native_forward(**good) == 0
-    oracle.assert_values(out, good["x1"], good["x2"])
-
-
 def test_backward_refuses_bad_tensors(device):
-    good = shared_arguments(device)
-    x1, x2 = good["x1"], good["x2"]
-    upstream, distances = torch.randn(4, 5, device=device), oracle.distances(x1, x2).float()
-    grad1, grad2 = torch.full_like(x1, torch.nan), torch.full_like(x2, torch.nan)
-    good |= {"upstream": upstream, "distances": distances, "grad1": grad1, "grad2": grad2}
+    x1, x2 = points(device, 4, 5, 3)
+    weights, distances = torch.randn(4, 5, device=device), oracle.distances(x1, x2).float()
+    good = {"upstream": weights, "x1": x1, "x2": x2, "distances": distances, "p": 2.0, "allow_mm": True}
+    good |= {"squared": False, "need1": True, "need2": True}
     faults = [
-        ({"upstream": upstream[:3]}, "sizes"),
-        ({"upstream": upstream.double()}, "8-byte"),
-        ({"distances": None}, "needs the distances"),
-        ({"distances": distances.mT}, "sizes"),
-        ({"grad1": grad2}, "sizes"),
-        ({"grad2": grad2.double()}, "8-byte"),
-        ({"grad1": grad1[:1].expand(4, 3)}, "contiguous"),
-        ({"condensed": True}, "one tensor"),
+        ({"upstream": weights[:3]}, r"\(4, 5\), but has \(3, 5\)"),
+        ({"upstream": weights.double()}, "torch.float64"),
+        ({"upstream": weights.int()}, "torch.int32"),
+        ({"distances": distances.mT}, r"\(5, 4\)"),
+        ({"distances": distances.double()}, "torch.float64"),
     ]
-    assert_refused(native_backward, good, faults)
-    assert native_backward(**good) == 0
-    oracle.assert_gradients((grad1, grad2), x1, x2, upstream)
+    assert_refused(OPS._cdist_backward, good, faults)
+    for given in (distances, None):
+        oracle.assert_gradients(OPS._cdist_backward(**{**good, "distances": given}), x1, x2, weights)
 
 
-def test_search_refuses_bad_tensors(device):
-    distances, indices = torch.full((4, 2), torch.nan, device=device), torch.full((4, 2), -7, device=device)
-    length, elsewhere = torch.tensor(3, device=device), "meta" if device == "cpu" else "cpu"
-    good = {**shared_arguments(device), "distances": distances, "indices": indices, "exclude_self": False}
-    good |= {"lengths1": None, "lengths2": length}
-    del good["condensed"]
+def search_backward_arguments(device):
+    x1, x2 = points(device, 4, 5, 3)
+    distances, indices = knn(x1, x2, 2)
+    lists = {"grad_output1": torch.randn_like(distances), "distances1": distances, "indices1": indices}
+    lists |= dict.fromkeys(("grad_output2", "distances2", "indices2"))
+    return {"x1": x1, "x2": x2, **lists, "p": 2.0, "squared": False, "need1": True, "need2": True}
+
+
+def test_search_backward_refuses_bad_tensors(device):
+    good = search_backward_arguments(device)
+    weights, distances, indices = good["grad_output1"], good["distances1"], good["indices1"]
     faults = [
-        ({"distances": distances[:, :0], "indices": indices[:, :0]}, "from 1 to 128, but is 0"),
-        ({"distances": distances.new_empty(4, 129), "indices": indices.new_empty(4, 129)}, "but is 129"),
-        ({"distances": distances[:3]}, "sizes"),
-        ({"distances": distances.new_empty(2, 4).mT}, "contiguous"),
-        ({"distances": distances.half()}, "2-byte"),
-        ({"distances": distances.double()}, "8-byte"),
-        ({"indices": indices.new_empty(4, 1)}, "sizes"),
-        ({"indices": indices[:1].expand(4, 2)}, "contiguous"),
-        ({"indices": indices.int()}, "int64"),
-        ({"indices": indices.to(elsewhere)}, "device"),
-        ({"lengths1": length[None]}, "sizes"),
-        ({"lengths2": length.int()}, "int64"),
-        ({"lengths2": length.to(elsewhere)}, "device"),
+        ({"grad_output1": weights[:3]}, r"\(4, 2\), but has \(3, 2\)"),
+        ({"grad_output1": weights.half()}, "torch.float16"),
+        ({"distances1": None}, "needs the distances"),
+        ({"distances1": distances[:, :1]}, r"\(4, 1\)"),
+        ({"distances1": distances.double()}, "torch.float64"),
+        ({"indices1": indices[:3]}, r"\(3, 2\)"),
+        ({"indices1": indices.int()}, "torch.int32"),
+        ({"grad_output2": weights}, "needs their indices"),
+        ({"grad_output2": weights, "distances2": distances, "indices2": indices}, r"\(5, 2\)"),
     ]
-    assert_refused(native_search, good, faults)
-    assert distances.isnan().all() and (indices == -7).all()
-    assert native_search(**good) == 0
-    assert_neighbours((distances, indices), good["x1"], good["x2"], 2, lengths2=length)
+    assert_refused(OPS._search_backward, good, faults)
 
 
-def test_search_stays_inside_its_lists_and_workspace(device):
-    margin, options = 4096, (2.0, True, False, False, 100.0, MIB)
-    for m, n, d, k in ((131, 67, 3, 1), (67, 1029, 3, 128), (3, 40003, 7, 33), (70, 333, 70, 5)):
-        x1, x2 = points(device, m, n, d)
-        around = [
-            torch.full((2 * margin + m * k,), -7, device=device, dtype=dtype) for dtype in (x1.dtype, torch.int64)
-        ]
-        lists = [tensor[margin:-margin].view(m, k) for tensor in around]
-        needed = native_search(x1, x2, None, None, *lists, None, *options)
-        workspace = torch.full((needed + margin,), 0xFF, dtype=torch.uint8, device=device)
-        assert native_search(x1, x2, None, None, *lists, workspace[:needed], *options) == 0
-        assert all((tensor[:margin] == -7).all() and (tensor[-margin:] == -7).all() for tensor in around)
-        assert (workspace[needed:] == 0xFF).all()
-        assert_neighbours(lists, x1, x2, k)
+@pytest.mark.sanitize
+def test_an_index_out_of_range_is_no_edge(device):
+    good = search_backward_arguments(device)
+    indices = good["indices1"].mT.contiguous().mT
+    indices[0, 0], indices[1, 1], indices[2, 0] = 5, 2**62, -(2**63)
+    gradients = OPS._search_backward(**{**good, "indices1": indices})
+    valid = indices.where((indices >= 0) & (indices < 5), -1)
+    assert_chosen_gradients(gradients, good["x1"], good["x2"], (good["grad_output1"], valid))
 
 
-def test_kernels_stay_inside_their_output_and_workspace(device):
-    margin = 4096
-    for m, n, d in ((131, 67, 3), (1031, 1029, 3), (5, 7, 40003), (1, 333, 70)):
-        x1, x2 = points(device, m, n, d)
-        for offset in (margin, margin + 1):
-            around = torch.full((offset + m * n + margin,), -1.0, device=device)
-            out = around[offset:-margin].view(m, n)
-            needed = native_forward(x1, x2, out, None, **OPTIONS)
-            workspace = torch.full((needed + margin,), 0xFF, dtype=torch.uint8, device=device)
-            assert native_forward(x1, x2, out, workspace[:needed], **OPTIONS) == 0
-            assert (around[:offset] == -1).all() and (around[-margin:] == -1).all()
-            assert (workspace[needed:] == 0xFF).all()
-            oracle.assert_values(out, x1, x2)
+@pytest.mark.parametrize("shape", [(131, 67, 3), (1031, 1029, 3), (5, 7, 40003), (1, 333, 70), (3, 40003, 7)], ids=str)
+def test_kernels_stay_inside_what_they_allocate(device, shape):
+    margin, surroundings = 1024, []
+
+    def with_margins(like, sizes, dtype):
+        surroundings.append(torch.full((math.prod(sizes) + 2 * margin,), 77, dtype=dtype, device=like.device))
+        inner = surroundings[-1][margin:-margin].copy_(poisoned(like, sizes, dtype).flatten())
+        return like.new_empty(0, dtype=dtype).set_(inner.untyped_storage(), margin, sizes)
+
+    with allocating_with(with_margins), tiny_limits():
+        for dtype in (torch.float32, torch.float16):
+            x1, x2 = points(device, *shape, dtype)
+            check(x1, x2)
+            check_pdist(x1)
+            check_nearest_both(x1, x2)
+            for k in (33, 140):
+                check_knn(x1, x2, k)
+    assert len(surroundings) > 20
+    assert all((tensor[:margin] == 77).all() and (tensor[-margin:] == 77).all() for tensor in surroundings)
+
+
+def test_torchs_own_allocator_gives_ordinary_tensors(device):
+    with allocating_with(None):
+        for dtype in (torch.float32, torch.float64, *HALF_TYPES):
+            x1, x2 = points(device, 30, 40, 8, dtype, batch=(2,))
+            result, *_ = check(x1, x2, 3)
+            check_knn(x1, x2, 3)
+            assert result.resize_(5000).untyped_storage().nbytes() == 5000 * dtype.itemsize
+
+
+@pytest.mark.parametrize("first_row", [0, 2])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, first_row):
+    x1, x2 = (x[first_row:] for x in points(device, 5, 7, 3))
+    x2.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="x2 has no storage"):
+        cdist(x1, x2)
 
 
 @pytest.mark.skipif(bool(C.cuda_version) or not torch.cuda.is_available(), reason="needs a GPU and a CPU-only build")
 def test_build_without_kernels_for_the_gpu_says_how_to_rebuild():
     with pytest.raises(RuntimeError, match="nvcc"):
-        torch.ops.torch_cdist_safe.cdist(*points("cuda", 2, 3, 4))
+        OPS.cdist(*points("cuda", 2, 3, 4))

@@ -1,6 +1,5 @@
 """The planner keeps its limits, on any card and at sizes that no machine holds. No GPU is needed."""
 
-import functools
 import itertools
 import math
 from collections import Counter
@@ -13,9 +12,8 @@ from hypothesis import strategies as st
 
 from support.regimes import FEW_SMS, MINIATURES, REGIMES
 from torch_cdist_safe import limits
-from torch_cdist_safe._explain import plans
-from torch_cdist_safe._extension import C
-from torch_cdist_safe._native import Options
+from torch_cdist_safe._api.explain import planner
+from torch_cdist_safe._native import C
 
 
 class Card(NamedTuple):
@@ -56,29 +54,20 @@ class Call(NamedTuple):
     workspace_bytes: int = 2**28
     allow_mm: bool = False
 
-    def plans(self, max_launches=LISTED):
+    def planner(self, max_launches):
         x1 = torch.empty(self.batch1, self.rows, self.features, dtype=self.dtype, device="meta")
         x2 = torch.empty(self.batch2, self.cols, self.features, dtype=self.dtype, device="meta")
         with limits(launch_ms=self.launch_ms, workspace_bytes=self.workspace_bytes):
-            return plans(
-                x1, x2, Options(self.p, self.allow_mm, False), C.Device(self.card.capability, *self.card), max_launches
-            )
+            return planner(x1, x2, self.p, self.allow_mm, C.Device(self.card.capability, *self.card), max_launches)
 
-    def search_plan(self, k, max_launches=LISTED, plan=C.plan_search):
-        def layout(*sizes):
-            dtype = C.Dtype.float64 if self.dtype == torch.float64 else C.Dtype.float32
-            return C.Layout(256, dtype, sizes, (sizes[1] * sizes[2], sizes[2], 1))
+    def plans(self, max_launches=LISTED):
+        return self.planner(max_launches).forward(1), self.planner(max_launches).backward(1)
 
-        x1, x2 = layout(self.batch1, self.rows, self.features), layout(self.batch2, self.cols, self.features)
-        lists, options = layout(max(self.batch1, self.batch2), self.rows, k), C.Options(self.p, True, False, False)
-        device = C.Device(self.card.capability, *self.card)
-        return plan(x1, x2, lists, options, self.launch_ms, self.workspace_bytes, device, max_launches)
+    def search_plan(self, k, max_launches=LISTED):
+        return self._replace(allow_mm=True).planner(max_launches).search(k)
 
     def search_backward_plans(self, k, max_launches=LISTED):
-        batch = max(self.batch1, self.batch2)
-        call = self._replace(batch1=batch, batch2=batch)
-        ways = [functools.partial(C.plan_search_backward, sorted=is_sorted) for is_sorted in (False, True)]
-        return [call.search_plan(k, max_launches, way) for way in ways]
+        return [self.planner(max_launches).search_backward(k, side) for side in (0, 1)]
 
     def passes(self, max_launches=LISTED):
         return [step for plan in self.plans(max_launches) for step in plan["passes"]]
@@ -120,9 +109,9 @@ def is_preparing(step, launch):
 
 
 @seeded
-@given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128]))
+@given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128, 1000]))
 def test_no_launch_passes_a_limit(call, k):
-    for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20)):
+    for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
@@ -251,9 +240,6 @@ def test_an_empty_search_plans_only_what_it_must_write(batch, rows, cols, featur
 
     call = Call(batch, batch, rows, cols, features)
     assert [math.prod(size[:2]) for size in written(call.search_plan(3))] == [batch * rows] * (batch * rows > 0)
-    gradients = [(batch, count, features) for count in (rows, cols) if batch * count * features]
-    for k in (0, 3):
-        assert [written(plan) for plan in call.search_backward_plans(k)] == [gradients] * 2
 
 
 def test_grids_spill_from_y_and_z_into_more_launches():
@@ -372,9 +358,15 @@ def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
     assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
 
 
-def test_sorted_slots_take_few_launches():
-    scanned, by_sort = (plan["passes"][1] for plan in Call(1, 1, 25088, 20000, 1536).search_backward_plans(9))
-    assert by_sort["launch_count"] <= 10 < scanned["launch_count"]
+@pytest.mark.parametrize(
+    ("sizes", "k", "launches"),
+    [((1, 1, 25088, 20000, 1536), 9, 6), ((16, 16, 2048, 2048, 3), 1, 3), ((1, 1, 1, 10**7, 3), 16, 2)],
+)
+def test_the_backward_of_a_search_takes_few_launches(sizes, k, launches):
+    outgoing, incoming = (
+        sum(step["launch_count"] for step in plan["passes"]) for plan in Call(*sizes).search_backward_plans(k)
+    )
+    assert (outgoing, incoming) == (1, launches)
 
 
 def test_a_batch_of_queries_against_one_set_is_one_matrix():

@@ -26,11 +26,11 @@ GUARD = 0.25
 
 
 @pytest.fixture(autouse=True)
-def _prefer_the_product(gpu, monkeypatch):
+def _prefer_the_product(gpu):
     """Left alone, the planner would give these small inputs to the direct kernels."""
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the product needs sm_80")
-    monkeypatch.setattr("torch_cdist_safe._kernels._LEAST_GUARDED_WORK", 0)
+
     switch_planner(prefers_gemm=True)
     yield
     switch_planner()

@@ -7,7 +7,7 @@ import torch
 
 from support import oracle
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, points
-from torch_cdist_safe import _kernels, _native, _recompute
+from torch_cdist_safe import _native
 
 INF, NAN = math.inf, math.nan
 
@@ -114,6 +114,6 @@ def test_wrong_shapes_and_inexact_zeros_are_rejected():
 
 def test_fresh_memory_is_poisoned(device):
     like = torch.zeros(1, device=device)
-    for module in (_native, _kernels, _recompute):
-        assert module.allocate(like, (4,)).isnan().all()
-        assert module.allocate(like, (8,), torch.uint8).view(torch.float32).isnan().all()
+    assert _native.allocate(like, (4,)).isnan().all()
+    assert _native.allocate(like, (8,), torch.uint8).view(torch.float32).isnan().all()
+    assert (_native.allocate(like, (4,), torch.int64) < -1).all()

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
+from support.allocations import allocating_with, poisoned
 from support.checks import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
-from torch_cdist_safe import _chosen_kernel, knn, limits
+from torch_cdist_safe import knn, limits
 
 
 @pytest.fixture
@@ -143,47 +144,51 @@ def test_the_product_misses_neighbours_without_its_error_bound(product):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 
 
-@pytest.fixture(params=["scanned", "sorted"])
-def sorts(request, monkeypatch):
-    """Left alone, backward would sort only large searches."""
-    if request.param == "sorted":
-        monkeypatch.setattr("torch_cdist_safe._chosen_kernel._READS_WORTH_A_SORT", 0)
-    return request.param == "sorted"
-
-
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("m", "n", "d", "k"), [(300, 70, 3, 4), (9000, 2, 7, 1), (40, 50, 133, 60)])
-def test_the_gradient_of_chosen_pairs(gpu, sorts, m, n, d, k):
-    x1, x2 = points(gpu, m, n, d, batch=(2,))
-    check_knn(x1, x2, k, lengths1=torch.tensor([m, m // 2], device=gpu))
-    check_nearest_both(x1.half(), x2.half(), p=1)
+@pytest.mark.parametrize(("n", "k"), [(150, 129), (5000, 1024), (2500, 1030), (300, 2100)])
+def test_long_lists(gpu, n, k):
+    x1, x2 = points(gpu, 3, n, 2, batch=(2,))
+    x2[0] = x2[0, x2[0].norm(dim=1).argsort(descending=True)].round(decimals=1)
+    lengths = torch.tensor([n, n // 2], device=gpu)
+    check_knn(0.01 * x1, x2, k, exclude_self=True, lengths1=lengths.flip(0) % 4, lengths2=lengths)
+    check_knn(0.01 * x1.double(), x2.double(), k)
 
 
-def test_rows_that_all_choose_are_summed_in_slices(gpu, sorts):
-    x1, x2 = points(gpu, 20000, 300, 5)
-    with limits(launch_ms=1):
-        check_knn(x1 + 100, x2, 3)
+@pytest.mark.parametrize(
+    ("b", "m", "n", "d", "k"), [(1, 70, 30001, 3, 200), (3, 5, 300007, 2, 1500), (40, 9, 700, 40, 130)]
+)
+def test_long_lists_continue_from_chunk_to_chunk(gpu, b, m, n, d, k):
+    x1, x2 = points(gpu, m, n, d, batch=(b,))
+    x2[:, -(n // 3) :] = x2[:, : n // 3]
+    lengths = torch.randint(n // 2, n + 1, (b,), device=gpu)
+    for setting in (limits, tiny_limits):
+        with setting():
+            check_knn(x1, x2, k, lengths2=lengths, exclude_self=True)
 
 
-@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
-def test_lists_too_long_for_one_sort_are_sorted_in_parts(gpu, monkeypatch, batch):
-    monkeypatch.setattr(_chosen_kernel, "_READS_WORTH_A_SORT", 0)
-    sizes, sort = [], _chosen_kernel._sorted_slots
-    monkeypatch.setattr(_chosen_kernel, "_sorted_slots", lambda *args: sizes.append(args[0].shape[-2]) or sort(*args))
-    x1, x2 = points(gpu, 9001, 700, 3, batch=batch)
-    with tiny_limits():
-        check_knn(x1, x2, 4, lengths1=torch.tensor(8000, device=gpu))
-        assert len(sizes) > 3
-        assert sum(sizes) == 9001
-        check_nearest_both(x1, x2, p=3)
-        check_knn(x1.bfloat16(), x2.bfloat16(), 4)
-
-
-def test_these_cases_reach_their_kernels(gpu, sorts):
+def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
     x1, x2 = points(gpu, 2, 40000, 2)
     assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
-    x1, x2 = (x.requires_grad_() for x in points(gpu, 300, 70, 3, batch=(2,)))
-    kernels = kernels_of(knn(x1, x2, 4).distances.sum().backward)
-    assert "gradient_edges" in kernels
-    assert ("searchsorted" in kernels) == sorts
+    assert "select_long" in kernels_of(lambda: knn(x1, x2, 129))
+
+
+@pytest.mark.parametrize(("d", "k"), [(3, 1), (3, 5), (40, 5), (40, 140)])
+@pytest.mark.parametrize("preferred", [False, True])
+def test_padding_changes_no_workspace(minima, preferred, d, k):
+    """A kernel that read the padding would leave its traces in the centre, the packed rows or the distances."""
+    switch_planner(prefers_gemm=preferred)
+    x1, x2 = points(minima, 300, 900, d, batch=(3,))
+    lengths1, lengths2 = torch.tensor([[300, 10, 131], [70, 900, 0]], device=minima)
+
+    def all_memory(padding):
+        arrays = []
+        sides = ((x1, lengths1), (x2, lengths2))
+        padded = [
+            x.masked_fill((torch.arange(x.shape[1], device=minima) >= n[:, None])[..., None], padding) for x, n in sides
+        ]
+        with allocating_with(lambda *args: arrays.append(poisoned(*args)) or arrays[-1]):
+            knn(*padded, k, lengths1=lengths1, lengths2=lengths2)
+        return torch.cat([array.flatten().view(torch.uint8) for array in arrays])
+
+    assert torch.equal(all_memory(0.0), all_memory(1e6))

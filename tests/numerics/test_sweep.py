@@ -140,7 +140,7 @@ CALLS = {"cdist": call_cdist, "pdist": call_pdist, "knn": call_knn, "nearest_bot
 
 
 @pytest.fixture
-def sweep(monkeypatch):
+def sweep():
     def run(name, device, numbers):
         """On a GPU, every third call prefers the matrix product. All wrong calls are reported, not just the first."""
         failures = []
@@ -157,7 +157,6 @@ def sweep(monkeypatch):
                 raise RuntimeError(f"{name} {number}: {draw.notes}") from error
         assert not failures, "\n".join(failures)
 
-    monkeypatch.setattr("torch_cdist_safe._kernels._LEAST_GUARDED_WORK", 0)
     yield run
     switch_planner()
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from support import oracle
-from torch_cdist_safe import _replay, cdist, limits, pdist
-from torch_cdist_safe._extension import C
+from torch_cdist_safe import cdist, limits, pdist
+from torch_cdist_safe._native import C
 
 MIB, GIB = 2**20, 2**30
 NORMS = (0.0, 0.5, 1.0, 2.0, 3.0, math.inf)
@@ -23,10 +23,7 @@ def tiny_limits():
     return limits(launch_ms=1, workspace_bytes=MIB)
 
 
-def switch_planner(**switches):
-    """Those that are not named go back to their defaults."""
-    C.switch_planner(**switches)
-    _replay.forget()
+switch_planner = C.switch_planner  # the switches that a call does not name go back to their defaults
 
 
 def points(device, m, n, d, dtype=torch.float32, batch=()):

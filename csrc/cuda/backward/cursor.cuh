@@ -1,4 +1,4 @@
-// What the one-sided gradient kernels share: the walk over the other side's rows, and the norms that they take.
+// How the one-sided gradient kernels step through the rows of the other side.
 #pragma once
 
 #include "cuda/arch/grid.cuh"
@@ -28,18 +28,5 @@ struct Cursor {
     at = problem.batch.offsets(batch);
   }
 };
-
-// p = 0 has a walk of no length, for which any norm writes zeros.
-template <class Visit>
-void with_gradient_metric(const Problem& problem, Visit&& visit) {
-  with_metric(problem, [&](auto metric) {
-    using Metric = decltype(metric);
-    if constexpr (Metric::kKind == MetricKind::hamming) {
-      visit(Manhattan<typename Metric::Real>(problem.metric));
-    } else {
-      visit(metric);
-    }
-  });
-}
 
 }  // namespace cdist::cuda

@@ -3,9 +3,9 @@
 // A warp takes a few of its rows at a time, each against its own doubted columns. Lanes run along the features.
 #pragma once
 
-#include "cuda/backward/fast_paths.cuh"
 #include "cuda/backward/pair_reader.cuh"
 #include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
 
 namespace cdist::cuda {
 

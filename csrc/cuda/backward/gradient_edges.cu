@@ -1,144 +1,176 @@
-// The gradient of one side over just the pairs that a search chose.
+// gradient[i] = the sum over the edges (i, j) of accumulate_gradient(x[i], y[j]), which is the backward of every
+// search.
 //
-// A thread owns a few features of one row. A row of x walks its own list. A row of y walks its part of the sorted
-// slots, if there are such. Or else its warp reads through the indices of all lists, in order, and stops at those that
-// name one of its rows. Error: at most 4 roundings of the sum of the terms' sizes.
+// A thread owns a few features of one row, and adds that row's edges in order. Any number of edges may meet in a row.
+// So the sorted edges are cut into runs, and an earlier launch of this kernel sums each run that lies within one row.
+// Error: at most 6 roundings of the sum of the terms' sizes, plus that of the terms.
+#include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
-#include "cuda/backward/cursor.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
 
-using plan::kSmallFeatures;
+using plan::kEdgesInFlight;
+constexpr int kFeatures = plan::kSmallFeatures;
 
-template <class T>
-struct Pair {
-  T grad_output, distance, other[kSmallFeatures];
+// A thread's features lie `step` apart, so that rows are read and written whole at any alignment.
+struct OwnFeatures {
+  int step, reach;
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+#pragma unroll
+    for (int k = 0; k < kFeatures; ++k) {
+      if (k * step < reach) visit(k, k * step);
+    }
+  }
+  template <class T>
+  __device__ __forceinline__ void load(T (&values)[kFeatures], const T* first) const {
+#pragma unroll
+    for (int k = 0; k < kFeatures; ++k) values[k] = k * step < reach ? __ldg(first + k * step) : T(0);
+  }
 };
 
-template <class Metric>
-__global__ void __launch_bounds__(plan::kFlatThreads, 3)
-    gradient_edges(const __grid_constant__ Search search, const Launch launch, const OutputView output,
-                   const Metric metric, int row_threads, bool of_y, bool adds) {
-  using T = typename Metric::Real;
-  constexpr int kInFlight = 4;
-  const Problem& problem = search.problem;
-  const TilePlace place = TilePlace::of(launch);
-  const BatchOffsets at = problem.batch.offsets(place.batch);
-  const int lane = threadIdx.x % kWarp, warp_rows = kWarp / row_threads;
-  const int64_t top = place.row_tile * (plan::kFlatThreads / row_threads) + threadIdx.x / kWarp * warp_rows;
-  if (top >= launch.size.rows) return;
-  const int64_t first_row = launch.origin.rows + top, row = first_row + lane / row_threads;
-  // A thread's features lie row_threads apart, so that rows are read and written whole at any alignment.
-  const int64_t left = place.col_tile * row_threads * kSmallFeatures + lane % row_threads;
-  const int64_t feature = launch.origin.cols + left;
-  const int reach = row < launch.origin.rows + launch.size.rows
-                        ? int(min<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))
-                        : 0;
+template <class T>
+struct RowSums {
+  T totals[kFeatures] = {}, runs[kFeatures] = {};
 
-  const auto load_row = [&](T(&to)[kSmallFeatures], bool is_y, int64_t index) {
-    const T* from = is_y ? row_of<T>(problem.y, at.y, index) : row_of<T>(problem.x, at.x, index);
-#pragma unroll
-    for (int k = 0; k < kSmallFeatures; ++k)
-      to[k] = k * row_threads < reach ? __ldg(from + feature + k * row_threads) : T(0);
-  };
-  T own[kSmallFeatures] = {}, sums[kSmallFeatures] = {}, totals[kSmallFeatures] = {};
-  bool has_own = false;
-  const auto fetch = [&](int64_t list, int64_t slot, int64_t other_row) {
-    // Most rows of a large y are never chosen, and need not be read.
-    if (!has_own) load_row(own, of_y, row);
-    has_own = true;
-    const auto read = [&](const PairMatrix& matrix, int64_t base) {
-      return matrix.data ? __ldg(static_cast<const T*>(matrix.data) + base + list * matrix.row_stride +
-                                 slot * matrix.col_stride)
-                         : T(1);
-    };
-    Pair<T> pair{read(problem.grad_output, at.grad_output), read(problem.distances, at.distances)};
-    load_row(pair.other, !of_y, other_row);
-    return pair;
-  };
-  const auto fetch_entry = [&](int64_t entry) {
-    const int64_t list = entry / search.k;
-    return fetch(list, entry - list * search.k, list);
-  };
-  const auto add = [&](const Pair<T>& pair) {
-    const auto weight = metric.grad_coefficient(pair.grad_output, pair.distance);
-#pragma unroll
-    for (int k = 0; k < kSmallFeatures; ++k) {
-      sums[k] = metric.accumulate_gradient(sums[k], own[k], pair.other[k], weight);
-      compensated_add(totals[k], sums[k]);
-    }
-  };
-
-  const int64_t* indices = search.indices + place.batch * problem.rows * search.k + place.split.begin;
-  if (!of_y) {
+  // Adds `count` edges, which edge_at numbers from 0. `y` is the thread's first feature in the first row of y.
+  template <class Metric, class EdgeAt>
+  __device__ __forceinline__ void add_edges(const Metric& metric, const EdgeVjp& vjp, const T (&x)[kFeatures],
+                                            const T* y, OwnFeatures own, int count, EdgeAt edge_at) {
 #pragma unroll 1
-    for (int n = 0; n < place.split.length && reach > 0; ++n) {
-      const int64_t chosen = indices[row * search.k + n];
-      if (chosen >= 0 && chosen < problem.cols) add(fetch(row, place.split.begin + n, chosen));
-    }
-  } else if (search.starts) {
-    const int64_t slots = problem.rows * search.k, *start = search.starts + place.batch * (problem.cols + 1) + row;
-    const int64_t begin = reach > 0 ? max<int64_t>(start[0], 0) + place.split.begin : 0;
-    const int64_t end = reach > 0 ? min(min(start[1], slots), begin + place.split.length) : 0;
-    // Thousands of queries may choose one row, so it waits for several at a time.
-#pragma unroll 1
-    for (int64_t n = begin; n < end; n += kInFlight) {
-      uint64_t entries[kInFlight];
-      Pair<T> pairs[kInFlight];
+    for (int first = 0; first < count; first += kEdgesInFlight) {
+      T grad_outputs[kEdgesInFlight], distances[kEdgesInFlight], others[kEdgesInFlight][kFeatures];
+      int64_t y_rows[kEdgesInFlight], y_matrices[kEdgesInFlight];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) entries[u] = search.sorted_slots[place.batch * slots + min(n + u, end - 1)];
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) pairs[u] = fetch_entry(min<uint64_t>(entries[u], slots - 1));
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        if (n + u < end) add(pairs[u]);
+      for (int n = 0; n < kEdgesInFlight; ++n) {
+        y_rows[n] = -1;
+        if (first + n >= count) continue;
+        const Edge edge = edge_at(first + n);
+        const T* saved = static_cast<const T*>(edge.source->distances);
+        grad_outputs[n] = __ldg(static_cast<const T*>(edge.source->grad_output) + edge.grad_output);
+        distances[n] = saved ? __ldg(saved + edge.position) : T(1);
+        y_rows[n] = edge.y_row();
+        y_matrices[n] = edge.y_matrix;
       }
-    }
-  } else {
-#pragma unroll 1
-    for (int first = 0; first < place.split.length; first += kInFlight * kWarp) {
-      uint64_t named[kInFlight];  // as rows of the warp
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        const int n = first + u * kWarp + lane;
-        named[u] = (n < place.split.length ? __ldg(indices + n) : -1) - first_row;
+      for (int n = 0; n < kEdgesInFlight; ++n) {
+        if (vjp.has_y_row(y_rows[n])) own.load(others[n], y + y_matrices[n] + y_rows[n] * vjp.y.row_stride);
       }
-      // Lanes first collect their entries, so that they then wait for memory together.
-      unsigned entries[kInFlight] = {};
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        for (unsigned hits = __ballot_sync(kAllLanes, named[u] < warp_rows); hits; hits &= hits - 1) {
-          if (__shfl_sync(kAllLanes, int(named[u]), __ffs(hits) - 1) == row - first_row) entries[u] |= hits & -hits;
+      for (int n = 0; n < kEdgesInFlight; ++n) {
+        if (!vjp.has_y_row(y_rows[n])) continue;
+        const auto coefficient = metric.grad_coefficient(grad_outputs[n], distances[n]);
+#pragma unroll
+        for (int k = 0; k < kFeatures; ++k) {
+          runs[k] = metric.accumulate_gradient(runs[k], x[k], others[n][k], coefficient);
+          compensated_add(totals[k], runs[k]);
         }
-      }
-      uint64_t low = entries[0] | uint64_t{entries[1]} << kWarp, high = entries[2] | uint64_t{entries[3]} << kWarp;
-      while ((low | high) && reach > 0) {
-        const int64_t entry = place.split.begin + first + (low ? __ffsll(low) - 1 : __ffsll(high) + 63);
-        if (!low) high &= high - 1;
-        low &= low - 1;
-        add(fetch_entry(entry));
       }
     }
   }
 
-  const int64_t first = output.offset(place.split.index, place.batch, row, feature);
+  __device__ __forceinline__ void add_run_sums(const T* first, int64_t stride, int count, OwnFeatures own) {
+#pragma unroll kEdgesInFlight
+    for (int run = 0; run < count; ++run) {
+      T sums[kFeatures];
+      own.load(sums, first + run * stride);
 #pragma unroll
-  for (int k = 0; k < kSmallFeatures; ++k) {
-    const int64_t offset = first + k * row_threads;
-    if (k * row_threads < reach)
-      store(output.matrix, offset, sums[k] + totals[k] + (adds ? load<T>(output.matrix, offset) : T(0)));
+      for (int k = 0; k < kFeatures; ++k) compensated_add(totals[k], runs[k] += sums[k]);
+    }
+  }
+};
+
+// The range of a run, which is empty unless all of its edges are in one row of the chunk.
+__device__ __forceinline__ EntryRange range_of_run(const SortedEdge* entries, int run, int length, int64_t rows) {
+  const int begin = run * length;
+  const uint32_t row = entries[begin].row;
+  return {begin, row < rows && entries[begin + length - 1].row == row ? begin + length : begin};
+}
+
+template <class Metric>
+__global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
+    gradient_edges(const __grid_constant__ plan::EdgeJob job, const Launch launch, const Metric metric,
+                   const plan::GradientEdges config, void* workspace) {
+  using T = typename Metric::Real;
+  const EdgeVjp& vjp = job.vjp;
+  const EdgeChunk& chunk = job.chunk;
+  if (block_is_idle(launch)) return;
+  const int lane = threadIdx.x % kWarp, row_threads = config.row_threads, row_shift = __ffs(row_threads) - 1;
+  const int top = (blockIdx.y * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp) * config.warp_rows;
+  const int items = min(int(launch.size.rows) - top, config.warp_rows), first_item = int(launch.origin.rows) + top;
+  if (items <= 0) return;
+
+  // Matrices, rows and features count from the corner of the chunk.
+  const int64_t in_chunk = launch.origin.batches + blockIdx.z, matrix = chunk.first_matrix + in_chunk;
+  const int64_t left = int64_t{blockIdx.x} * row_threads * kFeatures + (lane & (row_threads - 1));
+  const int64_t column = launch.origin.cols + left, feature = chunk.first_feature + column;
+  const OwnFeatures own{row_threads, int(min<int64_t>(launch.size.cols - left, row_threads * kFeatures))};
+  const SortedEdge* entries = config.entries.in<SortedEdge>(workspace) + in_chunk * chunk.edges;
+  const int run_length = config.run_length, run_shift = __ffs(run_length) - 1;
+  T* const run_sums =
+      config.run_sums.in<T>(workspace) + in_chunk * (chunk.edges >> run_shift) * chunk.features + column;
+  const int unsorted = chunk.is_first && !vjp.sorts_outgoing && !config.sums_runs ? int(vjp.out_degree()) : 0;
+
+  // Each lane finds the edges of one of the warp's items, which are rows or runs.
+  EntryRange found{};
+  if (lane < items) {
+    found = config.sums_runs ? range_of_run(entries, first_item + lane, run_length, chunk.rows)
+                             : range_of_row(entries, int(chunk.edges), first_item + lane);
+  }
+
+#pragma unroll 1
+  for (int done = 0; done < items; done += kWarp >> row_shift) {
+    const int source = done + (lane >> row_shift), item = first_item + source;
+    const int begin = __shfl_sync(kAllLanes, found.begin, source), end = __shfl_sync(kAllLanes, found.end, source);
+    if (source >= items || own.reach <= 0 || (config.sums_runs && begin == end)) continue;
+    const int64_t row = chunk.first_row + (config.sums_runs ? entries[begin].row : item);
+    T* const carry = static_cast<T*>(chunk.carry) + 2 * (item * chunk.features + column);
+
+    RowSums<T> sums;
+    if (!chunk.is_first && !config.sums_runs) {
+      own.for_each([&](int k, int at) { sums.totals[k] = carry[2 * at], sums.runs[k] = carry[2 * at + 1]; });
+    }
+    if (begin < end || unsorted > 0) {
+      T x[kFeatures];
+      own.load(x, row_of<T>(vjp.x, vjp.x_matrix(matrix), row) + feature);
+      const int first_run = (begin + run_length - 1) >> run_shift;
+      const int whole_runs = config.sums_runs ? 0 : max((end >> run_shift) - first_run, 0);
+      const int skipped = whole_runs << run_shift, head = whole_runs ? (first_run << run_shift) - begin : 0;
+      sums.add_edges(metric, vjp, x, static_cast<const T*>(vjp.y.data) + feature, own, unsorted + end - begin - skipped,
+                     [&](int n) {
+                       if (n < unsorted) return vjp.edge(true, matrix, row, n);
+                       n -= unsorted;
+                       return vjp.sorted_edge(matrix,
+                                              chunk.first_edge + entries[begin + n + (n < head ? 0 : skipped)].number);
+                     });
+      sums.add_run_sums(run_sums + first_run * chunk.features, chunk.features, whole_runs, own);
+    }
+
+    if (config.sums_runs) {
+      own.for_each([&](int k, int at) { run_sums[item * chunk.features + at] = sums.totals[k] + sums.runs[k]; });
+    } else if (!chunk.is_last) {
+      own.for_each([&](int k, int at) { carry[2 * at] = sums.totals[k], carry[2 * at + 1] = sums.runs[k]; });
+    } else {
+      with_elements<T>({vjp.gradient.data, vjp.gradient.dtype}, [&](auto* gradient) {
+        gradient += (matrix * vjp.rows + row) * vjp.features + feature;
+        own.for_each([&](int k, int at) { gradient[at] = sums.totals[k] + sums.runs[k]; });
+      });
+    }
   }
 }
 
 }  // namespace
 
-void launch_gradient_edges(const Job& job, const OutputView& output) {
-  with_gradient_metric(job.task.problem, [&](auto metric) {
-    start(gradient_edges<decltype(metric)>, job, 0, *job.search, job.launch, output, metric,
-          int(job.pass.tile.cols / kSmallFeatures), job.pass.task == 1, job.pass.adds);
+template <>
+void launch_kernel(const Job& job, const plan::GradientEdges& config) {
+  const plan::EdgeJob& edges = std::get<plan::EdgeJob>(job.plan.job);
+  with_gradient_metric(edges.vjp, [&](auto metric) {
+    start(gradient_edges<decltype(metric)>, job, 0, edges, job.launch, metric, config, job.workspace);
   });
 }
 

@@ -173,13 +173,13 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
 
 // The usual calls, with a dense upstream gradient of the distances' type, get kernels that know their layout.
 template <Format kFormat, class T>
-auto kernel_for(const Job& job) {
+auto kernel_for(const Job& job, const plan::GradientGemm& config) {
   if constexpr (kFormat != Format::fp64) {
     using Stored = std::conditional_t<kFormat == Format::fp16x3, float, __nv_bfloat16>;
     constexpr Dtype kDtype = kFormat == Format::fp16x3 ? Dtype::float32 : Dtype::bfloat16;
-    const PairMatrix &grad_output = job.task.problem.grad_output, &distances = job.task.problem.distances;
+    const PairMatrix &grad_output = job.problem().grad_output, &distances = job.problem().distances;
     if (grad_output.dtype == kDtype && distances.dtype == kDtype &&
-        job.pass.gemm.window_stages == KnownLayout<Stored, true>::kStages) {
+        config.window_stages == KnownLayout<Stored, true>::kStages) {
       if (grad_output.col_stride == 1 && distances.col_stride == 1)
         return gradient_gemm<kFormat, KnownLayout<Stored, true>, T>;
       if (grad_output.row_stride == 1 && distances.row_stride == 1)
@@ -191,11 +191,12 @@ auto kernel_for(const Job& job) {
 
 }  // namespace
 
-void launch_gradient_gemm(const Job& job, const OutputView& output) {
+template <>
+void launch_kernel(const Job& job, const plan::GradientGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(kernel_for<decltype(format)::value, T>(job), job, job.pass.shared_bytes, job.task, job.launch, output,
-          operands_of<T>(job), T(job.pass.gemm.guard), job.pass.gemm.stages, job.pass.gemm.window_stages);
+    start(kernel_for<decltype(format)::value, T>(job, config), job, job.pass.shared_bytes, job.task(), job.launch,
+          job.output(), operands_of<T>(job), T(config.guard), config.stages, config.window_stages);
   });
 }
 

@@ -8,8 +8,8 @@
 // meets the edge of the range is done again with every pair rescaled. Error: at most kGradientRun + 30 roundings of the
 // sum of the terms' sizes.
 #include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
 #include "metrics/metrics.h"
 
@@ -52,7 +52,7 @@ struct RescaledTerm {
   __device__ __forceinline__ T grad_coefficient(T grad_output, T (&t)[kWidth]) const {
     T largest = 0, sum = 0;
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) largest = Chebyshev<T>().accumulate(largest, t[k]);
+    for (int k = 0; k < kWidth; ++k) largest = Chebyshev<T>().accumulate(largest, t[k], T(0));
     const T factor = squared ? T(2) : Euclidean<T>::scale(largest).factor;
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) {
@@ -263,30 +263,38 @@ __global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per
   if (!__syncthreads_and(tile.run(FastTerm<T>(squared)))) tile.run(RescaledTerm<T>{squared});
 }
 
+OutputView partials_of(const Job& job, const plan::GradientLowDim& config, int side) {
+  const Vjp& task = job.plan.tasks[side];
+  const std::optional<Slot>& slot = config.partials[side];
+  return OutputView::of_box(slot ? slot->in<char>(job.workspace) : task.gradient.data, task.problem.real, {},
+                            {task.problem.batch.count, task.problem.rows, task.problem.features});
+}
+
 template <class T, int kWidth, int kCols>
-void launch_instance(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
+void launch_instance(const Job& job, const plan::GradientLowDim& config) {
   using Tile = LowDimTile<T, kWidth, kCols>;
   static_assert(Tile::shared_bytes(plan::kLowDimThreads / kWarp) <= plan::kPlainSharedBytes);
-  start(gradient_low_dim<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.task.problem,
-        job.launch, x_partials, y_partials, int(job.pass.tile.rows));
+  start(gradient_low_dim<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.problem(),
+        job.launch, partials_of(job, config, 0), partials_of(job, config, 1), int(job.pass.tile.rows));
 }
 
 template <class T>
-void launch_for(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
-  with_index<plan::kLowDimWidthCount>(job.pass.variant, [&](auto variant) {
-    constexpr int kWidth = plan::low_dim_width(decltype(variant)::value), kRowBytes = kWidth * sizeof(T);
+void launch_for(const Job& job, const plan::GradientLowDim& config) {
+  with_index<plan::kLowDimWidthCount>(config.width_index, [&](auto index) {
+    constexpr int kWidth = plan::low_dim_width(decltype(index)::value), kRowBytes = kWidth * sizeof(T);
     if constexpr (plan::low_dim_has_one_col(kRowBytes)) {
-      if (job.pass.tile.cols == job.pass.threads) return launch_instance<T, kWidth, 1>(job, x_partials, y_partials);
+      if (config.thread_cols == 1) return launch_instance<T, kWidth, 1>(job, config);
     }
-    launch_instance<T, kWidth, plan::low_dim_thread_cols(kRowBytes)>(job, x_partials, y_partials);
+    launch_instance<T, kWidth, plan::low_dim_thread_cols(kRowBytes)>(job, config);
   });
 }
 
 }  // namespace
 
-void launch_gradient_low_dim(const Job& job, const OutputView& x_partials, const OutputView& y_partials) {
-  if (job.task.problem.real == Dtype::float64) return launch_for<double>(job, x_partials, y_partials);
-  launch_for<float>(job, x_partials, y_partials);
+template <>
+void launch_kernel(const Job& job, const plan::GradientLowDim& config) {
+  if (job.problem().real == Dtype::float64) return launch_for<double>(job, config);
+  launch_for<float>(job, config);
 }
 
 }  // namespace cdist::cuda

@@ -2,9 +2,9 @@
 //
 // A group of lanes owns a few features of one row. Its lanes take the other side's rows in turn, straight from global
 // memory, and then add their sums. Error: at most kGradientRun + 9 roundings of the sum of the terms' sizes.
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/backward/cursor.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
 
 namespace cdist::cuda {
@@ -102,9 +102,10 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
 
 }  // namespace
 
-void launch_gradient_small(const Job& job, const OutputView& output) {
-  with_gradient_metric(job.task.problem, [&](auto metric) {
-    start(gradient_small<decltype(metric)>, job, 0, job.task, job.launch, output, metric);
+template <>
+void launch_kernel(const Job& job, const plan::GradientSmall&) {
+  with_gradient_metric(job.problem(), [&](auto metric) {
+    start(gradient_small<decltype(metric)>, job, 0, job.task(), job.launch, job.output(), metric);
   });
 }
 

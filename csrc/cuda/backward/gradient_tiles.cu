@@ -4,11 +4,11 @@
 // weights and rows of y in shared memory, and each thread adds their terms to its 8 rows of a few features. The tile's
 // shape is a run-time choice, so no width wastes more than a few lanes.
 // Error: at most kGradientRun + 6 roundings of the sum of the terms' sizes, plus that of the distances.
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/backward/cursor.cuh"
-#include "cuda/backward/fast_paths.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
+#include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
                    const Layout layout) {
   using T = typename Metric::Real;
   constexpr int kWidth = kVectorWidth<T>;
-  constexpr int kUnroll = Metric::kKind == MetricKind::euclidean ? 8 : Metric::kKind == MetricKind::minkowski ? 1 : 4;
+  constexpr int kUnroll = Metric::kGradientUnroll;
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
@@ -259,7 +259,8 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
       add(std::integral_constant<int, kUnroll>(), fast, 0, count);
     } else {
       // The norm's own weights have up to twice the parts, so half a step fills their room.
-      static_assert(Metric::Coefficient::kSize <= 2 * FastPath<Metric>::Coefficient::kSize);
+      static_assert(FastPath<Metric>::Coefficient::kSize <= Metric::kStagedValues &&
+                    Metric::Coefficient::kSize <= 2 * Metric::kStagedValues);
 #pragma unroll 1
       for (int first = 0; first < count; first += kStep<T> / 2) {
         const Window half{first_row, cursor.col + first, rows, min(count - first, kStep<T> / 2), cursor.at};
@@ -291,11 +292,12 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
 
 }  // namespace
 
-void launch_gradient_tiles(const Job& job, const OutputView& output) {
-  with_gradient_metric(job.task.problem, [&](auto metric) {
+template <>
+void launch_kernel(const Job& job, const plan::GradientTiles& config) {
+  with_gradient_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
-    const Layout layout{int(job.pass.tile.rows / kRows), int(job.pass.tile.cols / kVectorWidth<typename Metric::Real>)};
-    start(gradient_tiles<Metric>, job, job.pass.shared_bytes, job.task, job.launch, output, metric, layout);
+    const Layout layout{config.groups, config.vectors};
+    start(gradient_tiles<Metric>, job, job.pass.shared_bytes, job.task(), job.launch, job.output(), metric, layout);
   });
 }
 

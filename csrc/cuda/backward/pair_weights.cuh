@@ -1,7 +1,7 @@
 // The weights of one step of gradient_gemm, and the guard that says which pairs the product may take.
 #pragma once
 
-#include "cuda/arch/keys.cuh"
+#include "core/search.h"
 #include "cuda/backward/pair_reader.cuh"
 #include "cuda/mainloop/operands.cuh"
 

@@ -19,10 +19,13 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
   const int lane = threadIdx.x % kWarp;
   const int64_t feature = int64_t{blockIdx.x} * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp;
   if (feature >= problem.features) return;
-  const BatchOffsets at = problem.batch.offsets((launch.origin.batches + blockIdx.z) * vjp.summed);
-  const T* row = lane % 2 ? row_of<T>(problem.y, at.y, problem.cols * (2 * lane + 1) / (2 * kWarp))
-                          : row_of<T>(problem.x, at.x, problem.rows * (2 * lane + 1) / (2 * kWarp));
-  const T value = is_finite(row[feature]) ? row[feature] : T(0);
+  const int64_t batch = (launch.origin.batches + blockIdx.z) * vjp.summed;
+  const BatchOffsets at = problem.batch.offsets(batch);
+  const int64_t rows = problem.x.segments.real_rows(batch, 0, problem.rows);
+  const int64_t cols = problem.y.segments.real_rows(batch, 0, problem.cols);
+  const T* row = lane % 2 ? row_of<T>(problem.y, at.y, cols * (2 * lane + 1) / (2 * kWarp))
+                          : row_of<T>(problem.x, at.x, rows * (2 * lane + 1) / (2 * kWarp));
+  const T value = rows > 0 && cols > 0 && is_finite(row[feature]) ? row[feature] : T(0);
   int rank = 0;
 #pragma unroll 8
   for (int other = 0; other < kWarp; ++other) {
@@ -121,9 +124,11 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   const T* row = nullptr;
   if (launch.kernel == plan::Kernel::pack_x) {
     const int64_t i = launch.origin.rows + slot;
-    if (slot < launch.size.rows) row = row_of<T>(problem.x, problem.batch.offsets(kept * vjp.summed).x, i);
+    if (slot < problem.x.segments.real_rows(kept, launch.origin.rows, launch.size.rows))
+      row = row_of<T>(problem.x, problem.batch.offsets(kept * vjp.summed).x, i);
   } else if (operand.packed_tiles) {
-    if (slot < launch.size.cols) row = row_of<T>(problem.y, problem.batch.offsets(kept).y, launch.origin.cols + slot);
+    if (slot < problem.y.segments.real_rows(kept, launch.origin.cols, launch.size.cols))
+      row = row_of<T>(problem.y, problem.batch.offsets(kept).y, launch.origin.cols + slot);
   } else {
     constexpr int kStep = plan::step_rows(kFormat);
     const StepPlace step(vjp, kept, launch.first_split * launch.split_length + slot / kStep, kStep);
@@ -243,13 +248,13 @@ void launch_packing(const Job& job) {
     const T* centres = operands.centres;
     Operand<T> operand = job.launch.kernel == plan::Kernel::pack_x ? operands.x : operands.y;
     if (job.launch.kernel == plan::Kernel::find_centres) {
-      start(find_centres<T>, job, 0, job.task, job.launch, operands.centres);
+      start(find_centres<T>, job, 0, job.task(), job.launch, operands.centres);
     } else if (job.launch.kernel == plan::Kernel::transpose_y) {
-      start(transpose_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand);
+      start(transpose_rows<kFormat, T>, job, 0, job.task(), job.launch, centres, operand);
     } else {
-      if (job.pass.kernel == plan::Kernel::gradient_gemm) operand.packed_tiles = nullptr;
-      start(pack_rows<kFormat, T>, job, 0, job.task, job.launch, centres, operand,
-            job.pass.kernel == plan::Kernel::group_min_gemm);
+      if (job.pass.kernel() == plan::Kernel::gradient_gemm) operand.packed_tiles = nullptr;
+      start(pack_rows<kFormat, T>, job, 0, job.task(), job.launch, centres, operand,
+            job.pass.kernel() == plan::Kernel::group_min_gemm);
     }
   });
 }

@@ -1,7 +1,7 @@
 // What the preparing kernels leave in the workspace for the matrix-product kernels.
 #pragma once
 
-#include "cuda/launchers.cuh"
+#include "cuda/arch/launch.cuh"
 #include "plan/gemm_shapes.h"
 
 namespace cdist::cuda {
@@ -35,12 +35,12 @@ struct Operands {
 
 template <class T>
 Operands<T> operands_of(const Job& job) {
-  const plan::GemmPlan& plan = job.pass.gemm;
-  const auto side = [&](const plan::OperandPlace& place) {
-    return Operand<T>{reinterpret_cast<RowStats<T>*>(job.workspace + place.stats),
-                      place.packed_tiles < 0 ? nullptr : job.workspace + place.packed_tiles, place.slots};
+  const plan::Gemm& gemm = *job.pass.gemm();
+  const auto side = [&](const plan::PackedOperand& place) {
+    return Operand<T>{place.stats.in<RowStats<T>>(job.workspace),
+                      place.packed_tiles ? place.packed_tiles->in<char>(job.workspace) : nullptr, place.slots};
   };
-  return {reinterpret_cast<T*>(job.workspace + plan.centres), side(plan.x), side(plan.y)};
+  return {gemm.centres.in<T>(job.workspace), side(gemm.x), side(gemm.y)};
 }
 
 // In backward the depth counts steps, and each summed batch starts a new one.
@@ -57,8 +57,9 @@ struct StepPlace {
 
 template <class Visit>
 void with_format(const Job& job, Visit&& visit) {
-  with_index<plan::kFormatCount>(
-      job.pass.variant, [&](auto index) { visit(std::integral_constant<Format, Format(decltype(index)::value)>()); });
+  with_index<plan::kFormatCount>(int(job.pass.gemm()->format), [&](auto index) {
+    visit(std::integral_constant<Format, Format(decltype(index)::value)>());
+  });
 }
 
 }  // namespace cdist::cuda

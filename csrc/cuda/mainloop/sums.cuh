@@ -41,9 +41,7 @@ class Totals {
 
 template <class Metric, class T, int kRows, int kCols>
 __device__ __forceinline__ void finalize_all(const Metric& metric, T (&sums)[kRows][kCols]) {
-  if constexpr (Metric::kKind == MetricKind::euclidean) {
-    if (metric.squared) return;  // once, not once an entry
-  }
+  if (!metric.needs_finalize()) return;  // asked once, and not for each entry
 #pragma unroll
   for (auto& row : sums) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// The tile loop of every norm: sum[i][j] = step(sum[i][j], x[i][k] - y[j][k]) over the features k, in order.
+// The tile loop of every norm: sum[i][j] = accumulate(sum[i][j], x[i][k] - y[j][k]) over the features k, in order.
 //
 // It is register-tiled like a matrix product. The block stages a few features of its rows in shared memory, feature
 // by feature, while it works on the previous few. A thread owns groups of adjacent rows and columns, a vector wide.
@@ -82,8 +82,8 @@ __device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const Til
 }
 
 // Takes all of the thread's pairs through one staged feature.
-template <class Tile, class T, class Step>
-__device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, const T* y, Step step) {
+template <class Tile, class T, class Accumulate>
+__device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, const T* y, Accumulate accumulate) {
   T a[Tile::kThreadRows], b[Tile::kThreadCols];
 #pragma unroll
   for (int r = 0; r < Tile::kThreadRows; r += Tile::kRowGroup) load_vector<Tile::kRowGroup>(a + r, x + Tile::row(r));
@@ -92,16 +92,17 @@ __device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, c
 #pragma unroll
   for (int r = 0; r < Tile::kThreadRows; ++r) {
 #pragma unroll
-    for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = step(sums[r][c], a[r] - b[c], r, c);
+    for (int c = 0; c < Tile::kThreadCols; ++c) sums[r][c] = accumulate(sums[r][c], a[r], b[c], r, c);
   }
 }
 
 // One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
 // given the free stage for the next sweep's.
-template <class Tile, int kRun, int kUnroll, class T, class Step, class StageNext>
+template <class Tile, int kRun, int kUnroll, class T, class Accumulate, class StageNext>
 __device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
                                                    typename Tile::Stage* stages, int& current,
-                                                   typename Tile::Sums& sums, Step step, StageNext stage_next) {
+                                                   typename Tile::Sums& sums, Accumulate accumulate,
+                                                   StageNext stage_next) {
   static_assert(kRun % Tile::kStep == 0);
 #pragma unroll
   for (auto& row : sums) {
@@ -126,41 +127,26 @@ __device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const T
 #pragma unroll 1
       for (; k + kUnroll <= count; k += kUnroll) {
 #pragma unroll
-        for (int u = 0; u < kUnroll; ++u) advance<Tile>(sums, stages[current].x[k + u], stages[current].y[k + u], step);
+        for (int u = 0; u < kUnroll; ++u)
+          advance<Tile>(sums, stages[current].x[k + u], stages[current].y[k + u], accumulate);
       }
     }
 #pragma unroll 1
-    for (; k < count; ++k) advance<Tile>(sums, stages[current].x[k], stages[current].y[k], step);
+    for (; k < count; ++k) advance<Tile>(sums, stages[current].x[k], stages[current].y[k], accumulate);
   }
   if (kCompensates && features > kRun) totals.add_to(sums);
 }
 
-// step(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole block
-// must call this, and must synchronise before it uses the stages for anything else.
-template <class Tile, int kRun, int kUnroll, class T, class Step>
+// accumulate(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole
+// block must call this, and must synchronise before it uses the stages for anything else.
+template <class Tile, int kRun, int kUnroll, class T, class Accumulate>
 __device__ __forceinline__ void mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
-                                         typename Tile::Stage* stages, typename Tile::Sums& sums, Step step) {
+                                         typename Tile::Stage* stages, typename Tile::Sums& sums,
+                                         Accumulate accumulate) {
   int current = 0;
   stage_tile<Tile>(stages[0], x, y, 0, features);
-  pipelined_mainloop<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, step, [](typename Tile::Stage&) {});
+  pipelined_mainloop<Tile, kRun, kUnroll>(x, y, features, stages, current, sums, accumulate,
+                                          [](typename Tile::Stage&) {});
 }
-
-// Calls visit with a step for sweep() that gives the bits of the norm's own.
-template <class Metric, class Visit>
-__device__ __forceinline__ void with_fast_accumulate(const Metric& metric, Visit visit) {
-  using T = typename Metric::Real;
-  if constexpr (std::is_same_v<Metric, Minkowski<float>>) {
-    // From p = 1 up, the power of a subnormal difference is dropped anyway, so its logarithm needs no care.
-    if (metric.p >= 1)
-      return visit([&](T sum, T t, int, int) { return sum + exp_two(metric.p * log_two_of_normal(fabsf(t))); });
-  }
-  visit([&](T sum, T t, int, int) { return metric.accumulate(sum, t); });
-}
-
-// The power function is long, and in float64 a call.
-template <class Metric>
-inline constexpr int kMainloopUnroll = Metric::kKind != MetricKind::minkowski ? 8
-                                       : sizeof(typename Metric::Real) == 4   ? 4
-                                                                              : 1;
 
 }  // namespace cdist::cuda

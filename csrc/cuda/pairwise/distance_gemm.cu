@@ -95,7 +95,7 @@ __device__ __forceinline__ bool recompute(const Band<T>& band, uint64_t flagged,
         t[u] = k + u * kLanes < features ? __ldg(x + k + u * kLanes) - __ldg(y + k + u * kLanes) : T(0);
 #pragma unroll
       for (const T difference : t) {
-        run = metric.accumulate(run, difference);
+        run = metric.accumulate(run, difference, T(0));
         differs += magnitude(difference);
       }
       compensated_add(total, run);
@@ -193,11 +193,12 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 
 }  // namespace
 
-void launch_distance_gemm(const Job& job, const OutputView& output) {
+template <>
+void launch_kernel(const Job& job, const plan::DistanceGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(distance_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.task.problem, job.launch, output,
-          operands_of<T>(job), flags_of(job), T(job.pass.gemm.guard), job.pass.gemm.stages);
+    start(distance_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.problem(), job.launch,
+          job.output(), operands_of<T>(job), job.flags(), T(config.guard), config.stages);
   });
 }
 

@@ -3,8 +3,8 @@
 // A group of lanes owns a strip of adjacent entries in one row. Its lanes take the features in turn, straight from
 // global memory, and then merge their sums. Error: at most Norm::kRun + 9 roundings of the sum.
 #include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
 #include "metrics/metrics.h"
 
@@ -21,9 +21,9 @@ struct Span {
   int features, lane, lanes;
 };
 
-// step(sum, difference, c) advances entry c. The whole warp must call this.
-template <bool kAdds, int kUnroll, class T, class Step>
-__device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyCols], Step step) {
+// accumulate(sum, difference, c) advances entry c. The whole warp must call this.
+template <bool kAdds, int kUnroll, class T, class Accumulate>
+__device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
   constexpr int kRun = 64;
   const auto advance = [&](int k, auto count) {
     constexpr int kCount = decltype(count)::value;
@@ -37,7 +37,7 @@ __device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyC
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
 #pragma unroll
-      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = step(sums[c], x[u] - y[u][c], c);
+      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = accumulate(sums[c], x[u], y[u][c], c);
     }
   };
 
@@ -76,7 +76,7 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const S
   if (!__any_sync(kAllLanes, wanted)) return;
 
   T largest[kSkinnyCols], scaled[kSkinnyCols];
-  mainloop<false, 2>(span, largest, [](T maximum, T t, int) { return Chebyshev<T>().accumulate(maximum, t); });
+  mainloop<false, 2>(span, largest, [](T maximum, T a, T b, int) { return Chebyshev<T>().accumulate(maximum, a, b); });
   wanted = false;
 #pragma unroll
   for (int c = 0; c < kSkinnyCols; ++c) wanted |= needs_recompute(c) && largest[c] != 0;
@@ -85,7 +85,8 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const S
   typename Metric::Scale scales[kSkinnyCols];
 #pragma unroll
   for (int c = 0; c < kSkinnyCols; ++c) scales[c] = Metric::scale(largest[c]);
-  mainloop<true, 1>(span, scaled, [&](T sum, T t, int c) { return metric.scaled_accumulate(sum, t, scales[c]); });
+  mainloop<true, 1>(span, scaled,
+                    [&](T sum, T a, T b, int c) { return metric.scaled_accumulate(sum, a, b, scales[c]); });
 #pragma unroll
   for (int c = 0; c < kSkinnyCols; ++c) {
     if (needs_recompute(c)) distances[c] = rescaled_distance(metric, largest[c], scaled[c]);
@@ -138,7 +139,15 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
                     const Metric metric, int item_rows) {
   using T = typename Metric::Real;
   const ItemPlace<kSkinnyCols> item(launch, group_index(launch));
-  const Columns cols = columns_of(item, launch, kTiny);
+  Columns cols = columns_of(item, launch, kTiny);
+  const int64_t end_row = problem.x.segments.real_rows(item.batch, 0, launch.origin.rows + launch.size.rows);
+  if (!problem.y.segments.is_dense()) {
+    const int reach =
+        int(max<int64_t>(problem.y.segments.real_rows(item.batch, cols.first, cols.count * cols.step), 0));
+    cols.count = (reach + cols.step - 1) / cols.step;
+  }
+  // Lanes in the padding read nothing, but stay for the shuffles.
+  const bool is_real = item.row < end_row && cols.count > 0;
   const Split split(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
   Span<T> span;
@@ -147,7 +156,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
   for (int c = 1; c < kSkinnyCols; ++c)
     span.y[c] = span.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
-  span.features = split.length;
+  span.features = is_real ? split.length : 0;
   span.lanes = kTiny ? 1 : launch.lanes;
   span.lane = threadIdx.x & (span.lanes - 1);
 
@@ -160,7 +169,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 
   const int64_t base = output.base(split.index, item.batch);
   int64_t row = item.row;
-  bool exists = item.exists && span.lane == 0;
+  bool exists = item.exists && is_real && span.lane == 0;
 #pragma unroll 1
   for (int left = kTiny ? item_rows : 1; left > 0; --left) {
     T sums[kSkinnyCols] = {}, distances[kSkinnyCols];
@@ -172,10 +181,11 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
       for (int k = 0; k < kTinyFeatures; ++k) {
         if (k >= 2 && k >= span.features) break;
 #pragma unroll
-        for (int c = 0; c < kSkinnyCols; ++c) sums[c] = metric.accumulate(sums[c], x[k] - y[k][c]);
+        for (int c = 0; c < kSkinnyCols; ++c) sums[c] = metric.accumulate(sums[c], x[k], y[k][c]);
       }
     } else {
-      mainloop<Metric::kAdds, kVectorWidth<T>>(span, sums, [&](T sum, T t, int) { return metric.accumulate(sum, t); });
+      mainloop<Metric::kAdds, kVectorWidth<T>>(span, sums,
+                                               [&](T sum, T a, T b, int) { return metric.accumulate(sum, a, b); });
     }
 #pragma unroll
     for (int c = 0; c < kSkinnyCols; ++c) distances[c] = metric.finalize(sums[c]);
@@ -183,7 +193,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
     if (exists) store_span(output, base, row, cols, distances);
 
     // Past the last row, a thread repeats it.
-    if (row + item.row_step < launch.origin.rows + launch.size.rows) {
+    if (row + item.row_step < end_row) {
       row += item.row_step;
       span.x += item.row_step * problem.x.row_stride;
     } else {
@@ -194,11 +204,12 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 
 }  // namespace
 
-void launch_distance_skinny(const Job& job, const OutputView& output) {
-  with_metric(job.task.problem, [&](auto metric) {
+template <>
+void launch_kernel(const Job& job, const plan::DistanceSkinny& config) {
+  with_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
-    const auto kernel = job.pass.variant ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
-    start(kernel, job, 0, job.task.problem, job.launch, output, metric, int(job.pass.tile.rows));
+    const auto kernel = config.has_tiny_rows ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
+    start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, int(job.pass.tile.rows));
   });
 }
 

@@ -6,8 +6,8 @@
 #include <climits>
 
 #include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
 #include "cuda/epilogue/store_rows.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/tiles.cuh"
 #include "metrics/metrics.h"
 
@@ -55,6 +55,11 @@ __device__ __forceinline__ TileView<T> locate(const Problem& problem, const Laun
             int(min<int64_t>(rows, Tile::kRows))};
   view.y = {row_of<T>(problem.y, at.y, view.first_col) + place.split.begin, problem.y.row_stride, left < 0 ? shift : 0,
             int(min<int64_t>(launch.size.cols - left, Tile::kCols))};
+  if (!problem.x.segments.is_dense() || !problem.y.segments.is_dense()) {
+    // Only searches have padding, and they use no row phases.
+    view.x.end = int(max<int64_t>(problem.x.segments.real_rows(place.batch, view.first_row, view.x.end), 0));
+    view.y.end = int(max<int64_t>(problem.y.segments.real_rows(place.batch, view.first_col, view.y.end), 0));
+  }
   return view;
 }
 
@@ -140,8 +145,8 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const T
     for_each_pair([&](int r, int c) { wanted |= needs_recompute(r, c); });
     if (!__syncthreads_or(wanted)) continue;
     typename Part::Sums largest, sums;
-    mainloop<Part, Chebyshev<T>::kRun, 1>(x, y, view.features, stages, largest, [](T maximum, T t, int, int) {
-      return Chebyshev<T>().accumulate(maximum, t);
+    mainloop<Part, Chebyshev<T>::kRun, 1>(x, y, view.features, stages, largest, [](T maximum, T a, T b, int, int) {
+      return Chebyshev<T>().accumulate(maximum, a, b);
     });
 
     wanted = false;
@@ -151,8 +156,8 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const T
       scales[r][c] = Metric::scale(largest[r][c]);
     });
     if (!__syncthreads_or(wanted)) continue;  // equal rows, which already hold 0
-    mainloop<Part, Metric::kRun, 1>(x, y, view.features, stages, sums, [&](T sum, T t, int r, int c) {
-      return metric.scaled_accumulate(sum, t, scales[r][c]);
+    mainloop<Part, Metric::kRun, 1>(x, y, view.features, stages, sums, [&](T sum, T a, T b, int r, int c) {
+      return metric.scaled_accumulate(sum, a, b, scales[r][c]);
     });
 
     // Rolled, through local memory: this is rare, and unrolled it would be most of the kernel.
@@ -231,29 +236,31 @@ __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& 
   }
 }
 
-template <class Metric, int kVariant>
-__global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).blocks_per_sm)
+template <class Metric, int kShape>
+__global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     distance_tiles(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                    const Metric metric, int phases, const TileFlags flags) {
   using T = typename Metric::Real;
-  using Whole = Tile<T, kVariant>;
+  using Whole = Tile<T, kShape>;
   __shared__ typename Whole::Stage stages[2];
 
   if (block_is_idle(launch)) return;
   admit_next_launch(launch);
-  if (Metric::kKind == MetricKind::euclidean && flags.data) {
+  if (Metric::kIsEuclidean && flags.data) {
     const plan::Extent& at = launch.origin;
     if (!flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
                   at.cols + int64_t{blockIdx.x} * Whole::kCols))
       return;
   }
   const TileView<T> view = locate<Whole>(problem, launch, output, phases);
-  if (problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row)
-    return outlast_previous_launch(launch);
+  const bool is_below_diagonal = problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row;
+  if (is_below_diagonal || view.x.end <= 0 || view.y.end <= 0) return outlast_previous_launch(launch);
 
   typename Whole::Sums sums;
-  with_fast_accumulate(metric, [&](auto step) {
-    mainloop<Whole, Metric::kRun, kMainloopUnroll<Metric>>(view.x, view.y, view.features, stages, sums, step);
+  Metric::with_fast_accumulate(metric, [&](const auto& form) {
+    mainloop<Whole, Metric::kRun, Metric::kMainloopUnroll>(
+        view.x, view.y, view.features, stages, sums,
+        [&](T sum, T a, T b, int, int) { return form.accumulate(sum, a, b); });
   });
 
   outlast_previous_launch(launch);
@@ -273,7 +280,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
                         holds_tiny<Whole>(view.x, view.features, metric.tiny_input) ||
                         holds_tiny<Whole>(view.y, view.features, metric.tiny_input);
     if (!__syncthreads_or(needed)) return;
-    using Part = Tile<T, kVariant, 4>;
+    using Part = Tile<T, kShape, 4>;
     recompute_rescaled<Whole, Part>(metric, view, output, flagged_pairs.out_of_range,
                                     reinterpret_cast<typename Part::Stage*>(stages));
   }
@@ -281,14 +288,15 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
 
 }  // namespace
 
-void launch_distance_tiles(const Job& job, const OutputView& output) {
-  with_metric(job.task.problem, [&](auto metric) {
+template <>
+void launch_kernel(const Job& job, const plan::DistanceTiles& config) {
+  with_metric(job.problem(), [&](auto metric) {
     using Metric = std::decay_t<decltype(metric)>;
-    with_index<plan::kTileShapeCount>(job.pass.variant, [&](auto variant) {
-      constexpr int kVariant = decltype(variant)::value;
-      if constexpr (plan::has_tile_shape(kVariant, Metric::kKind, RealTraits<typename Metric::Real>::kDtype)) {
-        start(distance_tiles<Metric, kVariant>, job, 0, job.task.problem, job.launch, output, metric,
-              job.pass.row_phases, flags_of(job));
+    with_index<plan::kTileShapeCount>(config.shape, [&](auto shape) {
+      constexpr int kShape = decltype(shape)::value;
+      if constexpr (kShape >= plan::largest_tile_shape(Metric::kHasLargeTile)) {
+        start(distance_tiles<Metric, kShape>, job, 0, job.problem(), job.launch, job.output(), metric,
+              job.pass.row_phases, job.flags());
       }
     });
   });

@@ -3,17 +3,18 @@
 // Parts of a gradient add up. Parts of a distance are distances over some of the features, and the whole is their
 // norm, so no part has to hold a sum that could leave the range. The lanes of an entry take its parts in turn.
 #include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
-#include "cuda/launchers.cuh"
 #include "cuda/mainloop/sums.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
 
-struct Addition {
-  static constexpr bool kAdds = true, kRescales = false;
-  __device__ __forceinline__ double accumulate(double sum, double partial) const { return sum + partial; }
+// How a launch continues the one before it.
+struct Carry {
+  double* values;
+  bool read, write;
 };
 
 template <class T, class Rule>
@@ -53,12 +54,12 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
     const double largest =
         reduce(std::false_type(), [](double maximum, double partial) { return max_keeping_nan(maximum, partial); });
     const auto scale = Rule::scale(largest);
-    const double sum = reduce(std::true_type(),
-                              [&](double sum, double partial) { return rule.scaled_accumulate(sum, partial, scale); });
+    const double sum = reduce(
+        std::true_type(), [&](double sum, double partial) { return rule.scaled_accumulate(sum, partial, 0, scale); });
     value = rescaled_distance(rule, largest, sum);
   } else {
     value = reduce(std::bool_constant<Rule::kAdds>(),
-                   [&](double sum, double partial) { return rule.accumulate(sum, partial); });
+                   [&](double sum, double partial) { return rule.accumulate(sum, partial, 0); });
   }
 
   if (!wanted || lane != 0) return;
@@ -71,23 +72,24 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
 
 }  // namespace
 
-void launch_reduce(const Job& job, const OutputView& partials, int64_t partial_count, Carry carry,
-                   const OutputView& result) {
-  const auto launch = [&](auto rule) {
-    using Rule = decltype(rule);
-    const auto kernel =
-        job.task.problem.real == Dtype::float64 ? reduce_splits<double, Rule> : reduce_splits<float, Rule>;
-    start(kernel, job, 0, job.launch, partials, int(partial_count), carry, result, rule);
-  };
-  const MetricSpec& metric = job.task.problem.metric;
-  if (job.launch.kernel == plan::Kernel::reduce_sums || metric.squared) return launch(Addition());
-  switch (metric.kind) {
-    case MetricKind::hamming:
-    case MetricKind::manhattan: return launch(Addition());
-    case MetricKind::euclidean: return launch(Euclidean<double>(metric));
-    case MetricKind::chebyshev: return launch(Chebyshev<double>(metric));
-    case MetricKind::minkowski: return launch(Minkowski<double>(metric));
+void launch_reduce(const Job& job) {
+  const Problem& problem = job.problem();
+  const Launch& launch = job.launch;
+  OutputView partials = job.partials();
+  int count = int(launch.splits);
+  const Carry carry{job.pass.carry.in<double>(job.workspace), launch.first_split > 0,
+                    launch.first_split + launch.splits < job.pass.splits};
+  if (const auto* config = std::get_if<plan::ReduceSums>(&job.pass.config)) {
+    partials = OutputView::of_box(config->partials.in<char>(job.workspace), problem.real, {}, job.pass.size);
+    count = int(job.pass.k_size);
   }
+  const auto launch_with = [&](auto rule) {
+    using Rule = decltype(rule);
+    const auto kernel = problem.real == Dtype::float64 ? reduce_splits<double, Rule> : reduce_splits<float, Rule>;
+    start(kernel, job, 0, launch, partials, count, carry, job.result(), rule);
+  };
+  if (launch.kernel == plan::Kernel::reduce_sums || problem.metric.squared) return launch_with(Sum(problem.metric));
+  with_metric(problem, [&](auto metric) { launch_with(typename decltype(metric)::Merge(problem.metric)); });
 }
 
 }  // namespace cdist::cuda

@@ -48,9 +48,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
   const int64_t batch = launch.origin.batches + blockIdx.z, first_row = launch.origin.rows + tile.top;
   uint8_t& flag = flags.at(batch, first_row, 0);
   if (launch.origin.cols + tile.left == 0 && threadIdx.x == 0) flag = false;
-  const int64_t rows = Search::unpadded(search.x_lengths, batch, first_row, launch.size.rows - tile.top);
+  const int64_t rows = search.problem.x.segments.real_rows(batch, first_row, launch.size.rows - tile.top);
   const int64_t cols =
-      Search::unpadded(search.y_lengths, batch, launch.origin.cols + tile.left, launch.size.cols - tile.left);
+      search.problem.y.segments.real_rows(batch, launch.origin.cols + tile.left, launch.size.cols - tile.left);
   if (rows <= 0 || cols <= 0 || (launch.origin.cols > 0 && flag)) return;
 
   T dots[kWarpSums] = {};
@@ -81,11 +81,12 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 
 }  // namespace
 
-void launch_group_min_gemm(const Job& job, const OutputView& bounds) {
+template <>
+void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(group_min_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, *job.search, job.launch, bounds,
-          operands_of<T>(job), flags_of(job), job.pass.selection.group, job.pass.gemm.stages);
+    start(group_min_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.search(), job.launch,
+          job.output(), operands_of<T>(job), job.flags(), job.pass.selection->group, config.stages);
   });
 }
 

@@ -4,9 +4,10 @@
 // group is finished.
 #include <climits>
 
-#include "cuda/arch/keys.cuh"
-#include "cuda/launchers.cuh"
+#include "core/search.h"
+#include "cuda/arch/launch.cuh"
 #include "cuda/mainloop/tiles.cuh"
+#include "cuda/search/group_bounds.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
@@ -26,11 +27,11 @@ struct TileStream {
     if (features <= Tile::kStep) stage_rows<Tile::kThreads, Tile::kRows>(stages[1].x, x, 0, features);
   }
 
-  template <class Step>
-  __device__ __forceinline__ void next(typename Tile::Sums& sums, Step step) {
+  template <class Accumulate>
+  __device__ __forceinline__ void next(typename Tile::Sums& sums, Accumulate accumulate) {
     const TileRows<T> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols};
-    pipelined_mainloop<Tile, Metric::kRun, kMainloopUnroll<Metric>>(
-        x, y, features, stages, current, sums, step, [&](auto& into) {
+    pipelined_mainloop<Tile, Metric::kRun, Metric::kMainloopUnroll>(
+        x, y, features, stages, current, sums, accumulate, [&](auto& into) {
           if (features > Tile::kStep && following.end > 0)
             stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, 0, features);
           stage_rows<Tile::kThreads, Tile::kCols>(into.y, following, 0, features);
@@ -55,8 +56,8 @@ struct LowDimTileStream {
     stage(stages[0], y.end);
   }
 
-  template <class Step>
-  __device__ __forceinline__ void next(typename Tile::Sums& sums, Step step) {
+  template <class Accumulate>
+  __device__ __forceinline__ void next(typename Tile::Sums& sums, Accumulate accumulate) {
     const int current = tile / kTiles % 2;
     if (tile % kTiles == 0) {
       wait_for_copies();
@@ -66,7 +67,7 @@ struct LowDimTileStream {
     memset(sums, 0, sizeof(sums));
 #pragma unroll
     for (int k = 0; k < kFeatures; ++k)
-      advance<Tile>(sums, stages[0].x[k], stages[current].y[tile % kTiles * kFeatures + k], step);
+      advance<Tile>(sums, stages[0].x[k], stages[current].y[tile % kTiles * kFeatures + k], accumulate);
     ++tile;
     y.end -= Tile::kCols;
   }
@@ -126,12 +127,12 @@ __device__ __forceinline__ void share_out(R (&minimum)[Tile::kThreadRows]) {
 }
 
 // kFeatures is 0 for any number.
-template <class Metric, int kVariant, int kFeatures>
-__global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::tile_shape(kVariant).blocks_per_sm)
+template <class Metric, int kShape, int kFeatures>
+__global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     group_min_tiles(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
                     const Metric metric, int block_cols, int group, const TileFlags flags) {
   using T = typename Metric::Real;
-  using Whole = Tile<T, kVariant>;
+  using Whole = Tile<T, kShape>;
   __shared__ typename Whole::Stage stages[2];
 
   const Problem& problem = search.problem;
@@ -140,18 +141,18 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
   const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
   if (flags.data && !flags.at(batch, first_row, 0)) return;
   const int64_t rows =
-      Search::unpadded(search.x_lengths, batch, first_row, min<int64_t>(launch.size.rows - top, Whole::kRows));
+      search.problem.x.segments.real_rows(batch, first_row, min<int64_t>(launch.size.rows - top, Whole::kRows));
   const int64_t cols =
-      Search::unpadded(search.y_lengths, batch, first_col, min<int64_t>(launch.size.cols - left, block_cols));
+      search.problem.y.segments.real_rows(batch, first_col, min<int64_t>(launch.size.cols - left, block_cols));
   if (rows <= 0 || cols <= 0) return;
 
   const BatchOffsets at = problem.batch.offsets(batch);
-  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric>, LowDimTileStream<Whole, kFeatures>> cursor{
+  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric>, LowDimTileStream<Whole, kFeatures>> tiles{
       {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
       {row_of<T>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols)},
       int(problem.features),
       stages};
-  cursor.start();
+  tiles.start();
 
   // share_out leaves each row's minimum with several adjacent threads.
   constexpr int kSharers = Whole::kColThreads / Whole::kThreadRows;
@@ -160,15 +161,15 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
   T* group_bound = opaque(static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) +
                           (first_row + row) * bounds.matrix.row_stride + blockIdx.x * (block_cols / group));
 #pragma unroll 1
-  for (; cursor.y.end > 0; ++group_bound) {
+  for (; tiles.y.end > 0; ++group_bound) {
     SortKey<T> minimum[Whole::kThreadRows];
 #pragma unroll
     for (SortKey<T>& key : minimum) key = kEmptyKey<T>;
 #pragma unroll 1
-    for (int passed = 0; passed < group && cursor.y.end > 0; passed += Whole::kCols) {
+    for (int passed = 0; passed < group && tiles.y.end > 0; passed += Whole::kCols) {
       typename Whole::Sums sums;
-      cursor.next(sums, [&](T sum, T t, int, int) { return metric.accumulate(sum, t); });
-      lower<Whole>(minimum, sums, cursor.y.end + Whole::kCols);
+      tiles.next(sums, [&](T sum, T a, T b, int, int) { return metric.accumulate(sum, a, b); });
+      lower<Whole>(minimum, sums, tiles.y.end + Whole::kCols);
     }
     share_out<Whole>(minimum);
     if (writes) __stcg(group_bound, group_bound_of(metric, from_bits(minimum[0])));
@@ -177,21 +178,20 @@ __global__ void __launch_bounds__(plan::tile_shape(kVariant).threads(), plan::ti
 
 }  // namespace
 
-void launch_group_min_tiles(const Job& job, const OutputView& bounds) {
-  with_metric(job.task.problem, [&](auto metric) {
+template <>
+void launch_kernel(const Job& job, const plan::GroupMinTiles&) {
+  with_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
-    constexpr int kVariant = plan::largest_tile_shape(Metric::kKind, RealTraits<typename Metric::Real>::kDtype);
-    auto kernel = group_min_tiles<Metric, kVariant, 0>;
-    if constexpr (kVariant == 0) {
-      with_index<plan::kMaxFixedFeatures + 1>(int(min<int64_t>(job.task.problem.features, INT_MAX)),
-                                              [&](auto features) {
-                                                constexpr int kFeatures = decltype(features)::value;
-                                                if constexpr (kFeatures >= plan::kMinFixedFeatures)
-                                                  kernel = group_min_tiles<Metric, kVariant, kFeatures>;
-                                              });
+    constexpr int kShape = plan::largest_tile_shape(Metric::kHasLargeTile);
+    auto kernel = group_min_tiles<Metric, kShape, 0>;
+    if constexpr (kShape == 0) {
+      with_index<plan::kMaxFixedFeatures + 1>(int(min<int64_t>(job.problem().features, INT_MAX)), [&](auto features) {
+        constexpr int kFeatures = decltype(features)::value;
+        if constexpr (kFeatures >= plan::kMinFixedFeatures) kernel = group_min_tiles<Metric, kShape, kFeatures>;
+      });
     }
-    start(kernel, job, 0, *job.search, job.launch, bounds, metric, int(job.pass.tile.cols), job.pass.selection.group,
-          flags_of(job));
+    start(kernel, job, 0, job.search(), job.launch, job.output(), metric, int(job.pass.tile.cols),
+          job.pass.selection->group, job.flags());
   });
 }
 

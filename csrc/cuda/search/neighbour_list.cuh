@@ -1,7 +1,7 @@
 // The k nearest neighbours of one row so far, in order, kept by a warp in shared memory.
 #pragma once
 
-#include "cuda/arch/keys.cuh"
+#include "core/search.h"
 #include "cuda/mainloop/sums.cuh"
 #include "plan/shapes.h"
 
@@ -18,34 +18,6 @@ __device__ __forceinline__ R min_in_warp(R key) {
     key = min(key, __shfl_xor_sync(kAllLanes, key, distance));
   return key;
 }
-
-template <class T>
-struct alignas(16) Neighbour {
-  SortKey<T> key;
-  int64_t index;
-
-  static __device__ __forceinline__ Neighbour none() { return {kEmptyKey<T>, -1}; }
-  __device__ __forceinline__ bool before(const Neighbour& other) const {
-    return (key < other.key) | ((key == other.key) & (index < other.index));
-  }
-};
-
-// Lists in global memory, one after another, as a search returns them.
-template <class T>
-struct StoredLists {
-  T* distances;
-  int64_t* indices;
-
-  __device__ __forceinline__ Neighbour<T> load(int64_t slot) const {
-    const int64_t index = indices[slot];
-    const SortKey<T> key = sort_key_of(distances[slot]);
-    return {index < 0 ? kEmptyKey<T> : key, index};
-  }
-  __device__ __forceinline__ void store(int64_t slot, const Neighbour<T>& neighbour) const {
-    distances[slot] = neighbour.index < 0 ? RealTraits<T>::kInfinity : from_bits(neighbour.key);
-    indices[slot] = neighbour.index;
-  }
-};
 
 // The whole warp must call each member.
 template <class T>

@@ -29,16 +29,17 @@ class Refiner {
 
   template <class Metric>
   __device__ __forceinline__ T distance(const Metric& metric, int col) const {
-    const T sum = mainloop<Metric::kRun>(col, [&](T sum, T t) { return metric.accumulate(sum, t); });
+    const T sum = mainloop<Metric::kRun>(col, [&](T sum, T a, T b) { return metric.accumulate(sum, a, b); });
     if constexpr (Metric::kRescales) {
       if (!(sum < metric.lowest || sum > metric.highest)) col = -1;
       if (__any_sync(kAllLanes, col >= 0)) {
-        const T largest =
-            mainloop<Chebyshev<T>::kRun>(col, [](T maximum, T t) { return Chebyshev<T>().accumulate(maximum, t); });
+        const T largest = mainloop<Chebyshev<T>::kRun>(
+            col, [](T maximum, T a, T b) { return Chebyshev<T>().accumulate(maximum, a, b); });
         const typename Metric::Scale scale = Metric::scale(largest);
         T scaled = 0;
         if (__any_sync(kAllLanes, col >= 0 && largest != 0))
-          scaled = mainloop<Metric::kRun>(col, [&](T sum, T t) { return metric.scaled_accumulate(sum, t, scale); });
+          scaled =
+              mainloop<Metric::kRun>(col, [&](T sum, T a, T b) { return metric.scaled_accumulate(sum, a, b, scale); });
         if (col >= 0) return rescaled_distance(metric, largest, scaled);
       }
     }
@@ -46,18 +47,18 @@ class Refiner {
   }
 
  private:
-  template <class Step>
-  __device__ __forceinline__ T low_dim_mainloop(const T* own, Step step) const {
+  template <class Accumulate>
+  __device__ __forceinline__ T low_dim_mainloop(const T* own, Accumulate accumulate) const {
     T sum = 0;
 #pragma unroll
-    for (int k = 0; k < kUnstaged; ++k) sum = step(sum, first_x_[k] - (k < features_ ? __ldg(own + k) : T(0)));
+    for (int k = 0; k < kUnstaged; ++k) sum = accumulate(sum, first_x_[k], k < features_ ? __ldg(own + k) : T(0));
     return sum;
   }
 
-  template <int kRun, class Step>
-  __device__ __forceinline__ T mainloop(int col, Step step) const {
+  template <int kRun, class Accumulate>
+  __device__ __forceinline__ T mainloop(int col, Accumulate accumulate) const {
     const T* own = opaque(y_ + max(col, 0) * y_stride_);
-    if (features_ <= kUnstaged) return low_dim_mainloop(own, step);
+    if (features_ <= kUnstaged) return low_dim_mainloop(own, accumulate);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;
@@ -76,10 +77,10 @@ class Refiner {
         load_vector<kWidth>(x, &stage_.rows[plan::kWarp][k]);
         load_vector<kWidth>(y, &stage_.rows[lane][k]);
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) run = step(run, x[e] - y[e]);
+        for (int e = 0; e < kWidth; ++e) run = accumulate(run, x[e], y[e]);
       }
 #pragma unroll 1
-      for (; k < count; ++k) run = step(run, stage_.rows[plan::kWarp][k] - stage_.rows[lane][k]);
+      for (; k < count; ++k) run = accumulate(run, stage_.rows[plan::kWarp][k], stage_.rows[lane][k]);
       __syncwarp();
     }
     return run + total;

@@ -5,6 +5,7 @@
 // then by index, so neither the keys nor the chunks change the result.
 #include "cuda/arch/grid.cuh"
 #include "cuda/mainloop/operands.cuh"
+#include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
 #include "cuda/search/refine.cuh"
 #include "plan/selection.h"
@@ -144,7 +145,7 @@ __device__ __forceinline__ bool is_skipped(const TileFlags& flags, const RowPlac
 
 template <class T>
 struct WarpMemory {
-  Neighbour<T> list[kMaxNeighbours];
+  Neighbour<T> list[plan::kMaxShortList];
   typename Refiner<T>::Stage stage;
   int queue[kBuckets + kWarp];
 };
@@ -164,9 +165,9 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   const int lane = threadIdx.x % kWarp, k = int(search.k), group_bits = __ffs(group) - 1;
   const int64_t left = blockIdx.y * launch.split_length, first_col = launch.origin.cols + left;
   const int64_t split_cols = min(min(launch.size.cols - left, launch.split_length), problem.cols - first_col);
-  const bool is_real = Search::unpadded(search.x_lengths, place.batch, place.row, 1) > 0;
+  const bool is_real = search.problem.x.segments.real_rows(place.batch, place.row, 1) > 0;
   const int cols =
-      is_real ? int(max<int64_t>(Search::unpadded(search.y_lengths, place.batch, first_col, split_cols), 0)) : 0;
+      is_real ? int(max<int64_t>(search.problem.y.segments.real_rows(place.batch, first_col, split_cols), 0)) : 0;
   const int64_t own_list = launch.splits > 1 ? int64_t{place.item} * launch.splits + blockIdx.y : place.list;
   NeighbourList<T> list(memory.list, k, launch.splits == 1 && first_col > 0, lists, own_list);
 
@@ -175,7 +176,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
                          (cols + group - 1) >> group_bits};
   const BatchOffsets at = problem.batch.offsets(place.batch);
   const Refiner<T> refine(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
-                          problem.y.row_stride, int(problem.features), memory.stage);
+                          problem.y.row_stride, is_real ? int(problem.features) : 0, memory.stage);
   const T x_norm =
       errors.x_stats
           ? errors.x_stats[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
@@ -226,7 +227,7 @@ template <class T>
 __global__ void __launch_bounds__(kSelectWarps* kWarp)
     merge_lists(const __grid_constant__ Search search, const Launch launch, const TileFlags flags,
                 const StoredLists<T> splits, const StoredLists<T> result) {
-  __shared__ Neighbour<T> slots[kSelectWarps][kMaxNeighbours];
+  __shared__ Neighbour<T> slots[kSelectWarps][plan::kMaxShortList];
   const RowPlace place = row_of_warp(search, launch);
   if (!place.exists || is_skipped(flags, place, false)) return;
   const int lane = threadIdx.x % kWarp, k = int(search.k), count = int(launch.splits);
@@ -247,21 +248,21 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp)
 
 }  // namespace
 
-void launch_selection(const Job& job, const OutputView& bounds) {
-  const plan::Selection& selection = job.pass.selection;
-  const plan::GemmPlan& gemm = job.pass.gemm;
-  with_metric(job.task.problem, [&](auto metric) {
+void launch_selection(const Job& job) {
+  const plan::Selection& selection = *job.pass.selection;
+  with_metric(job.problem(), [&](auto metric) {
     using T = typename decltype(metric)::Real;
-    const StoredLists<T> result{static_cast<T*>(job.search->distances), job.search->indices};
-    int64_t* indices = reinterpret_cast<int64_t*>(job.workspace + selection.lists);
+    const StoredLists<T> result{static_cast<T*>(job.search().distances), job.search().indices};
+    int64_t* indices = selection.lists.in<int64_t>(job.workspace);
     const int64_t entries = job.launch.size.batches * job.launch.size.rows * selection.splits * selection.k;
     const StoredLists<T> splits{reinterpret_cast<T*>(indices + entries), indices};
     if (job.launch.kernel == plan::Kernel::merge_lists)
-      return start(merge_lists<T>, job, 0, *job.search, job.launch, flags_of(job), splits, result);
-    const GemmErrors<T> errors{gemm.features ? operands_of<T>(job).x.stats : nullptr, gemm.x.slots, T(gemm.row_error),
-                               T(gemm.square_error)};
-    start(select_nearest<decltype(metric), T>, job, 0, *job.search, job.launch, bounds, metric, selection.group,
-          int(plan::max_refined(selection)), errors, flags_of(job), selection.splits > 1 ? splits : result);
+      return start(merge_lists<T>, job, 0, job.search(), job.launch, job.flags(), splits, result);
+    GemmErrors<T> errors{};
+    if (const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config))
+      errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
+    start(select_nearest<decltype(metric), T>, job, 0, job.search(), job.launch, job.result(), metric, selection.group,
+          int(plan::max_refined(selection)), errors, job.flags(), selection.splits > 1 ? splits : result);
   });
 }
 

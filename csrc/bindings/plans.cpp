@@ -1,0 +1,192 @@
+// Shows plans to Python without running them, for explain() and for the planner's tests.
+#include "bindings/module.h"
+#include "bindings/python.h"
+#include "core/switches.h"
+#include "cpu/backend.h"
+#include "cuda/cuda.h"
+#include "metrics/metrics.h"
+#include "ops/blocks.h"
+#include "ops/checks.h"
+#include "ops/convert.h"
+#include "plan/shapes.h"
+
+namespace cdist::bindings {
+namespace {
+
+using namespace py::literals;
+
+py::tuple as_tuple(plan::Extent extent) { return py::make_tuple(extent.batches, extent.rows, extent.cols); }
+
+py::dict as_dict(const plan::Launch& launch) {
+  return py::dict("kernel"_a = plan::name_of(launch.kernel), "origin"_a = as_tuple(launch.origin),
+                  "size"_a = as_tuple(launch.size), "first_split"_a = launch.first_split, "splits"_a = launch.splits,
+                  "grid"_a = py::make_tuple(launch.grid_x, launch.grid_y, launch.grid_z),
+                  "first_block"_a = launch.first_block, "end_block"_a = launch.end_block, "threads"_a = launch.threads,
+                  "lanes"_a = launch.lanes, "overlaps"_a = launch.overlaps, "worst_ms"_a = launch.worst_ms);
+}
+
+// Lists only the first launches of each pass, since a plan can have billions.
+py::dict as_dict(const plan::Plan& whole, size_t max_launches) {
+  py::list passes;
+  for (const plan::Pass& pass : whole.passes) {
+    py::list launches;
+    plan::for_each_launch(pass, whole.device, [&](const plan::Launch& launch) {
+      launches.append(as_dict(launch));
+      return launches.size() < max_launches;
+    });
+    passes.append(py::dict("kernel"_a = plan::name_of(pass.kernel()), "size"_a = as_tuple(pass.size),
+                           "is_fallback"_a = pass.tile_flags && !pass.gemm(), "tile"_a = as_tuple(pass.tile),
+                           "row_phases"_a = pass.row_phases, "k_size"_a = pass.k_size, "splits"_a = pass.splits,
+                           "split_length"_a = pass.split_length, "shared_bytes"_a = pass.shared_bytes,
+                           "workspace_bytes"_a = pass.workspace.bytes, "launch_count"_a = plan::count_launches(pass),
+                           "launches"_a = launches));
+  }
+  return py::dict("passes"_a = passes, "workspace_bytes"_a = whole.workspace_bytes);
+}
+
+py::dict as_dict(const cpu::Summary& summary) {
+  return py::dict("kernel"_a = summary.kernel, "tasks"_a = summary.tasks,
+                  "workspace_bytes"_a = summary.workspace_bytes);
+}
+
+// A call on tensors that are never read, so that any address will do, as long as only one tensor has it.
+class Planner {
+ public:
+  Planner(const TensorView& x1, const TensorView& x2, double p, bool allow_mm, std::optional<plan::Device> device,
+          size_t max_launches)
+      : inputs_{x1, x2},
+        operands_{converted(x1), converted(x2)},
+        options_{ops::checked_metric(p, false), allow_mm, false},
+        pairs_(ops::pair_sizes(x1, x2)),
+        device_(device),
+        max_launches_(max_launches) {}
+
+  // The bytes of the copy that each input needs, or 0.
+  std::array<int64_t, 2> copied_bytes() const {
+    const auto bytes = [](const TensorView& points) -> int64_t {
+      const std::optional<TensorView> layout = ops::kernel_layout(points);
+      if (!layout || layout->is_empty()) return 0;
+      int64_t span = 1;
+      for (size_t d = 0; d < layout->rank(); ++d) span += (layout->size(d) - 1) * layout->stride(d);
+      return span * size_of(layout->dtype);
+    };
+    return {bytes(inputs_.x1), bytes(inputs_.x2)};
+  }
+
+  py::dict forward(int threads) const {
+    const TensorView distances = array(pairs_, inputs_.x1.dtype);
+    const Problem problem = simplified(ops::describe(operands_, &distances, nullptr, options_));
+    return device_ ? listed(plan::forward(problem, *device_, limits_))
+                   : as_dict(cpu::summarize_forward(problem, limits_, threads));
+  }
+
+  // For both inputs, with a grad_output that is laid out as the output is.
+  py::dict backward(int threads) const {
+    const TensorView values = array(pairs_, inputs_.x1.dtype);
+    const bool reads = gradient_reads_distances(ops::MetricInType{options_.metric, operands_.x1.dtype});
+    const Problem problem = simplified(ops::describe(operands_, reads ? &values : nullptr, &values, options_));
+    const Gradient of_x = ops::gradient_of(inputs_.x1), of_y = ops::gradient_of(inputs_.x2);
+    return device_ ? listed(plan::backward(problem, of_x, of_y, *device_, limits_))
+                   : as_dict(cpu::summarize_backward(problem, of_x, of_y, limits_, threads));
+  }
+
+  // Of x1 to its computing type.
+  py::dict copy() const {
+    return listed(plan::copy({{ops::describe_copy(array(inputs_.x1.sizes, operands_.x1.dtype), inputs_.x1)}, 1},
+                             device_.value(), limits_));
+  }
+
+  // Long lists are planned for one chunk of all pairs.
+  py::dict search(int64_t k) const {
+    const Search search{simplified(ops::describe(operands_, nullptr, nullptr, options_)), k, false, nullptr, nullptr};
+    const Problem& problem = search.problem;
+    if (k <= plan::kMaxShortList) return listed(plan::search(search, device_.value(), limits_));
+    const ListUpdate update{search,
+                            0,
+                            min<int64_t>(k, plan::kMaxLongListSlots),
+                            0,
+                            0,
+                            0,
+                            problem.batch.count,
+                            problem.rows,
+                            problem.cols,
+                            nullptr,
+                            problem.cols};
+    return listed(plan::update_lists(update, device_.value(), limits_));
+  }
+
+  // The gradient of one side of knn, for the largest chunk that the planner allows.
+  py::dict search_backward(int64_t k, int side) const {
+    Sizes sizes = pairs_;
+    sizes.back() = k;
+    const TensorView values = array(sizes, operands_.x1.dtype);
+    const ops::ListViews lists{values, values, values};
+    EdgeVjp vjp = side == 0 ? ops::describe_edges(operands_, &lists, nullptr, options_.metric, inputs_.x1)
+                            : ops::describe_edges(operands_.swapped(), nullptr, &lists, options_.metric, inputs_.x2);
+    const EdgeCapacity capacity = plan::edge_capacity(vjp, device_.value(), limits_);
+    vjp.sorts_outgoing = capacity.sorts_outgoing;
+    const int64_t edges = min(vjp.sorted_edges(), capacity.edges);
+    const EdgeChunk chunk{0,       edges > 0 ? min(capacity.edges / edges, vjp.matrices) : vjp.matrices,
+                          0,       min(vjp.rows, kMaxChunkRows),
+                          0,       min(vjp.features, capacity.features),
+                          0,       edges,
+                          nullptr, true,
+                          true};
+    return listed(plan::edge_backward(vjp, chunk, *device_, limits_));
+  }
+
+ private:
+  static TensorView converted(const TensorView& points) {
+    TensorView view = ops::kernel_layout(points).value_or(points);
+    view.data = points.data;
+    return view;
+  }
+  TensorView array(const Sizes& sizes, Dtype dtype) const {
+    return {inputs_.x1.data, dtype, sizes, contiguous_strides(sizes)};
+  }
+  py::dict listed(const plan::Plan& plan) const { return as_dict(plan, max_launches_); }
+
+  const ops::Operands inputs_, operands_;
+  const ops::Options options_;
+  const Sizes pairs_;
+  const std::optional<plan::Device> device_;  // none for the CPU
+  const size_t max_launches_;
+  const Limits limits_ = limits_in_force();
+};
+
+TensorView layout(uintptr_t address, Dtype dtype, const Sizes& sizes, const Sizes& strides) {
+  ops::require<std::invalid_argument>(sizes.size() == strides.size(), "a layout needs one stride for each size");
+  return {reinterpret_cast<void*>(address), dtype, sizes, strides};
+}
+
+}  // namespace
+
+void bind_plans(py::module_& module) {
+  py::enum_<Dtype>(module, "Dtype")
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float32", Dtype::float32)
+      .value("float64", Dtype::float64);
+  py::class_<TensorView>(module, "Layout").def(py::init(&layout), "address"_a, "dtype"_a, "sizes"_a, "strides"_a);
+  py::class_<plan::Device>(module, "Device")
+      .def(py::init<int, int, int, int, int, int, double, double>(), "capability"_a, "compiled_capability"_a,
+           "num_sms"_a, "threads_per_sm"_a, "shared_bytes_per_sm"_a, "float64_slowdown"_a, "clock_ghz"_a,
+           "bytes_per_ns"_a)
+      .def_readonly("float64_slowdown", &plan::Device::float64_slowdown)
+      .def_readonly("clock_ghz", &plan::Device::clock_ghz);
+  py::class_<Planner>(module, "Planner")
+      .def(py::init<TensorView, TensorView, double, bool, std::optional<plan::Device>, size_t>())
+      .def("copied_bytes", &Planner::copied_bytes)
+      .def("forward", &Planner::forward)
+      .def("backward", &Planner::backward)
+      .def("copy", &Planner::copy)
+      .def("search", &Planner::search)
+      .def("search_backward", &Planner::search_backward);
+  module.def("device_properties", &cuda::device_properties, "index"_a);
+  module.def(
+      "switch_planner",
+      [](bool prefers_gemm, bool unguarded, int num_sms) { switches = {prefers_gemm, unguarded, num_sms}; },
+      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0);
+}
+
+}  // namespace cdist::bindings

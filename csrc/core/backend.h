@@ -1,0 +1,34 @@
+// The stages that operations are made of. Each plans its work, allocates a workspace within the limits, and runs.
+#pragma once
+
+#include "core/copy.h"
+#include "core/edges.h"
+#include "core/search.h"
+#include "core/tensor.h"
+
+namespace cdist {
+
+// Every stage writes all elements of its results, for any sizes.
+class Backend {
+ public:
+  struct Traits {
+    int64_t min_workspace_bytes;  // that a stage needs, whatever its size
+    int64_t max_search_k;         // longer lists go through update_lists
+    int64_t max_update_slots;
+    bool has_gemm;
+  };
+
+  virtual Traits traits() const = 0;
+  virtual void copy(const Copies& copies, const Limits& limits) = 0;
+  virtual void forward(const Problem& problem, const Limits& limits) = 0;
+  virtual void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) = 0;
+  virtual void search(const Search& search, const Limits& limits) = 0;
+  virtual void update_lists(const ListUpdate& update, const Limits& limits) = 0;
+  virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
+  virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+}  // namespace cdist

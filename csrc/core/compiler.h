@@ -1,0 +1,37 @@
+// What differs between compilers, and the integer helpers that all code shares.
+#pragma once
+
+#include <cstdint>
+
+// Forced inline, so that no copy built for one CPU instruction set can be linked into another.
+#ifdef __CUDACC__
+#define CDIST_INLINE __host__ __device__ __forceinline__
+#else
+#define CDIST_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace cdist {
+
+template <class T>
+CDIST_INLINE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+CDIST_INLINE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+CDIST_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+CDIST_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  int64_t begin, end;
+
+  CDIST_INLINE int64_t size() const { return end - begin; }
+};
+
+// Returns whether the product fits.
+inline bool multiply_checked(int64_t& product, int64_t factor) {
+  return !__builtin_mul_overflow(product, factor, &product);
+}
+
+}  // namespace cdist

@@ -1,0 +1,131 @@
+// The backward of a search, as a sum over the edges that it found. An edge joins a row to one of its neighbours.
+#pragma once
+
+#include "core/problem.h"
+
+namespace cdist {
+
+// Neighbour lists of shape [batch][list][k]. The indices and distances are contiguous, and a negative index is no edge.
+struct EdgeList {
+  Batch batch;  // the dimensions over which x is broadcast come first; `distances` also has the strides of the indices
+  int64_t k;    // 0 if there are no lists
+  const int64_t* indices;
+  const void *distances, *grad_output;  // in the computing type; no distances if the metric's gradient needs none
+  int64_t grad_list_stride, grad_slot_stride;
+};
+
+// Where the terms of one edge come from. The offsets count elements.
+struct Edge {
+  const EdgeList* source;
+  bool is_outgoing;
+  int64_t list, position, grad_output, y_matrix;
+
+  // The rows that it joins. If its slot is empty, one of them is out of range.
+  CDIST_INLINE int64_t x_row() const { return is_outgoing ? list : source->indices[position]; }
+  CDIST_INLINE int64_t y_row() const { return is_outgoing ? source->indices[position] : list; }
+};
+
+// gradient[m, i, :] sums the terms of all edges that touch row i of matrix m of x, in the `summed` batches that share
+// that matrix. Outgoing edges are in the lists of x's own rows, and incoming edges are in those of y's rows.
+//
+// Edges that are not grouped by row of x are transposed by a stable sort: the incoming ones always, and the outgoing
+// ones if a row has too many for one thread. Each matrix numbers the edges that it sorts from 0, outgoing ones first.
+struct EdgeVjp {
+  MetricSpec metric;
+  Dtype real;
+  Points x, y;
+  int64_t matrices, summed, rows, cols, features;
+  EdgeList outgoing, incoming;
+  bool sorts_outgoing;
+  Gradient gradient;
+
+  CDIST_INLINE int64_t out_degree() const { return summed * outgoing.k; }
+  CDIST_INLINE int64_t sorted_outgoing() const { return sorts_outgoing ? rows * out_degree() : 0; }
+  CDIST_INLINE int64_t sorted_edges() const { return sorted_outgoing() + summed * cols * incoming.k; }
+
+  // The offset of a matrix of x. There must be a batch that uses it.
+  CDIST_INLINE int64_t x_matrix(int64_t matrix) const { return outgoing.batch.offsets(matrix * summed).x; }
+
+  // Edges are numbered by list, then by summed batch, then by slot.
+  CDIST_INLINE Edge edge(bool is_outgoing, int64_t matrix, int64_t list, int64_t number) const {
+    const EdgeList& source = is_outgoing ? outgoing : incoming;
+    const int64_t passed = summed == 1 ? 0 : number / source.k, slot = number - passed * source.k;
+    const BatchOffsets at = source.batch.offsets(matrix * summed + passed);
+    return {&source,
+            is_outgoing,
+            list,
+            at.distances + list * source.k + slot,
+            at.grad_output + list * source.grad_list_stride + slot * source.grad_slot_stride,
+            at.y};
+  }
+
+  CDIST_INLINE Edge sorted_edge(int64_t matrix, int64_t number) const {
+    const bool is_outgoing = number < sorted_outgoing();
+    if (!is_outgoing) number -= sorted_outgoing();
+    const int64_t degree = summed * (is_outgoing ? outgoing.k : incoming.k);
+    const int64_t list = degree == 1 ? number : number / degree;
+    return edge(is_outgoing, matrix, list, number - list * degree);
+  }
+
+  CDIST_INLINE bool has_y_row(int64_t row) const { return uint64_t(row) < uint64_t(cols); }
+};
+
+// An edge in the transposed list. Both numbers count from the start of its chunk.
+struct alignas(8) SortedEdge {
+  uint32_t row, number;
+};
+
+// A box of the gradient, and a range of the sorted edges of each of its matrices.
+struct EdgeChunk {
+  int64_t first_matrix, matrices, first_row, rows, first_feature, features, first_edge, edges;
+  // Where a box takes several chunks, this holds its sums so far, as [row][feature][2] in the computing type: each
+  // total, and what the total could not hold. The first chunk also adds the outgoing edges that are not sorted.
+  void* carry;
+  bool is_first, is_last;
+
+  // An edge whose row of x is outside the box sorts after all others.
+  CDIST_INLINE SortedEdge entry(const EdgeVjp& vjp, int64_t matrix, uint32_t number) const {
+    const int64_t row = vjp.sorted_edge(first_matrix + matrix, first_edge + number).x_row();
+    return {uint32_t(row >= first_row ? min(row - first_row, rows) : rows), number};
+  }
+};
+
+// The sort takes one byte of the row at a time.
+inline constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
+
+CDIST_INLINE int digit_of(SortedEdge entry, int place) { return entry.row >> (place * kDigitBits) & (kDigits - 1); }
+
+CDIST_INLINE int digit_places(const EdgeChunk& chunk) {
+  int places = 1;
+  while (chunk.rows >> (places * kDigitBits)) ++places;
+  return places;
+}
+
+struct EntryRange {
+  int begin, end;
+};
+
+// Two binary searches in one loop, so that a GPU waits for their loads together.
+CDIST_INLINE EntryRange range_of_row(const SortedEdge* entries, int count, uint32_t row) {
+  int step = count > 0;
+  while (step > 0 && step <= count / 2) step *= 2;
+  EntryRange range{0, 0};
+  for (; step > 0; step /= 2) {
+    const uint32_t low = entries[min(range.begin + step, count) - 1].row;
+    const uint32_t high = entries[min(range.end + step, count) - 1].row;
+    if (low < row) range.begin = min(range.begin + step, count);
+    if (high <= row) range.end = min(range.end + step, count);
+  }
+  return range;
+}
+
+// The largest chunk that a device can take within the limits.
+struct EdgeCapacity {
+  bool sorts_outgoing;
+  int64_t edges;  // in all matrices of the chunk
+  int64_t features;
+};
+
+inline constexpr int64_t kMaxChunkRows = int64_t{1} << 30;
+
+}  // namespace cdist

@@ -1,0 +1,74 @@
+// A search for nearest neighbours, and the order in which it puts them.
+#pragma once
+
+#include <type_traits>
+
+#include "core/problem.h"
+#include "core/real.h"
+
+namespace cdist {
+
+// The k nearest rows of y for each row of x, nearest first. Ties go to the lowest index, and NaN follows all numbers.
+// A slot with no neighbour holds inf and -1. The problem has no pair matrices.
+struct Search {
+  Problem problem;
+  int64_t k;  // at least 1
+  bool exclude_self;
+  void* distances;   // contiguous [batch][row][k], in the computing type
+  int64_t* indices;  // likewise
+};
+
+// Merges one chunk of distances into a range of slots of a search's lists. The chunks of a row come in column order,
+// and the earlier slots are already final.
+struct ListUpdate {
+  Search search;
+  int64_t first_slot, slots;
+  int64_t first_batch, first_row, first_col;
+  int64_t batches, rows, cols;
+  const void* distances;  // [batch][row][pitch], in the computing type
+  int64_t pitch;
+};
+
+// Distances are never negative, so their bits, read as an unsigned integer, are in their order, with NaN above inf.
+template <class T>
+using SortKey = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+
+// Follows every distance, even NaN.
+template <class T>
+inline constexpr SortKey<T> kEmptyKey = ~SortKey<T>{};
+
+// Every NaN gets the same key, so that they tie.
+template <class T>
+CDIST_INLINE SortKey<T> sort_key_of(T distance) {
+  return min(bits_of(distance), bits_of(T(NAN)));
+}
+
+template <class T>
+struct alignas(16) Neighbour {
+  SortKey<T> key;
+  int64_t index;
+
+  static CDIST_INLINE Neighbour none() { return {kEmptyKey<T>, -1}; }
+  CDIST_INLINE bool before(const Neighbour& other) const {
+    return (key < other.key) | ((key == other.key) & (index < other.index));
+  }
+};
+
+// Lists in memory, one after another, as a search returns them.
+template <class T>
+struct StoredLists {
+  T* distances;
+  int64_t* indices;
+
+  CDIST_INLINE Neighbour<T> load(int64_t slot) const {
+    const int64_t index = indices[slot];
+    const SortKey<T> key = sort_key_of(distances[slot]);
+    return {index < 0 ? kEmptyKey<T> : key, index};
+  }
+  CDIST_INLINE void store(int64_t slot, const Neighbour<T>& neighbour) const {
+    distances[slot] = neighbour.index < 0 ? RealTraits<T>::kInfinity : from_bits(neighbour.key);
+    indices[slot] = neighbour.index;
+  }
+};
+
+}  // namespace cdist

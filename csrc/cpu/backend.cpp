@@ -1,0 +1,147 @@
+#include "cpu/backend.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "core/workspace.h"
+#include "metrics/metrics.h"
+
+namespace cdist::cpu {
+namespace {
+
+// A workspace that is too small for the scratch of all threads is shared by fewer.
+struct Resources {
+  int threads;
+  WorkspaceLayout workspace;
+  Slot scratch, partials;
+
+  Resources(const Tasks& schedule, int available, const Limits& limits) {
+    const int64_t fitting =
+        (limits.workspace_bytes - schedule.partials_bytes) / max<int64_t>(schedule.scratch_bytes, 1);
+    threads = schedule.threaded ? int(std::clamp<int64_t>(min(schedule.tasks, fitting), 1, available)) : 1;
+    scratch = workspace.take(threads * schedule.scratch_bytes);
+    partials = workspace.take(schedule.partials_bytes);
+  }
+};
+
+// The entries of the result of forward.
+int64_t count_pairs(const Problem& problem) {
+  if (problem.batch.count == 0) return 0;
+  const bool condensed = problem.distances.condensed_rows || problem.grad_output.condensed_rows;
+  return problem.batch.count * (condensed ? problem.rows * (problem.rows - 1) / 2 : problem.rows * problem.cols);
+}
+
+bool has_terms(const Problem& problem) { return problem.features > 0 && count_pairs(problem) > 0; }
+bool has_gradient_terms(const Problem& problem) { return facts_of(problem).has_gradient && has_terms(problem); }
+
+template <class Visit>
+void for_each_vjp(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {
+  if (of_x.data) visit(vjp_of_x(problem, of_x));
+  if (of_y.data) visit(vjp_of_x(transposed(problem), of_y));
+}
+
+// Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage, last = (start + bytes) / kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first * kHugePage), (last - first) * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+void fill_zeros(void* data, int64_t bytes) {
+  if (bytes > 0) std::memset(data, 0, bytes);
+}
+
+}  // namespace
+
+template <class Schedule>
+void CpuBackend::run(const Passes<Schedule>& passes, const Schedule& schedule, const Limits& limits) {
+  const Resources resources(schedule, pool_.thread_count(), limits);
+  const Array workspace = allocator_.workspace(resources.workspace.bytes);
+  struct Call {
+    typename Passes<Schedule>::Pass pass;
+    const Schedule& schedule;
+    int64_t tasks;
+  };
+  const auto body = [](const void* context, Worker& worker, Range tasks) {
+    const Call& call = *static_cast<const Call*>(context);
+    call.pass(call.schedule, worker, tasks);
+  };
+  for (const Call& call :
+       {Call{passes.first, schedule, schedule.tasks}, Call{passes.merge, schedule, schedule.merge_tasks}}) {
+    pool_.run({call.tasks, int(min<int64_t>(resources.threads, call.tasks)),
+               resources.partials.in<char>(workspace.data), resources.scratch.in<char>(workspace.data),
+               schedule.scratch_bytes, body, &call});
+  }
+}
+
+Backend::Traits CpuBackend::traits() const { return {kMaxPartialsBytes + kBackwardScratchBytes, INT64_MAX, 0, false}; }
+
+void CpuBackend::copy(const Copies& copies, const Limits& limits) {
+  for (int n = 0; n < copies.count; ++n) run(kernels().copy, schedule_copy(copies.at[n]), limits);
+}
+
+void CpuBackend::forward(const Problem& problem, const Limits& limits) {
+  const int64_t bytes = count_pairs(problem) * size_of(problem.distances.dtype);
+  advise_huge_pages(problem.distances.data, bytes);
+  if (!has_terms(problem)) return fill_zeros(problem.distances.data, bytes);
+  run(kernels().forward, schedule_forward(problem, pool_.thread_count()), limits);
+}
+
+void CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) {
+  for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
+    const int64_t bytes = vjp.kept * vjp.problem.rows * problem.features * size_of(vjp.gradient.dtype);
+    advise_huge_pages(vjp.gradient.data, bytes);
+    if (!has_gradient_terms(problem)) return fill_zeros(vjp.gradient.data, bytes);
+    run(kernels().backward, schedule_backward(vjp, pool_.thread_count()), limits);
+  });
+}
+
+void CpuBackend::search(const Search& search, const Limits& limits) {
+  run(kernels().search, schedule_search(search, pool_.thread_count()), limits);
+}
+
+void CpuBackend::update_lists(const ListUpdate&, const Limits&) {
+  throw std::logic_error("the CPU's search takes lists of any length");
+}
+
+EdgeCapacity CpuBackend::edge_capacity(const EdgeVjp& vjp, const Limits& limits) {
+  return {false, min<int64_t>(limits.workspace_bytes / (2 * sizeof(SortedEdge)), kMaxChunkRows), vjp.features};
+}
+
+void CpuBackend::edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) {
+  constexpr int64_t kEdgesWorthThreads = 1 << 14;
+  const int64_t edges = chunk.matrices * chunk.edges;
+  const Array sorted = allocator_.workspace(2 * edges * sizeof(SortedEdge));
+  SortedEdge* const entries = static_cast<SortedEdge*>(sorted.data);
+  if (edges > 0)
+    run<SortSchedule>({sort_edges, nullptr},
+                      {{edges > kEdgesWorthThreads, chunk.matrices, 0, 0, 0}, vjp, chunk, entries}, limits);
+  if (chunk.first_matrix + chunk.first_row + chunk.first_feature == 0 && chunk.is_first)
+    advise_huge_pages(vjp.gradient.data, vjp.matrices * vjp.rows * vjp.features * size_of(vjp.gradient.dtype));
+  run(kernels().edges, schedule_edges(vjp, chunk, entries), limits);
+}
+
+Summary summarize_forward(const Problem& problem, const Limits& limits, int threads) {
+  if (!has_terms(problem)) return {"zeros", 0, 0};
+  const ForwardSchedule schedule = schedule_forward(problem, threads);
+  return {schedule.lanes_hold_features ? "skinny" : "column tiles", schedule.tasks,
+          Resources(schedule, threads, limits).workspace.bytes};
+}
+
+Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits, int threads) {
+  if (!has_gradient_terms(problem)) return {"zeros", 0, 0};
+  Summary summary{"gradient tiles", 0, 0};
+  for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
+    const BackwardSchedule schedule = schedule_backward(vjp, threads);
+    summary.tasks += schedule.tasks;
+    summary.workspace_bytes = max(summary.workspace_bytes, Resources(schedule, threads, limits).workspace.bytes);
+  });
+  return summary;
+}
+
+}  // namespace cdist::cpu

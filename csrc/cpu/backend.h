@@ -1,0 +1,41 @@
+// The stages of an operation on the CPU.
+#pragma once
+
+#include "core/backend.h"
+#include "cpu/kernels.h"
+
+namespace cdist::cpu {
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(Allocator& allocator, const Threads& threads) : allocator_(allocator), pool_(threads) {}
+
+  Traits traits() const override;
+  void copy(const Copies& copies, const Limits& limits) override;
+  void forward(const Problem& problem, const Limits& limits) override;
+  void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override;
+  void search(const Search& search, const Limits& limits) override;
+  void update_lists(const ListUpdate& update, const Limits& limits) override;
+  EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;
+  void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override;
+
+ private:
+  template <class Schedule>
+  void run(const Passes<Schedule>& passes, const Schedule& schedule, const Limits& limits);
+
+  Allocator& allocator_;
+  Pool pool_;
+};
+
+const char* instruction_set();
+
+// What a call will do, for explain().
+struct Summary {
+  const char* kernel;
+  int64_t tasks, workspace_bytes;
+};
+
+Summary summarize_forward(const Problem& problem, const Limits& limits, int threads);
+Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits, int threads);
+
+}  // namespace cdist::cpu

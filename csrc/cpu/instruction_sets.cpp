@@ -1,0 +1,52 @@
+// Chooses the instruction set.
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#include "cpu/backend.h"
+#include "cpu/kernels.h"
+
+namespace cdist::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  bool supported;
+};
+
+InstructionSet choose_instruction_set() {
+#ifdef CDIST_WITH_AVX
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+  const InstructionSet best_first[] = {
+#ifdef CDIST_WITH_AVX
+      {"avx512", &avx512::kKernels, has_avx512},
+      {"avx2", &avx2::kKernels, has_avx2},
+#endif
+      {"baseline", &baseline::kKernels, true},
+  };
+  const char* variable = std::getenv("TORCH_CDIST_SAFE_CPU");
+  const std::string wanted = variable ? variable : "";
+  std::string choices;
+  for (const InstructionSet& set : best_first) {
+    if (!set.supported) continue;
+    if (wanted.empty() || wanted == set.name) return set;
+    choices += (choices.empty() ? "" : ", ") + std::string(set.name);
+  }
+  throw std::runtime_error("TORCH_CDIST_SAFE_CPU is '" + wanted + "', but the choices on this CPU are: " + choices);
+}
+
+const InstructionSet& in_use() {
+  static const InstructionSet set = choose_instruction_set();
+  return set;
+}
+
+}  // namespace
+
+const char* instruction_set() { return in_use().name; }
+const Kernels& kernels() { return *in_use().kernels; }
+
+}  // namespace cdist::cpu

@@ -1,0 +1,31 @@
+// Transposes an edge list: a stable radix sort of each matrix's edges by row, lowest digit first.
+#include <numeric>
+#include <utility>
+
+#include "cpu/kernels.h"
+
+namespace cdist::cpu {
+
+void sort_edges(const SortSchedule& schedule, Worker& worker, Range tasks) {
+  const EdgeChunk& chunk = schedule.chunk;
+  const int places = digit_places(chunk);
+  for (int64_t matrix = tasks.begin; matrix < tasks.end && !worker.is_interrupted(); ++matrix) {
+    SortedEdge *from = schedule.entries + matrix * chunk.edges, *to = from + chunk.matrices * chunk.edges;
+    if (places % 2) std::swap(from, to);
+    const auto for_each_edge = [&](auto visit) {
+      constexpr int64_t kStep = 1 << 16;
+      for (int64_t first = 0; first < chunk.edges && !worker.is_interrupted(); first += kStep) {
+        for (int64_t n = first; n < min(first + kStep, chunk.edges); ++n) visit(uint32_t(n));
+      }
+    };
+    for_each_edge([&](uint32_t n) { from[n] = chunk.entry(schedule.vjp, matrix, n); });
+    for (int place = 0; place < places; ++place, std::swap(from, to)) {
+      uint32_t next[kDigits + 1] = {};
+      for_each_edge([&](uint32_t n) { ++next[digit_of(from[n], place) + 1]; });
+      std::partial_sum(next, next + kDigits, next);
+      for_each_edge([&](uint32_t n) { to[next[digit_of(from[n], place)]++] = from[n]; });
+    }
+  }
+}
+
+}  // namespace cdist::cpu

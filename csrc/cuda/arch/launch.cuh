@@ -1,0 +1,113 @@
+// What a kernel's launcher is given, and how it starts the kernel.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <type_traits>
+#include <utility>
+
+#include "plan/gemm_shapes.h"
+#include "plan/plan.h"
+#include "plan/shapes.h"
+
+namespace cdist::cuda {
+
+using plan::kWarp;
+using plan::Launch;
+
+// An array over [split][batch][row][column] with adjacent columns: a result, or partial results in the workspace.
+// It is indexed by position in the whole result, and splits count from the launch's first.
+struct OutputView {
+  PairMatrix matrix;
+  int64_t origin, split_stride, batch_stride;
+
+  // The contiguous array that holds just this box.
+  static OutputView of_box(void* data, Dtype dtype, plan::Extent corner, plan::Extent size) {
+    OutputView view{{data, dtype, size.cols, 1, 0}, 0, size.count(), size.rows * size.cols};
+    view.origin = -view.offset(0, corner.batches, corner.rows, corner.cols);
+    return view;
+  }
+
+  CDIST_INLINE int64_t base(int64_t split, int64_t batch) const {
+    return origin + split * split_stride + batch * batch_stride;
+  }
+  CDIST_INLINE int64_t offset(int64_t split, int64_t batch, int64_t row, int64_t col) const {
+    return base(split, batch) + matrix.offset(row, col);
+  }
+  CDIST_INLINE bool keeps(int64_t row, int64_t col) const { return matrix.condensed_rows == 0 || row < col; }
+};
+
+// Which tiles of the GEMM must be recomputed directly. Null data stands for all tiles. The last flag of a row of tiles
+// stands for the rest of that row.
+struct TileFlags {
+  uint8_t* data;
+  int64_t down, across;
+
+  CDIST_INLINE uint8_t& at(int64_t batch, int64_t row, int64_t col) const {
+    return data[(batch * down + row / plan::kGemmTile) * across + min(col / plan::kGemmTile, across - 1)];
+  }
+};
+
+// One launch of a plan.
+struct Job {
+  const plan::Plan& plan;
+  const plan::Pass& pass;
+  const Launch& launch;
+  void* workspace;
+  cudaStream_t stream;
+
+  const Vjp& task() const { return plan.tasks[pass.task]; }
+  const Problem& problem() const { return task().problem; }
+  const Search& search() const { return std::get<Search>(plan.job); }
+
+  TileFlags flags() const {
+    return {pass.tile_flags ? pass.tile_flags->in<uint8_t>(workspace) : nullptr,
+            ceil_div(pass.size.rows, plan::kGemmTile), pass.selection ? 1 : ceil_div(pass.size.cols, plan::kGemmTile)};
+  }
+
+  // What the pass computes: a gradient, the distances, or the group bounds of this chunk of a search.
+  OutputView result() const;
+  OutputView partials() const { return OutputView::of_box(workspace, problem().real, launch.origin, launch.size); }
+  // Where the pass's own kernel writes.
+  OutputView output() const { return pass.splits > 1 ? partials() : result(); }
+};
+
+// Lets a kernel have this much dynamic shared memory.
+void allow_shared_bytes(const void* kernel, int bytes);
+
+template <class... Parameters, class... Arguments>
+void start(void (*kernel)(Parameters...), const Job& job, int shared_bytes, const Arguments&... arguments) {
+  const Launch& launch = job.launch;
+  const dim3 grid(unsigned(launch.grid_x), unsigned(launch.grid_y), unsigned(launch.grid_z));
+  if (shared_bytes > plan::kPlainSharedBytes) allow_shared_bytes(reinterpret_cast<const void*>(kernel), shared_bytes);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,     dim3(launch.threads), size_t(shared_bytes), job.stream,
+                                  &overlap, launch.overlaps};
+  cudaLaunchKernelEx(&config, kernel, arguments...);  // the caller reads the error
+}
+
+template <class Visit, int... kIndices>
+void with_index(int index, Visit&& visit, std::integer_sequence<int, kIndices...>) {
+  ((index == kIndices ? visit(std::integral_constant<int, kIndices>()) : void()), ...);
+}
+
+// Calls visit with a run-time index below kCount as a compile-time constant.
+template <int kCount, class Visit>
+void with_index(int index, Visit&& visit) {
+  with_index(index, visit, std::make_integer_sequence<int, kCount>());
+}
+
+// Each kernel's file defines this for its config. A config without one fails to link.
+template <class Config>
+void launch_kernel(const Job& job, const Config& config);
+
+// The kernels that run between those of a pass.
+void launch_packing(const Job& job);
+void launch_reduce(const Job& job);
+void launch_selection(const Job& job);
+
+// The architecture that the current device's kernels were compiled for, or 0 if it has none.
+int compiled_capability();
+
+}  // namespace cdist::cuda

@@ -1,0 +1,145 @@
+// Transposes an edge list: a stable radix sort of each matrix's edges by row, lowest digit first.
+//
+// A block owns a range of one matrix's entries, and thread d looks after digit d. For each digit the blocks first count
+// their entries, and then move each one to the place that the counts of all blocks give it.
+#include "cuda/arch/launch.cuh"
+#include "cuda/mainloop/sums.cuh"
+
+namespace cdist::cuda {
+namespace {
+
+using plan::kSortTile;
+constexpr int kWarps = kDigits / kWarp, kOwnEntries = kSortTile / kDigits;
+
+// A warp takes adjacent entries of a tile, in rounds of one for each lane.
+__device__ __forceinline__ int position_of(int tile, int round) {
+  return tile + (threadIdx.x / kWarp * kOwnEntries + round) * kWarp + threadIdx.x % kWarp;
+}
+
+// The sum of `value` over the threads before this one.
+__device__ __forceinline__ int exclusive_sum(int value) {
+  __shared__ int warp_sums[kWarps];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, sum, distance);
+    if (lane >= distance) sum += before;
+  }
+  if (lane == kWarp - 1) warp_sums[warp] = sum;
+  __syncthreads();
+  for (int earlier = 0; earlier < warp; ++earlier) sum += warp_sums[earlier];
+  return sum - value;
+}
+
+// Returns how many of the entries have this thread's digit. entry_at(n) gives entry n.
+template <class EntryAt>
+__device__ __forceinline__ int count_digits(int begin, int end, int place, SortedEdge* copy, EntryAt entry_at) {
+  __shared__ int counts[kDigits];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+#pragma unroll 1
+  for (int tile = begin; tile < end; tile += kSortTile) {
+    SortedEdge entries[kOwnEntries];
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) entries[round] = entry_at(min(position_of(tile, round), end - 1));
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) {
+      if (position_of(tile, round) >= end) break;
+      atomicAdd(&counts[digit_of(entries[round], place)], 1);
+      if (copy) copy[position_of(tile, round)] = entries[round];
+    }
+  }
+  __syncthreads();
+  return counts[threadIdx.x];
+}
+
+// `next` is where the first entry with this thread's digit goes.
+__device__ __forceinline__ void scatter(const SortedEdge* from, SortedEdge* to, int begin, int end, int place,
+                                        int next) {
+  __shared__ int starts[kWarps][kDigits];
+  int* const own_starts = starts[threadIdx.x / kWarp];
+  const unsigned earlier_lanes = (1u << threadIdx.x % kWarp) - 1;
+#pragma unroll 1
+  for (int tile = begin; tile < end; tile += kSortTile) {
+    SortedEdge entries[kOwnEntries];
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) entries[round] = from[min(position_of(tile, round), end - 1)];
+#pragma unroll
+    for (auto& of_warp : starts) of_warp[threadIdx.x] = 0;
+    __syncthreads();
+
+    // An entry's rank is the number of earlier entries in its warp that have its digit.
+    int ranks[kOwnEntries];
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) {
+      const bool exists = position_of(tile, round) < end;
+      const int digit = digit_of(entries[round], place);
+      const unsigned peers = __match_any_sync(kAllLanes, exists ? digit : kDigits);
+      ranks[round] = own_starts[digit] + __popc(peers & earlier_lanes);
+      __syncwarp();
+      if (exists && (peers & earlier_lanes) == 0) own_starts[digit] += __popc(peers);
+      __syncwarp();
+    }
+    __syncthreads();
+#pragma unroll
+    for (auto& of_warp : starts) {
+      const int count = of_warp[threadIdx.x];
+      of_warp[threadIdx.x] = next;
+      next += count;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) {
+      if (position_of(tile, round) < end)
+        to[own_starts[digit_of(entries[round], place)] + ranks[round]] = entries[round];
+    }
+    __syncthreads();
+  }
+}
+
+__global__ void __launch_bounds__(kDigits, 4)
+    sort_edges(const __grid_constant__ plan::EdgeJob job, const plan::Extent origin, const plan::SortEdges config,
+               int block_edges, void* workspace) {
+  const int64_t matrix = origin.batches + blockIdx.z;
+  const int edges = int(job.chunk.edges), blocks = (edges + block_edges - 1) / block_edges;
+  const int block = int(origin.cols) / block_edges + blockIdx.x;
+  const int begin = block * block_edges, end = begin + min(block_edges, edges - begin);
+  int* const counts = config.counts.in<int>(workspace) + matrix * blocks * kDigits + threadIdx.x;
+  const auto entries = [&](int place) {
+    return (place % 2 ? config.entries[1] : config.entries[0]).in<SortedEdge>(workspace) + matrix * edges;
+  };
+
+  int count = 0;
+#pragma unroll 1
+  for (int stage = config.first_stage; stage < config.end_stage; ++stage) {
+    const int place = stage / 2;
+    SortedEdge* const from = entries(place);
+    if (stage % 2 == 0) {
+      count = stage == 0
+                  ? count_digits(begin, end, place, from, [&](int n) { return job.chunk.entry(job.vjp, matrix, n); })
+                  : count_digits(begin, end, place, nullptr, [&](int n) { return from[n]; });
+      if (blocks > 1) counts[block * kDigits] = count;
+      continue;
+    }
+    int in_earlier_blocks = 0;
+    if (blocks > 1) {
+#pragma unroll 8
+      for (int other = 0; other < blocks; ++other) {
+        if (other == block) in_earlier_blocks = count;
+        count += counts[other * kDigits];
+      }
+    }
+    scatter(from, entries(place + 1), begin, end, place, exclusive_sum(count) + in_earlier_blocks);
+  }
+}
+
+}  // namespace
+
+template <>
+void launch_kernel(const Job& job, const plan::SortEdges& config) {
+  start(sort_edges, job, 0, std::get<plan::EdgeJob>(job.plan.job), job.launch.origin, config, int(job.pass.tile.cols),
+        job.workspace);
+}
+
+}  // namespace cdist::cuda

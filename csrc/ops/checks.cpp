@@ -1,0 +1,69 @@
+#include "ops/checks.h"
+
+#include "metrics/metrics.h"
+
+namespace cdist::ops {
+namespace {
+
+bool is_floating(Dtype dtype) { return dtype <= Dtype::float64; }
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
+  out << '(';
+  for (size_t d = 0; d < sizes.size(); ++d) out << (d ? ", " : "") << sizes[d];
+  return out << (sizes.size() == 1 ? ",)" : ")");
+}
+
+MetricSpec checked_metric(double p, bool squared) {
+  require(p >= 0, "p must not be negative or NaN, but is ", p);
+  require<std::invalid_argument>(!squared || p == 2, "squared=True needs p=2, but p is ", p);
+  return {Metrics::index_for(p), p, squared};
+}
+
+Sizes pair_sizes(const TensorView& x1, const TensorView& x2) {
+  require(x1.rank() >= 2 && x2.rank() >= 2, "x1 and x2 need at least 2 dimensions, but have shapes ", x1.sizes, " and ",
+          x2.sizes);
+  require(x1.size(0) == x2.size(0), "x1 and x2 must have the same number of columns, but have ", x1.size(0), " and ",
+          x2.size(0));
+  require(x1.dtype == x2.dtype, "x1 and x2 must have the same dtype, but are ", x1.dtype_name, " and ", x2.dtype_name);
+  require(is_floating(x1.dtype), "the inputs must be float16, bfloat16, float32 or float64, but are ", x1.dtype_name);
+  const size_t rank = max(x1.rank(), x2.rank());
+  Sizes sizes(rank);
+  for (size_t d = 2; d < rank; ++d) {
+    const int64_t a = x1.size(d), b = x2.size(d);
+    require(a == b || a == 1 || b == 1, "the batches of x1 ", x1.sizes, " and x2 ", x2.sizes, " do not broadcast");
+    sizes[rank - 1 - d] = a == 1 ? b : a;
+  }
+  sizes[rank - 2] = x1.size(1);
+  sizes[rank - 1] = x2.size(1);
+  return sizes;
+}
+
+Sizes condensed_sizes(const TensorView& x) {
+  require(x.rank() >= 2, "the input needs at least 2 dimensions, but has shape ", x.sizes);
+  const int64_t rows = x.size(1);
+  require(rows < (int64_t{1} << 31), "the pairs of ", rows, " rows are too many to index");
+  Sizes sizes = pair_sizes(x, x);
+  sizes.pop_back();
+  sizes.back() = rows * (rows - 1) / 2;
+  return sizes;
+}
+
+void check_pair_values(const TensorView& tensor, const Sizes& sizes, Dtype real, const char* name) {
+  require(tensor.sizes == sizes, name, " must have shape ", sizes, ", but has ", tensor.sizes);
+  require(is_floating(tensor.dtype) && computing_type(tensor.dtype) == real, name, " must not be ", tensor.dtype_name,
+          " for inputs that are computed in ", real == Dtype::float64 ? "float64" : "float32");
+}
+
+void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* name) {
+  require(lengths.dtype == Dtype::int64 || lengths.dtype == Dtype::int32, name, " must be int32 or int64, but is ",
+          lengths.dtype_name);
+  const Sizes batch(sizes.begin(), sizes.end() - 2);
+  bool broadcasts = lengths.rank() <= batch.size();
+  for (size_t d = 0; broadcasts && d < lengths.rank(); ++d)
+    broadcasts = lengths.size(d) == 1 || lengths.size(d) == batch[batch.size() - 1 - d];
+  require(broadcasts, name, " must broadcast to the batch ", batch, ", but has shape ", lengths.sizes);
+}
+
+}  // namespace cdist::ops

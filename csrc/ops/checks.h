@@ -1,0 +1,39 @@
+// Checks the arguments of an operation. Every error names the bad value.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+
+#include "core/tensor.h"
+
+namespace cdist::ops {
+
+std::ostream& operator<<(std::ostream& out, const Sizes& sizes);
+
+template <class... Parts>
+std::string joined(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  return message.str();
+}
+
+template <class Error = std::runtime_error, class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw Error(joined(parts...));
+}
+
+MetricSpec checked_metric(double p, bool squared);
+
+// The sizes of cdist(x1, x2), once the two are known to go together.
+Sizes pair_sizes(const TensorView& x1, const TensorView& x2);
+
+// The sizes of pdist(x).
+Sizes condensed_sizes(const TensorView& x);
+
+// For a tensor with a number for each pair, which the kernels read in the inputs' computing type.
+void check_pair_values(const TensorView& tensor, const Sizes& sizes, Dtype real, const char* name);
+
+// `sizes` are those of the pairs.
+void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* name);
+
+}  // namespace cdist::ops

@@ -1,0 +1,24 @@
+// The loop for work that needs the distances, but cannot hold all of them: make a chunk, consume it, and move on.
+#pragma once
+
+#include "ops/blocks.h"
+#include "ops/context.h"
+#include "ops/describe.h"
+
+namespace cdist::ops {
+
+struct DistanceChunk {
+  const Block& block;  // of (..., M, N)
+  Operands operands;
+  TensorView distances;  // in the computing type, with adjacent columns
+};
+
+// Planning by shape could give the narrower last chunk of a row another kernel, and equal rows of x2 would then not
+// tie. With `full_width`, that chunk is computed as wide as the others, by reaching back.
+enum class LastChunk { narrow, full_width };
+
+void for_each_distance_chunk(const Context& context, const Operands& operands, const Options& options,
+                             const Block& region, const Sizes& chunk_sizes, LastChunk last,
+                             const std::function<void(const DistanceChunk&)>& consume);
+
+}  // namespace cdist::ops

@@ -1,0 +1,54 @@
+// Whole operations. Each checks its arguments, converts them, allocates its results and runs all of its stages.
+// Optional tensors are null if they are absent.
+#pragma once
+
+#include <array>
+
+#include "ops/context.h"
+
+namespace cdist::ops {
+
+// With `widens`, half types give float32.
+Array cdist(const Context& context, const TensorView& x1, const TensorView& x2, double p, bool allow_mm, bool squared,
+            bool widens);
+
+Array pdist(const Context& context, const TensorView& x, double p);
+
+// Of x1 and x2. One that is not needed is empty.
+using Gradients = std::array<Array, 2>;
+using Needs = std::array<bool, 2>;
+
+// Without x2 this is the backward of pdist. Without the distances, they are computed again if they are needed.
+Gradients cdist_backward(const Context& context, const TensorView& grad_output, const TensorView& x1,
+                         const TensorView* x2, const TensorView* distances, double p, bool allow_mm, bool squared,
+                         Needs needs);
+
+// The distances are in the computing type.
+struct Neighbours {
+  Array distances, indices;
+};
+
+struct SearchInputs {
+  const TensorView &x1, &x2;
+  const TensorView *lengths1, *lengths2;
+  double p;
+  bool squared;
+};
+
+Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
+
+std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs);
+
+// What a search found for the rows of one side, as (..., rows, k) or (..., rows), and the gradient of its distances.
+struct FoundLists {
+  const TensorView *grad_output, *distances, *indices;
+};
+
+Gradients search_backward(const Context& context, const TensorView& x1, const TensorView& x2,
+                          const std::array<FoundLists, 2>& lists, double p, bool squared, Needs needs);
+
+inline Array allocate_gradient(const Context& context, const TensorView& input, bool is_needed) {
+  return context.allocator.allocate(is_needed ? input.sizes : Sizes{0}, input.dtype);
+}
+
+}  // namespace cdist::ops

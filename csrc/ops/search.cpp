@@ -1,0 +1,120 @@
+// The forward of knn and nearest_both.
+#include "ops/checks.h"
+#include "ops/convert.h"
+#include "ops/distance_chunks.h"
+#include "ops/ops.h"
+
+namespace cdist::ops {
+namespace {
+
+// Lists that are too long for the backend's own search are filled from chunks of distances, some slots at a time.
+void search_in_chunks(const Context& outer, const Operands& operands, const Search& search) {
+  constexpr int64_t kRowsToFillDevice = 1024;
+  const int64_t bytes = outer.share_of_workspace(2), capacity = bytes / size_of(search.problem.real);
+  const Context context = outer.without(bytes);
+  const Sizes pairs = pair_sizes(operands.x1, operands.x2);
+  const int64_t cols = pairs.back(), step = context.backend.traits().max_update_slots;
+
+  const int64_t max_cols =
+      max(capacity / min(search.problem.batch.count * search.problem.rows, kRowsToFillDevice), 8 * step);
+  const int64_t chunk_cols = cols > 0 ? ceil_div(cols, ceil_div(cols, max_cols)) : 1;
+  Sizes chunk_sizes = block_sizes({pairs.begin(), pairs.end() - 1}, capacity / chunk_cols);
+  chunk_sizes.push_back(chunk_cols);
+
+  ListUpdate update{};
+  update.search = search;
+  for (; update.first_slot < search.k; update.first_slot += step) {
+    update.slots = min(step, search.k - update.first_slot);
+    if (update.first_slot >= cols) {
+      // These slots are empty in every list.
+      context.backend.update_lists({search, update.first_slot, update.slots, 0, 0, 0, search.problem.batch.count,
+                                    search.problem.rows, 0, nullptr, 0},
+                                   context.limits);
+      continue;
+    }
+    const Options options{search.problem.metric, false, false};
+    for_each_distance_chunk(context, operands, options, whole(pairs), chunk_sizes, LastChunk::full_width,
+                            [&](const DistanceChunk& chunk) {
+                              const Range rows = chunk.block[pairs.size() - 2];
+                              update.first_batch = first_matrix_of(chunk.block, pairs);
+                              update.first_row = rows.begin;
+                              update.first_col = chunk.block.back().begin;
+                              update.rows = rows.size();
+                              update.cols = chunk.block.back().size();
+                              update.batches = count_of(chunk.distances.sizes) / (update.rows * update.cols);
+                              update.distances = chunk.distances.data;
+                              update.pitch = chunk_cols;
+                              context.backend.update_lists(update, context.limits);
+                            });
+  }
+}
+
+// The inputs of a search, checked and ready for the kernels.
+class Searcher {
+ public:
+  Searcher(const Context& context, const SearchInputs& inputs)
+      : context_(context),
+        options_{checked_metric(inputs.p, inputs.squared), true, false},
+        pairs_(pair_sizes(inputs.x1, inputs.x2)),
+        lengths_{lengths_for_batch(inputs.lengths1, "lengths1"), lengths_for_batch(inputs.lengths2, "lengths2")},
+        operands_(context, inputs.x1, inputs.x2) {
+    operands_.segments1.lengths = static_cast<const int64_t*>(lengths_[0].data);
+    operands_.segments2.lengths = static_cast<const int64_t*>(lengths_[1].data);
+  }
+
+  Neighbours nearest(int64_t k, bool exclude_self) const {
+    Sizes sizes = pairs_;
+    sizes.back() = k;
+    return run(operands_, sizes, k, exclude_self);
+  }
+
+  // These have no dimension for the slots.
+  std::array<Neighbours, 2> nearest_both() const {
+    Sizes sizes(pairs_.begin(), pairs_.end() - 1);
+    Neighbours of_x1 = run(operands_, sizes, 1, false);
+    sizes.back() = pairs_.back();
+    return {std::move(of_x1), run(operands_.swapped(), sizes, 1, false)};
+  }
+
+ private:
+  Array lengths_for_batch(const TensorView* lengths, const char* name) const {
+    if (!lengths) return {};
+    check_lengths(*lengths, pairs_, name);
+    return contiguous(context_, *lengths, {pairs_.begin(), pairs_.end() - 2}, Dtype::int64);
+  }
+
+  Neighbours run(const Operands& operands, const Sizes& sizes, int64_t k, bool exclude_self) const {
+    Neighbours found{context_.allocator.allocate(sizes, operands.x1.dtype),
+                     context_.allocator.allocate(sizes, Dtype::int64)};
+    if (found.indices.is_empty()) return found;
+    Search search{describe(operands, nullptr, nullptr, options_), k, exclude_self, found.distances.data,
+                  static_cast<int64_t*>(found.indices.data)};
+    if (k > context_.backend.traits().max_search_k) {
+      search_in_chunks(context_, operands, search);
+    } else {
+      // Merging the batch into the rows would lose each row's own number.
+      if (!exclude_self) search.problem = simplified(search.problem);
+      context_.backend.search(search, context_.limits);
+    }
+    return found;
+  }
+
+  const Context& context_;
+  const Options options_;
+  const Sizes pairs_;
+  const Array lengths_[2];
+  ConvertedOperands operands_;
+};
+
+}  // namespace
+
+Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self) {
+  require<std::invalid_argument>(k >= 0, "k must not be negative, but is ", k);
+  return Searcher(context, inputs).nearest(k, exclude_self);
+}
+
+std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs) {
+  return Searcher(context, inputs).nearest_both();
+}
+
+}  // namespace cdist::ops

@@ -1,0 +1,193 @@
+// Plans the backward of a search: a sort of the edges by row, and their sums.
+//
+// The planner cannot know how many edges each row has, only their total. So the worst time of a launch has three
+// parts: all sorted edges spread over the device, the slowest block alone, and the work that every row has.
+#include <algorithm>
+#include <cmath>
+
+#include "plan/schedule.h"
+#include "plan/shapes.h"
+
+namespace cdist::plan {
+namespace {
+
+constexpr int kBlockWarps = kFlatThreads / kWarp;
+constexpr int kMinRunLength = 32;
+// Rows with more outgoing edges than this have them sorted, so that several threads can share them.
+constexpr int64_t kMaxUnsortedDegree = 256;
+constexpr int64_t kMaxChunkEdges = int64_t{1} << 30;
+
+int row_threads_for(int64_t features) {
+  int threads = 1;
+  while (threads < kWarp && threads * kSmallFeatures < features) threads *= 2;
+  return threads;
+}
+
+// A row that has all the edges takes up to two runs edge by edge, and then adds the sums of the others.
+int run_length_for(int64_t edges) {
+  int length = kMinRunLength;
+  while (int64_t{16} * length * length < edges) length *= 2;
+  return length;
+}
+
+int64_t runs_in(int64_t edges) { return edges > 2 * kMinRunLength ? edges / run_length_for(edges) : 0; }
+
+// Worst times, in ns, with the safety factor.
+struct EdgeTimes {
+  const Device& device;
+  double arithmetic, memory, waiting;  // of one edge for a warp; the memory time is for one of its rows
+  double run_sum;                      // of adding one
+
+  EdgeTimes(const EdgeVjp& vjp, const Device& device) : device(device) {
+    constexpr double kIndexInstructions = 160;
+    const Rates rates(device, vjp.real), integer_rates(device, Dtype::float32);
+    const Work& work = facts_of(vjp).worst;
+    const double instructions = work.grad_coefficient + kSmallFeatures * (work.gradient + 6);
+    const double row_bytes = row_threads_for(vjp.features) * kSmallFeatures * size_of(vjp.real);
+    arithmetic = kSafetyFactor * kWarp *
+                 (kIndexInstructions * integer_rates.instruction_ns + instructions * rates.instruction_ns);
+    memory = kSafetyFactor * (4 * kSectorBytes + row_bytes) * rates.memory_ns;
+    waiting =
+        kSafetyFactor * (3 * kMemoryLatencyNs / kEdgesInFlight + (kIndexInstructions + instructions) * rates.alone_ns);
+    run_sum = kSafetyFactor * (kMemoryLatencyNs / kEdgesInFlight +
+                               kEdgeBlocksPerSm * kWarp * kSmallFeatures * 8 * rates.instruction_ns);
+  }
+
+  // Each term may be the only one that its block has at the time.
+  double spread(double terms) const {
+    return terms * (max(arithmetic, memory) + waiting / kEdgeBlocksPerSm) / device.num_sms;
+  }
+
+  // A warp takes its rows in `rounds` rounds. `edges` counts those of one matrix.
+  double slowest_block(int64_t edges, double terms, int rounds) const {
+    const double steps = double(min<int64_t>(edges, 2 * rounds * run_length_for(edges)));
+    return min(terms, steps * kEdgeBlocksPerSm * kBlockWarps) * arithmetic + steps * waiting +
+           2 * double(runs_in(edges)) * run_sum;
+  }
+
+  // Of a block whose threads all take `steps` edges that were not sorted.
+  Cost unsorted(double steps, int rows_at_once) const {
+    return {{steps * kBlockWarps * max(arithmetic, rows_at_once * memory), 0}, {steps * waiting, 0}};
+  }
+};
+
+// Each of the two parts that depend on the data may take a quarter of the limit.
+double quarter_ns(const Limits& limits) { return limits.launch_ms * kNsPerMs / 4; }
+
+bool fits_in_one_wave(const Cost& cost, const Limits& limits) {
+  return kEdgeBlocksPerSm * cost.busy.fixed + cost.waiting.fixed <= quarter_ns(limits);
+}
+
+// Returns where the sorted entries lie.
+Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& plan, const Limits& limits) {
+  const Device& device = plan.device;
+  const int64_t blocks = min(ceil_div(chunk.edges, kSortTile), ceil_div(2 * device.num_sms, chunk.matrices));
+  SortEdges config{};
+  for (Slot& entries : config.entries) entries = workspace.take(chunk.matrices * chunk.edges * sizeof(SortedEdge));
+  config.counts = workspace.take(blocks > 1 ? chunk.matrices * blocks * kDigits * sizeof(int) : 0);
+
+  // Blocks that share a matrix must wait for each other after each stage, so each stage is then a launch.
+  const int places = digit_places(chunk), stages = blocks > 1 ? 1 : 2 * places;
+  Pass pass;
+  pass.size = {chunk.matrices, 1, chunk.edges};
+  pass.tile = {1, 1, round_up(ceil_div(chunk.edges, blocks), kSortTile)};
+  pass.threads = kDigits;
+  pass.blocks_per_sm = 4;
+  pass.workspace = workspace;
+  const Rates rates(device, Dtype::float32);
+  const double edges = double(min(pass.tile.cols, chunk.edges)), tiles = double(pass.tile.cols / kSortTile);
+  const double edge_ns = max((200.0 / stages + 40) * rates.instruction_ns, 1.5 * kSectorBytes * rates.memory_ns);
+  pass.worst = with_margin({{stages * (edges + kDigits * (2 + double(blocks) / 8)) * edge_ns, 0},
+                            {stages * (6 * tiles + double(blocks) / 8) * kMemoryLatencyNs, 0}});
+  for (config.first_stage = 0; config.first_stage < 2 * places; config.first_stage += stages) {
+    config.end_stage = config.first_stage + stages;
+    pass.config = config;
+    schedule(pass, plan, limits);
+  }
+  return config.entries[places % 2];
+}
+
+}  // namespace
+
+EdgeCapacity edge_capacity(const EdgeVjp& given, const Device& device, const Limits& limits) {
+  const EdgeTimes times(given, device);
+  const int row_threads = row_threads_for(given.features);
+  EdgeVjp vjp = given;
+  vjp.sorts_outgoing = vjp.out_degree() > kMaxUnsortedDegree ||
+                       !fits_in_one_wave(times.unsorted(double(vjp.out_degree()), kWarp / row_threads), limits);
+
+  const int64_t tile = row_threads * kSmallFeatures, per_matrix = vjp.sorted_edges();
+  const auto fits = [&](int64_t edges, int64_t tiles) {
+    const int64_t in_matrix = min(edges, per_matrix);
+    const double terms = double(edges) * double(tiles);
+    // A shorter last chunk may have up to twice the runs.
+    const double run_bytes =
+        runs_in(in_matrix) ? 2 * terms / run_length_for(in_matrix) * double(tile * size_of(vjp.real)) : 0;
+    const double sort_bytes = double(edges) * (2 * sizeof(SortedEdge) + 1) + 4 * kWorkspaceAlignment;
+    return sort_bytes + run_bytes <= double(limits.workspace_bytes) && times.spread(terms) <= quarter_ns(limits) &&
+           times.slowest_block(in_matrix, terms, 1) <= quarter_ns(limits);
+  };
+  int64_t edges = int64_t(std::clamp(double(per_matrix) * double(vjp.matrices), 1.0, double(kMaxChunkEdges)));
+  while (edges > 1 && !fits(edges, 1)) edges = ceil_div(edges, 2);
+  int64_t tiles = ceil_div(vjp.features, tile);
+  while (per_matrix > 0 && tiles > 1 && !fits(edges, tiles)) tiles = ceil_div(tiles, 2);
+  return {vjp.sorts_outgoing, edges, tiles * tile};
+}
+
+Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits) {
+  Plan plan(device);
+  plan.job = EdgeJob{vjp, chunk};
+  const EdgeTimes times(vjp, device);
+  GradientEdges config{};
+  config.row_threads = row_threads_for(vjp.features);
+  const int rows_at_once = kWarp / config.row_threads;
+  const int64_t tile_features = config.row_threads * kSmallFeatures, runs = runs_in(chunk.edges);
+  const double tiles = double(chunk.matrices) * double(ceil_div(chunk.features, tile_features));
+  const double terms = tiles * double(chunk.edges);
+  config.run_length = runs ? run_length_for(chunk.edges) : int(kMaxChunkEdges);
+
+  WorkspaceLayout workspace;
+  if (chunk.edges > 0) config.entries = schedule_sort(chunk, workspace, plan, limits);
+  config.run_sums = workspace.take(chunk.matrices * runs * chunk.features * size_of(vjp.real));
+
+  const Rates rates(device, Dtype::float32);
+  const auto schedule_sums = [&](int64_t rows, double unsorted_degree) {
+    // A warp takes more rows while the device stays full, which spreads the cost of finding its place.
+    int rounds = 1;
+    const auto may_double = [&] {
+      const double blocks = tiles * double(rows) / (2 * rounds * rows_at_once * kBlockWarps);
+      return rounds < config.row_threads && blocks >= 8 * kEdgeBlocksPerSm * device.num_sms &&
+             times.slowest_block(chunk.edges, terms, 2 * rounds) <= quarter_ns(limits) &&
+             fits_in_one_wave(times.unsorted(2 * rounds * (unsorted_degree + 1), rows_at_once), limits);
+    };
+    while (may_double()) rounds *= 2;
+    config.warp_rows = rounds * rows_at_once;
+
+    Pass pass(config);
+    pass.size = {chunk.matrices, rows, chunk.features};
+    pass.tile = {1, kBlockWarps * config.warp_rows, tile_features};
+    pass.threads = kFlatThreads;
+    pass.blocks_per_sm = kEdgeBlocksPerSm;
+    pass.element_bytes = size_of(vjp.real);
+    pass.workspace = workspace;
+    pass.shared_worst_ms = (times.spread(terms) + times.slowest_block(chunk.edges, terms, rounds)) / kNsPerMs;
+    // Each row also has a binary search among the sorted edges, and is written.
+    const double probes = std::log2(double(chunk.edges) + 1), entries = double(pass.tile.count());
+    const Cost rest =
+        with_margin({{max(kFlatThreads * (300 + 20 * probes + 100 * rounds) * rates.instruction_ns,
+                          (6 * entries * pass.element_bytes + double(pass.tile.rows) * kSectorBytes) * rates.memory_ns),
+                      0},
+                     {(2 + probes + rounds) * kMemoryLatencyNs, 0}});
+    pass.worst = times.unsorted(rounds * unsorted_degree, rows_at_once);
+    pass.worst.busy.fixed += rest.busy.fixed;
+    pass.worst.waiting.fixed += rest.waiting.fixed;
+    schedule(pass, plan, {limits.launch_ms / 2, limits.workspace_bytes});
+  };
+  config.sums_runs = true;
+  if (runs > 0) schedule_sums(runs, 0);
+  config.sums_runs = false;
+  schedule_sums(chunk.rows, chunk.is_first && !vjp.sorts_outgoing ? double(vjp.out_degree()) : 0);
+  return plan;
+}
+
+}  // namespace cdist::plan

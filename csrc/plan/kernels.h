@@ -1,0 +1,113 @@
+// The CUDA kernels by name, and what each needs to know beyond its tiling.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "core/workspace.h"
+#include "plan/gemm_shapes.h"
+
+namespace cdist::plan {
+
+#define CDIST_KERNELS(X)                                                                                       \
+  X(copy)                                                                                                      \
+  X(distance_tiles)                                                                                            \
+  X(distance_skinny) X(distance_gemm) X(gradient_tiles) X(gradient_small) X(gradient_low_dim) X(gradient_gemm) \
+      X(reduce_distances) X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) \
+          X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
+
+#define CDIST_ENUMERATOR(name) name,
+#define CDIST_NAME(name) #name,
+enum class Kernel { CDIST_KERNELS(CDIST_ENUMERATOR) };
+inline constexpr const char* kKernelNames[] = {CDIST_KERNELS(CDIST_NAME)};
+#undef CDIST_NAME
+#undef CDIST_ENUMERATOR
+#undef CDIST_KERNELS
+
+inline const char* name_of(Kernel kernel) { return kKernelNames[int(kernel)]; }
+
+template <Kernel kWhich>
+struct ConfigOf {
+  static constexpr Kernel kKernel = kWhich;
+};
+
+struct CopyElements : ConfigOf<Kernel::copy> {};
+
+struct DistanceTiles : ConfigOf<Kernel::distance_tiles> {
+  int shape;  // see tile_shape
+};
+
+struct DistanceSkinny : ConfigOf<Kernel::distance_skinny> {
+  bool has_tiny_rows;
+};
+
+struct GradientTiles : ConfigOf<Kernel::gradient_tiles> {
+  int groups, vectors;  // of rows; threads along the features
+};
+
+struct GradientSmall : ConfigOf<Kernel::gradient_small> {};
+
+struct GradientLowDim : ConfigOf<Kernel::gradient_low_dim> {
+  int width_index, thread_cols;
+  // Of the two gradients, as [tile][batch][row][feature]. Without one, the kernel writes the gradient itself.
+  std::optional<Slot> partials[2];
+};
+
+// Adds up the partial gradients that gradient_low_dim left.
+struct ReduceSums : ConfigOf<Kernel::reduce_sums> {
+  Slot partials;
+};
+
+// One side of a GEMM, with room for `slots` rows in each batch of a chunk.
+struct PackedOperand {
+  Slot stats;
+  std::optional<Slot> packed_tiles;
+  int64_t slots;
+};
+
+// What the three GEMM kernels, and the kernels that pack their operands, have in common.
+struct Gemm {
+  Format format;
+  int64_t features;
+  int stages;
+  Slot centres;
+  PackedOperand x, y;
+};
+
+struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, Gemm {
+  double guard;
+};
+
+struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
+  double guard;
+  int window_stages;
+};
+
+struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
+  double row_error, square_error;  // of a packed row, relative to its length; of a square, relative to |a|^2 + |b|^2
+};
+
+struct GroupMinTiles : ConfigOf<Kernel::group_min_tiles> {};
+
+// A search with no columns. It has only a selection, which writes empty slots.
+struct EmptyLists : ConfigOf<Kernel::select_nearest> {};
+
+struct SelectLong : ConfigOf<Kernel::select_long> {};
+
+// For each digit, stage 2 * place counts and stage 2 * place + 1 scatters, from one array of entries to the other.
+struct SortEdges : ConfigOf<Kernel::sort_edges> {
+  int first_stage, end_stage;
+  Slot entries[2], counts;
+};
+
+struct GradientEdges : ConfigOf<Kernel::gradient_edges> {
+  bool sums_runs;  // and not rows
+  int row_threads, warp_rows, run_length;
+  Slot entries, run_sums;
+};
+
+using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
+                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, EmptyLists,
+                            SelectLong, SortEdges, GradientEdges>;
+
+}  // namespace cdist::plan

@@ -1,0 +1,93 @@
+"""The public cdist_chunks."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._native import computing_type
+from . import arguments
+from .pairwise import cdist
+from .transfer import moved
+
+_WHOLE_TILES = 128
+
+
+class Chunks:
+    """What `cdist_chunks` returns. It can be iterated more than once, and computes each block when it is asked for."""
+
+    def __init__(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        distances: Callable[[Tensor, Tensor], Tensor],
+        rows: int,
+        device: torch.device | None,
+    ) -> None:
+        self._x1, self._x2, self._distances, self._device = x1, x2, distances, device
+        self._starts = range(0, x1.shape[-2], rows)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        x2 = moved(self._x2, self._device)
+        for start in self._starts:
+            rows = slice(start, min(start + self._starts.step, self._starts.stop))
+            yield rows, self._distances(moved(self._x1[..., rows, :], self._device), x2)
+
+
+def _matrix_shape(x1: Tensor, x2: Tensor, device: torch.device | None) -> tuple[int, ...]:
+    """Checks the inputs as they will be once they are moved, and cast by autocast."""
+    if device is None and x1.device != x2.device:
+        return _checks.distance_shape(x1, x2)
+    device_type = (device or x1.device).type
+    casts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    x1, x2 = (
+        torch.empty(x.shape, dtype=computing_type(x.dtype) if casts else x.dtype, device="meta") for x in (x1, x2)
+    )
+    return _checks.distance_shape(x1, x2)
+
+
+def cdist_chunks(
+    x1: Tensor,
+    x2: Tensor,
+    p: SupportsFloat = 2.0,
+    compute_mode: str = arguments.DEFAULT_MODE,
+    *,
+    squared: bool = False,
+    max_bytes: int = 2**30,
+    device: torch.device | str | int | None = None,
+) -> Chunks:
+    """Computes `cdist(x1, x2)` a few rows at a time, for a matrix that is too large to hold.
+
+    Args:
+        x1, x2, p, compute_mode, squared: as in `cdist`.
+        max_bytes: the largest size of a block, unless one row is larger.
+        device: where to compute and leave the blocks. x2 is moved there once, and x1 a chunk at a time.
+
+    Returns:
+        An iterable with a `len()`, of pairs `(rows, block)`: a slice, and `cdist(x1[..., rows, :], x2)`.
+    """
+    arguments.check_tensor("x1", x1)
+    arguments.check_tensor("x2", x2)
+    arguments.allows_mm(compute_mode)
+    p = arguments.exponent(p)
+    _checks.check_metric(p, squared)
+    if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real):
+        raise TypeError(f"max_bytes must be a number, but is {max_bytes!r}")
+    if not max_bytes > 0:
+        raise ValueError(f"max_bytes must be positive, but is {max_bytes}")
+    device = None if device is None else torch.device(device)
+    *batch, m, n = _matrix_shape(x1, x2, device)
+
+    # Half types count as float32, which is what a block is if it is asked for under autocast.
+    row_bytes = math.prod(batch) * n * computing_type(x1.dtype).itemsize
+    rows = max(1, m if m * row_bytes <= max_bytes else int(max_bytes // row_bytes))
+    if _WHOLE_TILES < rows < m:
+        rows -= rows % _WHOLE_TILES
+    return Chunks(x1, x2, lambda a, b: cdist(a, b, p, compute_mode, squared=squared), rows, device)

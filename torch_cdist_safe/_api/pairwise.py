@@ -1,0 +1,71 @@
+"""The public cdist and pdist."""
+
+import functools
+from collections.abc import Callable
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary, has_torch_function_variadic
+
+from .._ops import pairwise as ops
+from . import arguments, fallback
+from .overrides import call_with_overrides
+
+# For tensor types that wrap ordinary ones, such as DTensor. A rule takes cdist with its options bound, x1 and x2.
+WRAPPER_RULES: dict[type, Callable[..., Tensor]] = {}
+
+
+def cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: SupportsFloat = 2.0,
+    compute_mode: str = arguments.DEFAULT_MODE,
+    *,
+    squared: bool = False,
+) -> Tensor:
+    """The p-norm distance between each row of x1 and each row of x2: a drop-in for `torch.cdist`.
+
+    Args:
+        x1: shape (..., M, D); float16, bfloat16, float32 or float64.
+        x2: shape (..., N, D), with the dtype and device of x1. The batch dimensions broadcast.
+        p: from 0 to inf.
+        compute_mode: as in `torch.cdist`. Every mode keeps the same error bound.
+            "donot_use_mm_for_euclid_dist" rules out the matrix-product kernels.
+        squared: return squared distances, without ever taking a root. Needs p=2.
+
+    Returns:
+        A contiguous tensor of shape (..., M, N).
+    """
+    # A compiler must record the op, and not this function.
+    if has_torch_function_variadic(x1, x2) and not torch.compiler.is_compiling():
+        theirs = None if squared else fallback.torch_cdist
+        return call_with_overrides(cdist, theirs, (x1, x2), {"p": p, "compute_mode": compute_mode}, squared=squared)
+    if type(x1) is not Tensor or type(x2) is not Tensor:
+        arguments.check_tensor("x1", x1)
+        arguments.check_tensor("x2", x2)
+        for wrapper, rule in WRAPPER_RULES.items():
+            if isinstance(x1, wrapper) or isinstance(x2, wrapper):
+                return rule(functools.partial(cdist, p=p, compute_mode=compute_mode, squared=squared), x1, x2)
+    allow_mm = arguments.allows_mm(compute_mode)
+    if type(p) is not float:
+        p = arguments.exponent(p)
+    if fallback.is_needed(x1):
+        return fallback.cdist(x1, x2, p, compute_mode, squared)
+    return ops.cdist(x1, x2, p, allow_mm, bool(squared))
+
+
+def pdist(input: Tensor, p: SupportsFloat = 2.0) -> Tensor:
+    """The p-norm distance between each two rows of the input: a drop-in for `torch.pdist` that also takes batches.
+
+    Args:
+        input: shape (..., N, D); float16, bfloat16, float32 or float64.
+        p: from 0 to inf.
+
+    Returns:
+        A contiguous tensor of shape (..., N * (N - 1) / 2): the pairs i < j of `cdist(input, input)`, row by row.
+    """
+    if has_torch_function_unary(input) and not torch.compiler.is_compiling():
+        return call_with_overrides(pdist, fallback.torch_pdist, (input,), {"p": p})
+    arguments.check_tensor("input", input)
+    return (fallback.pdist if fallback.is_needed(input) else ops.pdist)(input, arguments.exponent(p))

@@ -1,0 +1,1 @@
+"""The registered ops. Saved torch.export programs store their schemas, which may only gain trailing defaults."""

@@ -1,0 +1,143 @@
+"""The ops of the neighbour search. define.py says what each rule is.
+
+Distances are in the computing type, also where the points are of a half type. The choice of neighbours is a constant
+to every derivative.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._higher_order.calculus import Gradients
+from .._higher_order.site import Changes, Site, filled
+from .._native import computing_type, gradient_reads_distances, widened
+from .batching import Dims, aligned, mapped_first, with_rank
+from .define import Op, Saved, define, define_composite
+from .edges import search_backward, with_slots
+
+
+def gradients_of(
+    x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """`lists` holds the grad_output, distances and indices of x1's rows, and then those of x2's or three None."""
+    need1, need2 = needs
+    grad1, grad2 = search_backward(x1, x2, *lists, *metric, need1, need2)
+    return grad1 if need1 else None, grad2 if need2 else None
+
+
+def _tangent(x1: Tensor, x2: Tensor, found: Sequence[Any], metric: Sequence[Any], tangents: Changes) -> Tensor:
+    site = Site.of_edges(x1, x2, found[0], found[1], *metric)
+    return site.jvp([filled(tangents, site.points)])
+
+
+def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
+
+
+def _save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor], p: float, squared: bool) -> Saved:
+    """x1 and x2, then the distances, or None, and the indices of each list."""
+    ctx.set_materialize_grads(False)
+    ctx.metric = p, squared
+    if gradient_reads_distances(p, squared):
+        return *args[:2], *output
+    return *args[:2], *(found if place % 2 else None for place, found in enumerate(output))
+
+
+class Search:
+    """The rules that all searches share."""
+
+    @staticmethod
+    def vmap(op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[tuple[Tensor, ...], Dims]:
+        x1, x2 = mapped_first(x1, dims[0]), mapped_first(x2, dims[1])
+        _checks.check_ranks(x1.shape[1:], x2.shape[1:])
+        if dims[0] is None and dims[1] is None:
+            x1 = x1.expand(size, *x1.shape[1:])  # lengths cannot enlarge the batch
+        batch_rank = max(x1.dim(), x2.dim()) - 2
+        lengths = [
+            None if side is None else with_rank(mapped_first(side, dim), batch_rank)
+            for side, dim in zip(rest[:2], dims[2:4], strict=True)
+        ]
+        found = op(*aligned((x1, x2)), *lengths, *rest[2:])
+        return found, (0,) * len(found)
+
+    @staticmethod
+    def autocast(op: Op, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
+        return op(x1, x2, *rest) if x1.dtype == x2.dtype else op(widened(x1), widened(x2), *rest)
+
+
+class Knn(Search):
+    schema = (
+        "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
+        "bool exclude_self) -> (Tensor, Tensor)"
+    )
+
+    @staticmethod
+    def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+        _checks.check_metric(*rest[:2])
+        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2)[:-1], k))
+
+    @staticmethod
+    def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
+        return _save(ctx, args, output, args[5], args[6])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
+        if grad_output is None:
+            return (None,) * 8
+        x1, x2, distances, indices = ctx.saved_tensors
+        lists = grad_output, distances, indices, None, None, None
+        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 6
+
+    @staticmethod
+    def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
+        x1, x2, *found = saved
+        return _tangent(x1, x2, found, ctx.metric, tangents), None
+
+
+class NearestBoth(Search):
+    schema = (
+        "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
+    )
+
+    @staticmethod
+    def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, p: float, squared: bool) -> tuple[Tensor, ...]:
+        _checks.check_metric(p, squared)
+        *batch, m, n = _checks.search_shape(x1, x2, lengths1, lengths2)
+        return *_fake_lists(x1, (*batch, m)), *_fake_lists(x1, (*batch, n))
+
+    @staticmethod
+    def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
+        return _save(ctx, args, output, args[4], args[5])
+
+    @staticmethod
+    def backward(ctx: Any, grad_output1: Tensor | None, _: None, grad_output2: Tensor | None, __: None) -> Gradients:
+        x1, x2, *found = ctx.saved_tensors
+        needs, absent = ctx.needs_input_grad[:2], (None, None, None)
+        lists2 = absent if grad_output2 is None else (grad_output2, *found[2:])
+        if grad_output1 is not None:
+            return gradients_of(x1, x2, (grad_output1, *found[:2], *lists2), ctx.metric, needs) + (None,) * 4
+        if grad_output2 is not None:
+            return gradients_of(x2, x1, (*lists2, *absent), ctx.metric, needs[::-1])[::-1] + (None,) * 4
+        return (None,) * 6
+
+    @staticmethod
+    def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
+        x1, x2, *found = saved
+        of_x1 = _tangent(x1, x2, with_slots(found[:2]), ctx.metric, tangents)
+        of_x2 = _tangent(x2, x1, with_slots(found[2:]), ctx.metric, tangents[1::-1])
+        return of_x1.squeeze(-1), None, of_x2.squeeze(-1), None
+
+
+knn = define(Knn)
+nearest_both = define(NearestBoth)
+
+# Gives a search's distances the half type of its points, except under autocast.
+rounded = define_composite(
+    "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
+    lambda distances, dtype: distances.to(dtype, copy=True),
+    under_autocast=lambda distances, _: distances.clone(),
+)
