@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
     mode("--launch-limit", action="store_true", help="instead measure what the default launch_ms costs a long job")
     mode("--widths", action="store_true", help="instead compare the automatic choice with the direct kernels, by D")
-    mode("--overhead", action="store_true", help="instead measure a tiny call, beside torch.cdist")
+    mode("--overhead", action="store_true", help="instead measure a tiny call, beside an empty Function")
     mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
     mode("--chunks", action="store_true", help="instead compare cdist_chunks from host inputs with cdist, per pair")
     return parser
@@ -109,7 +109,7 @@ def _run(options: argparse.Namespace, jobs: list[Job], best_device: str) -> None
     if options.launch_limit:
         report_launch_limit(SIGNALS, "cuda")
     elif options.overhead:
-        report_overhead(sorted({"cpu", best_device}), options.budget or _BUDGET_SECONDS["cpu"])
+        report_overhead(sorted({"cpu", best_device}), options.budget or 3.0)
     elif options.penalty:
         report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
     elif options.chunks:

@@ -26,11 +26,11 @@ def _sample(x: Tensor, count: int = _SAMPLED_ROWS) -> Tensor:
 
 class Reference:
     def __init__(self, inputs: Inputs, p: float) -> None:
-        x1, x2, upstream = inputs
+        x1, x2, grad_output = inputs
         self._rows = _sample(x1)
         self._distances = _ORACLE["distances"](x1[..., self._rows, :], x2, p)
         self._gradients = []
-        for own, other, weights in ((x1, x2, upstream), (x2, x1, upstream.mT)):
+        for own, other, weights in ((x1, x2, grad_output), (x2, x1, grad_output.mT)):
             rows = _sample(own)
             value, size = _ORACLE["gradients"](own[..., rows, :], other, weights[..., rows, :], p)[0]
             self._gradients.append((rows, value, size))
@@ -81,11 +81,11 @@ class SearchReference:
 
     def gradient_error(self, gradients: tuple[Tensor, ...]) -> float:
         """As Reference's, over all rows, with the neighbours that we chose."""
-        *points, upstream = self._inputs
+        *points, grad_output = self._inputs
         errors = [gradient.to(torch.float64, copy=True) for gradient in gradients]
         sizes = [torch.zeros_like(error[..., :1]) for error in errors]
         found = self._ours(*points)[1::2]
-        for (own, other), indices, weights in zip(self._directions, found, upstream, strict=True):
+        for (own, other), indices, weights in zip(self._directions, found, grad_output, strict=True):
             for slot in range(self._k):
                 chosen, weight = (self._as_lists(tensor)[..., slot, None] for tensor in (indices, weights.double()))
                 places = chosen.expand_as(points[own])

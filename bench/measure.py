@@ -16,7 +16,7 @@ from .workloads import Inputs, Workload
 @dataclass(frozen=True)
 class Measurement:
     ms: float | None = None
-    peak_mib: float | None = None  # beyond inputs and upstream gradient, with output and gradients; on a GPU only
+    peak_mib: float | None = None  # beyond inputs and grad_output gradient, with output and gradients; on a GPU only
     error: float | None = None  # for the forward pass of a search, the share of wrong neighbours
     failure: str | None = None
 

@@ -26,7 +26,7 @@ def both(function: Cdist | Finder, inputs: Inputs) -> Callable[[], tuple[Tensor,
     def call() -> tuple[Tensor, ...]:
         result = function(x1, x2)
         if isinstance(result, Tensor):
-            return torch.autograd.grad(result, leaves, inputs.upstream)
-        return torch.autograd.grad(result[::2], leaves, inputs.upstream.unbind())
+            return torch.autograd.grad(result, leaves, inputs.grad_output)
+        return torch.autograd.grad(result[::2], leaves, inputs.grad_output.unbind())
 
     return call

@@ -39,7 +39,7 @@ def _peak(call: Callable[[], object], device: str, output_bytes: int) -> str:
 def report_penalty(shape: tuple[int, int, int], device: str, budget_seconds: float) -> None:
     m, n, d = shape
     x1, x2 = (torch.randn(rows, d, device=device, requires_grad=True) for rows in (m, n))
-    # Under any loss that is not linear in the distances, the upstream gradient is in the graph too.
+    # Under any loss that is not linear in the distances, the grad_output gradient is in the graph too.
     weights = torch.randn(m, n, device=device, requires_grad=True)
     print(f"M, N, D = {m}, {n}, {d}, float32, {device}\n")
     print("| | p | Time | Peak memory |\n|---|---|---|---|")

@@ -57,7 +57,7 @@ def _padded(x: Tensor) -> Tensor:
 class Inputs(NamedTuple):
     x1: Tensor
     x2: Tensor
-    upstream: Tensor  # for a search, one for each direction, stacked
+    grad_output: Tensor  # for a search, one for each direction, stacked
 
 
 @dataclass(frozen=True)

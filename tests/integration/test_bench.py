@@ -1,6 +1,7 @@
 """The benchmark reports what it should, on workloads too small to time."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -75,8 +76,8 @@ def test_launch_limit_report(device, capsys):
 def test_overhead_report(capsys):
     command.main(["--overhead", "--budget=0.001"])
     output = capsys.readouterr().out
-    assert "| cpu | forward |" in output
-    assert "| cpu | forward plus backward |" in output
+    assert re.search(r"\| cpu \| the floor \| [\d. /]+ \| 1.00 / 1.00 \|", output)
+    assert re.search(r"\| cpu \| knn, bfloat16 \|.*\| (met|MISSED) / (met|MISSED) \|", output)
 
 
 def test_penalty_report(monkeypatch, capsys):
