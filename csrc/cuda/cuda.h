@@ -1,4 +1,4 @@
-// The CUDA kernels, as the operations see them. Failures are std::runtime_error.
+// The interface to the CUDA kernels. Failures throw std::runtime_error.
 #pragma once
 
 #include "plan/plan.h"
@@ -7,7 +7,7 @@ namespace cdist::cuda {
 
 plan::Device device_properties(int device);
 
-// Puts every launch of the plan on the stream, and returns without waiting.
+// Enqueues every launch of the plan on the stream, and returns without waiting.
 void run(const plan::Plan& plan, void* workspace, int device, void* stream);
 
 }  // namespace cdist::cuda

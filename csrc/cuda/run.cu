@@ -22,7 +22,8 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(message);
 }
 
-// This module has its own copy of the CUDA runtime, and torch may have put off selecting the device.
+// Sets the device and returns the previous one. This module has its own copy of the CUDA runtime, and torch may have
+// deferred setting the device.
 int select(int device) {
   int earlier = 0;
   check(cudaGetDevice(&earlier), "finding the device");
@@ -75,7 +76,8 @@ void dispatch(const Job& job) {
 
 OutputView Job::result() const {
   if (pass.selection) {
-    // Bounds count from the chunk's first column, except where they are distances, which the dense kernels write.
+    // Group bounds are indexed from the chunk's first column. With groups of one column they are plain distances, which
+    // the pairwise kernels index by absolute column.
     Extent corner = launch.origin, size = launch.size;
     if (pass.selection->group > 1) corner.cols = 0;
     size.cols = pass.selection->pitch;
@@ -92,8 +94,8 @@ OutputView Job::result() const {
   return view;
 }
 
-// The allowance belongs to the kernel, not to one launch. So it only ever rises: another thread, or a captured graph,
-// may be about to use more than this launch does.
+// The limit belongs to the kernel, not to one launch, so it is never lowered: another thread or a captured graph may be
+// about to use more than this launch does.
 void allow_shared_bytes(const void* kernel, int bytes) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

@@ -1,11 +1,11 @@
-// From a block's or a thread's index to its place in the result. plan::Launch describes the grids.
+// Maps block and thread indices to positions in the result. plan::Launch describes the grids.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace cdist::cuda {
 
-// A launch's share of the depth.
+// The range of K that one split-K split covers.
 struct Split {
   int index;  // within the launch
   int64_t begin;
@@ -22,21 +22,21 @@ __device__ __forceinline__ bool block_is_idle(const plan::Launch& launch) {
   return block < launch.first_block || block >= launch.end_block;
 }
 
-// For kernels whose launches may overlap. Once every block has begun so, the next launch can start.
+// Programmatic dependent launch: the next launch may start once every block of this one has called this.
 __device__ __forceinline__ void admit_next_launch([[maybe_unused]] const plan::Launch& launch) {
 #if __CUDA_ARCH__ >= 900
   if (launch.is_overlapped) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Later work waits only for the last launch, so none may end before the one that it overlaps.
+// Later work waits only for the last launch, so a launch must not end before the earlier one that it overlaps.
 __device__ __forceinline__ void outlast_previous_launch([[maybe_unused]] const plan::Launch& launch) {
 #if __CUDA_ARCH__ >= 900
   if (launch.overlaps) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// A tiled kernel's block. Tiles count from the corner of the launch's box.
+// The tile of a block in a tiled kernel. Tile indices are relative to the origin of the launch's box.
 struct TilePlace {
   int64_t batch, row_tile, col_tile;
   Split split;
@@ -52,8 +52,9 @@ struct TilePlace {
   }
 };
 
-// A flat kernel's item: kCols adjacent entries of a row, and of every `row_step`-th row after it if it has several.
-// Items past the end repeat the last, so that whole warps reach every shuffle, but must store nothing.
+// The work item of a flat (one-dimensional) kernel: kCols adjacent entries of a row and, if it has several rows, of
+// every `row_step`-th row after it. Items past the end repeat the last one so that whole warps reach every shuffle, but
+// they must store nothing.
 template <int kCols>
 struct ItemPlace {
   int64_t batch, row, col;
@@ -75,7 +76,7 @@ struct ItemPlace {
   }
 };
 
-// The item of a thread whose group of launch.lanes adjacent lanes shares it.
+// The index of this thread's work item. Each group of launch.lanes adjacent lanes shares one item.
 __device__ __forceinline__ unsigned group_index(const plan::Launch& launch) {
   const int shift = __ffs(launch.lanes) - 1;
   return blockIdx.x * (blockDim.x >> shift) + (threadIdx.x >> shift);

@@ -1,4 +1,4 @@
-// What a kernel's launcher is given, and how it starts the kernel.
+// The arguments of a kernel's launcher, and the helpers that launch the kernel.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -37,8 +37,8 @@ struct OutputView {
   CDIST_INLINE bool keeps(int64_t row, int64_t col) const { return matrix.condensed_rows == 0 || row < col; }
 };
 
-// Which tiles of the GEMM must be recomputed directly. Null data stands for all tiles. The last flag of a row of tiles
-// stands for the rest of that row.
+// Marks the GEMM tiles that the direct kernel must recompute. Null data means all tiles. The last flag in a row of
+// tiles also covers the rest of that row.
 struct TileFlags {
   uint8_t* data;
   int64_t down, across;
@@ -72,7 +72,7 @@ struct Job {
   OutputView output() const { return pass.splits > 1 ? partials() : result(); }
 };
 
-// Lets a kernel have this much dynamic shared memory.
+// Raises a kernel's limit on dynamic shared memory to at least `bytes`.
 void allow_shared_bytes(const void* kernel, int bytes);
 
 template <class... Parameters, class... Arguments>
@@ -98,11 +98,11 @@ void with_index(int index, Visit&& visit) {
   with_index(index, visit, std::make_integer_sequence<int, kCount>());
 }
 
-// Each kernel's file defines this for its config. A config without one fails to link.
+// Each kernel's file specializes this for its config, so a missing launcher is a link error.
 template <class Config>
 void launch_kernel(const Job& job, const Config& config);
 
-// The kernels that run between those of a pass.
+// The helper kernels that run before or after a pass's main kernel.
 void launch_packing(const Job& job);
 void launch_reduce(const Job& job);
 void launch_selection(const Job& job);

@@ -35,7 +35,7 @@ __device__ __forceinline__ void store_vector(Stored* to, const T* from) {
   *reinterpret_cast<Vector<Stored, kCount>*>(to) = vector;
 }
 
-// The same for results that are not read again soon, so that they do not push the inputs out of the cache.
+// A streaming store, for results that are not read again soon and should not evict the inputs from the cache.
 template <int kCount, class Stored, class T>
 __device__ __forceinline__ void stream_vector(Stored* to, const T* from) {
   using Bits = std::conditional_t<sizeof(Stored) * kCount == 16, int4,
@@ -75,14 +75,15 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
-// Keeps a pointer in registers. Short of them, the compiler would compute it afresh for every use.
+// Keeps a pointer in registers. Under register pressure the compiler would otherwise recompute it at every use.
 template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
 }
 
-// The same for a number that the whole warp agrees on, which tells the compiler so, also for all that follows from it.
+// Tells the compiler that a value is warp-uniform, and so is everything derived from it. All lanes must pass the same
+// value.
 template <class T>
 __device__ __forceinline__ T uniform(T number) {
   return __shfl_sync(~0u, number, 0);
@@ -90,7 +91,8 @@ __device__ __forceinline__ T uniform(T number) {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// One element from global to shared memory. Single elements need no alignment, and transpose for free.
+// Copies one element from global to shared memory. Single elements need no extra alignment and can be transposed at no
+// cost.
 template <class T>
 __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
@@ -101,8 +103,8 @@ __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #endif
 }
 
-// Sixteen aligned bytes, past the L1 cache. For sm_80 and up, as are the groups of copies. A predicate, unlike a
-// branch, lets the addresses of several copies be computed before the first one starts.
+// Copies 16 aligned bytes, bypassing the L1 cache. Like the commit and wait functions for copy groups, it needs sm_80.
+// Predication, unlike a branch, lets the addresses of several copies be computed before the first one is issued.
 template <int kPrefetchBytes = 128>
 __device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t shared, const char* global) {
   asm volatile(
@@ -112,7 +114,7 @@ __device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t sh
       : "memory");
 }
 
-// Starts to bring whole aligned chunks into the L2 cache, on sm_90 and up.
+// Prefetches aligned 16-byte chunks into the L2 cache. It does nothing before sm_90.
 __device__ __forceinline__ void prefetch_chunks([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));

@@ -1,8 +1,8 @@
-// Streams operand images from the workspace through a ring of stages in shared memory, for sm_80 and up.
+// A multistage pipeline that streams packed tiles from the workspace into shared memory, for sm_80 and up.
 //
 // In each step, every warp calls acquire and refill, in either order, and then release. refill is best placed where the
-// warp would wait anyway. From sm_90 on, the copy engine fills the stages and no barrier holds the warps together, so
-// that one's arithmetic overlaps another's products.
+// warp would wait anyway. From sm_90 on, bulk (TMA) copies fill the stages and the warps need no block-wide barrier, so
+// one warp's arithmetic overlaps another's MMAs.
 #pragma once
 
 #include <cstddef>
@@ -22,7 +22,7 @@ __device__ __forceinline__ char* aligned_for_tiles(char* shared) {
   return shared + (-shared_address(shared) & (plan::kPackedTileAlignment - 1));
 }
 
-// A step is kPieceBytes from each source, and the pieces of one source follow each other.
+// Each step loads kPieceBytes from each source. The pieces of one source are contiguous in global memory.
 template <int kSources, int kPieceBytes, int kStageBytes>
 class Pipeline {
  public:
@@ -69,8 +69,9 @@ class Pipeline {
 
   __device__ __forceinline__ void release() {
 #if __CUDA_ARCH__ >= 900
-    // Every lane arrives, as racecheck cannot see that one vouches for its warp. One counts the warp out, and not by
-    // atomicAdd, which the compiler would spread over the warp and wait for.
+    // Every lane arrives at the barrier, because racecheck cannot see that one lane arrives on behalf of its warp. Lane
+    // 0 counts the warp's departure in PTX, because the compiler would warp-aggregate an atomicAdd and wait for its
+    // result.
     asm volatile(
         "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
         "mbarrier.arrive.shared::cta.b64 _, [%2];\n"
@@ -86,7 +87,7 @@ class Pipeline {
     }
   }
 
-  // The warp that left the previous step last starts the copy into its stage.
+  // The last warp to release the previous step's stage starts the next copy into it.
   __device__ __forceinline__ void refill([[maybe_unused]] int step) {
 #if __CUDA_ARCH__ >= 900
     if (__any_sync(~0u, departure_ == plan::kGemmWarps - 1) && step - 1 + stages_ < steps_) {
@@ -117,7 +118,7 @@ class Pipeline {
         : "memory");
   }
 
-  // By one thread.
+  // One thread calls this.
   __device__ __forceinline__ void fill(int step, int stage) const {
     const uint32_t barrier = filled(stage);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kSources * kPieceBytes)
@@ -131,7 +132,8 @@ class Pipeline {
     }
   }
 #else
-  // By the whole block. Steps past the end commit an empty group, which keeps the count that acquire relies on.
+  // The whole block calls this. Steps past the end commit an empty group, which keeps the group count that acquire
+  // relies on.
   __device__ __forceinline__ void fill(int step, int stage) const {
 #pragma unroll
     for (int s = 0; s < kSources && step < steps_; ++s) {

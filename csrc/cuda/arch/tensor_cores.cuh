@@ -1,9 +1,9 @@
 // The tensor-core instructions, for sm_80 and up.
 //
-// A warp multiplies 16 rows, held in registers, by the 128 lines of an image in shared memory. With g = lane / 4 and
-// t = lane % 4, sums[4 * n + 2 * h + e] is row g + 8 * h by line 8 * n + 2 * t + e. On Hopper four warps do this
-// together and asynchronously, so products stand between begin_mma and commit_mma, and their sums are not
-// touched before wait_mma.
+// A warp multiplies 16 rows, held in registers, by the 128 packed rows of a packed tile in shared memory. With
+// g = lane / 4 and t = lane % 4, sums[4 * n + 2 * h + e] is the dot product of row g + 8 * h and packed row
+// 8 * n + 2 * t + e. On Hopper four warps do this together and asynchronously (wgmma), so MMAs must be issued between
+// begin_mma and commit_mma, and the accumulators must not be touched before wait_mma.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,8 @@ namespace cdist::cuda {
 
 inline constexpr int kWarpSums = 64;
 
-// The 16-byte chunks of a line are permuted by its number, so that eight lines can be read at once.
+// The 128-byte swizzle: the 16-byte chunks of a packed row are permuted by the row's index, so that eight rows can be
+// read without bank conflicts.
 __device__ __forceinline__ uint32_t chunk_offset(int packed_row, int chunk) {
   return packed_row * plan::kPackedRowBytes + (chunk ^ (packed_row & 7)) * 16;
 }
@@ -22,7 +23,7 @@ __device__ __forceinline__ uint32_t chunk_offset(int packed_row, int chunk) {
 __device__ __forceinline__ int sum_row(int index) { return threadIdx.x % 32 / 4 + index / 2 % 2 * 8; }
 __device__ __forceinline__ int sum_col(int index) { return index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2; }
 
-// The line to store a column in, so that the sums of lane t are of columns 32 * t to 32 * t + 31, in order.
+// The packed row to store a column in, so that lane t accumulates columns 32 * t to 32 * t + 31, in order.
 __device__ __forceinline__ int packed_row_for_adjacent(int col) { return col % 32 / 2 * 8 + col / 32 * 2 + col % 2; }
 
 #if __CUDA_ARCH__ >= 800
@@ -34,13 +35,14 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t addres
                : "memory");
 }
 
-// The warp's 16 lines of an image, as the rows of a product. A line has four quarters of 16 float16 numbers.
+// Loads the warp's 16 rows of a packed tile as the A fragment of an MMA. A packed row has four quarters of 16 float16
+// values.
 __device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t packed_tile, int quarter) {
   const int lane = threadIdx.x % 32;
   load_matrices(rows, packed_tile + chunk_offset(threadIdx.x / 32 * 16 + lane % 16, 2 * quarter + lane / 16));
 }
 
-// Stops the compiler moving arithmetic on the sums past this point, as into the time when the tensor cores own them.
+// Stops the compiler from moving arithmetic on the accumulators across this point, where an MMA may be in flight.
 __device__ __forceinline__ void pin(float (&sums)[kWarpSums]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
@@ -68,7 +70,7 @@ __device__ __forceinline__ void wait_mma(Sums&... sums) {
 template <bool kAdd = true>
 __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t packed_tile,
                                          int quarter) {
-  // The address, 1024 bytes between groups of eight lines, and the 128-byte permutation of chunk_offset.
+  // The matrix descriptor: the address, 1024 bytes between groups of eight rows, and the swizzle of chunk_offset.
   const uint64_t descriptor = (((packed_tile & 0x3ffff) >> 4 | 1u << 16) + 2 * quarter) | 64ull << 32 | 1ull << 62;
   asm volatile(
       "{\n.reg .pred add;\nsetp.ne.b32 add, %69, 0;\n"
@@ -120,7 +122,8 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 
 #endif
 
-// Overwrites the sums. The low halves go first: the tensor cores truncate, and lose least while the sum is small.
+// Overwrites the accumulators with the three products of fp16x3. The terms with a low half go first, because the tensor
+// cores truncate and so lose least while the sum is small.
 __device__ __forceinline__ void commit_fp16x3_mma(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
                                                   const uint32_t (&low)[2][4], uint32_t packed_tile) {
   begin_mma(sums);
@@ -133,7 +136,7 @@ __device__ __forceinline__ void commit_fp16x3_mma(float (&sums)[kWarpSums], cons
   commit_mma();
 }
 
-// In float64 a lane holds numbers 4 * t to 4 * t + 3 of a line, as two chunks.
+// In float64, lane t holds elements 4 * t to 4 * t + 3 of a packed row, as two chunks.
 __device__ __forceinline__ double2 load_fp64(uint32_t packed_tile, int packed_row, int half) {
   double2 numbers;
   asm volatile("ld.shared.v2.f64 {%0, %1}, [%2];"
@@ -143,7 +146,7 @@ __device__ __forceinline__ double2 load_fp64(uint32_t packed_tile, int packed_ro
   return numbers;
 }
 
-// upper and lower are this lane's numbers of rows g and g + 8.
+// `upper` and `lower` are this lane's elements of rows g and g + 8.
 __device__ __forceinline__ void multiply(double (&sums)[kWarpSums], double2 upper, double2 lower, uint32_t packed_tile,
                                          int half) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// How the one-sided gradient kernels step through the rows of the other side.
+// The iterator with which the one-sided gradient kernels step through the rows of y.
 #pragma once
 
 #include "cuda/arch/grid.cuh"
@@ -6,7 +6,7 @@
 
 namespace cdist::cuda {
 
-// A position in the depth of a Pull, which runs over the columns of each summed batch in turn.
+// A position along K in a Vjp. K runs over the columns of each summed batch in turn.
 struct Cursor {
   int64_t batch, col;
   BatchOffsets at;

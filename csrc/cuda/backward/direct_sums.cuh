@@ -1,6 +1,7 @@
-// The terms of the pairs that gradient_gemm doubts, computed from the inputs and summed in shared memory.
+// Recomputes, from the inputs, the gradient terms of the pairs that fail gradient_gemm's guard, and sums them in shared
+// memory.
 //
-// A warp takes a few of its rows at a time, each against its own doubted columns. Lanes run along the features.
+// A warp takes a few of its rows at a time, each against its own flagged columns. Lanes run along the features.
 #pragma once
 
 #include "cuda/backward/pair_reader.cuh"
@@ -14,7 +15,7 @@ class DirectSums {
  public:
   __device__ __forceinline__ explicit DirectSums(T* values) : values_(values) {}
 
-  // doubted[h] has a bit for each doubted column of the thread's own in row g + 8 * h.
+  // flagged[h] has a bit for each of this thread's columns that must be recomputed in row g + 8 * h.
   template <class Reader>
   __device__ __forceinline__ void add(unsigned (&flagged)[2], const Reader& grad_output_reader,
                                       const Reader& distance_reader, const Problem& problem, const Window& window,
@@ -39,7 +40,7 @@ class DirectSums {
         columns |= of_row[r] = __shfl_sync(kAllLanes, top < 8 ? flagged[0] : flagged[1], (top % 8 + r) * 4);
       if (!columns) continue;
 
-      // Here a lane has one column. Pairs that are not in doubt get no weight.
+      // Here each lane has one column. Pairs that are not flagged get zero weight.
       T grad_output[kRows], distances[kRows];
       const auto needs_recompute = [&](int r) -> bool { return of_row[r] >> lane & 1; };
       grad_output_reader.read_column(grad_output, top, lane, needs_recompute);
@@ -59,7 +60,7 @@ class DirectSums {
     }
   }
 
-  // Subtracts the sums from those of the product, which are the gradient's negative part, and starts again.
+  // Subtracts these sums from the GEMM's accumulators, which hold the negative part of the gradient, and resets them.
   template <int kGroups>
   __device__ __forceinline__ void move_into(T (&sums)[kGroups][kWarpSums]) {
     if (!used_) return;
@@ -70,7 +71,7 @@ class DirectSums {
     used_ = false;
   }
 
-  // Lends the room to the finished sums, as [row][feature].
+  // Reuses this shared memory to stage the finished accumulators, as [row][feature].
   template <int kGroups>
   __device__ __forceinline__ const T* hold(const T (&sums)[kGroups][kWarpSums]) {
 #pragma unroll
@@ -80,7 +81,7 @@ class DirectSums {
   }
 
  private:
-  static constexpr int kRows = kFeatures * sizeof(T) <= 512 ? 4 : 2;  // as the product's sums leave registers
+  static constexpr int kRows = kFeatures * sizeof(T) <= 512 ? 4 : 2;  // limited by the GEMM's register use
   static constexpr int kOwn = kVectorWidth<T>, kInFlight = 2;
 
   __device__ __forceinline__ T& at(int e) { return values_[sum_row(e) * kFeatures + sum_col(e)]; }
@@ -121,7 +122,7 @@ class DirectSums {
       }
 #pragma unroll 1
       while (any_left(columns)) {
-        // A row with no column left takes the first with no weight, so that the loads need no branches.
+        // A row with no columns left reads column 0 with zero weight, so that the loads need no branches.
         typename Rule::Coefficient weights[kRounds][kRows];
 #pragma unroll
         for (int e = 0; e < kRounds * kRows; ++e) {

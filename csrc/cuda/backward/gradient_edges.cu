@@ -1,9 +1,9 @@
-// gradient[i] = the sum over the edges (i, j) of accumulate_gradient(x[i], y[j]), which is the backward of every
-// search.
+// The backward of every search: gradient[i] = the sum over the edges (i, j) of accumulate_gradient(x[i], y[j]).
 //
-// A thread owns a few features of one row, and adds that row's edges in order. Any number of edges may meet in a row.
-// So the sorted edges are cut into runs, and an earlier launch of this kernel sums each run that lies within one row.
-// Error: at most 6 roundings of the sum of the terms' sizes, plus that of the terms.
+// A thread owns a few features of one row, and adds that row's edges in order. A row can have any number of edges, so
+// the sorted edges are cut into fixed-length runs, and an earlier launch of this kernel sums each run that lies within
+// one row.
+// Error: at most 6 roundings of the sum of the terms' magnitudes, plus the error of the terms.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
@@ -16,7 +16,7 @@ namespace {
 using plan::kEdgesInFlight;
 constexpr int kFeatures = plan::kSmallFeatures;
 
-// A thread's features lie `step` apart, so that rows are read and written whole at any alignment.
+// A thread's features lie `step` apart, so that accesses to a row are coalesced at any alignment.
 struct OwnFeatures {
   int step, reach;
 
@@ -38,7 +38,7 @@ template <class T>
 struct RowSums {
   T totals[kFeatures] = {}, runs[kFeatures] = {};
 
-  // Adds `count` edges, which edge_at numbers from 0. `y` is the thread's first feature in the first row of y.
+  // Adds the edges edge_at(0) to edge_at(count - 1). `y` points to the thread's first feature in the first row of y.
   template <class Metric, class EdgeAt>
   __device__ __forceinline__ void add_edges(const Metric& metric, const EdgeVjp& vjp, const T (&x)[kFeatures],
                                             const T* y, OwnFeatures own, int count, EdgeAt edge_at) {
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
   const int items = min(int(launch.size.rows) - top, config.warp_rows), first_item = int(launch.origin.rows) + top;
   if (items <= 0) return;
 
-  // Matrices, rows and features count from the corner of the chunk.
+  // Matrix, row and feature indices are relative to the origin of the chunk.
   const int64_t in_chunk = launch.origin.batches + blockIdx.z, matrix = chunk.first_matrix + in_chunk;
   const int64_t left = int64_t{blockIdx.x} * row_threads * kFeatures + (lane & (row_threads - 1));
   const int64_t column = launch.origin.cols + left, feature = chunk.first_feature + column;

@@ -1,10 +1,11 @@
-// The Euclidean gradient of one side by a guarded matrix product. With a and b the centred rows, and w = upstream / d:
+// The Euclidean gradient of one side by a guarded GEMM. With a and b the centred rows, and w = grad_output / distance:
 //
 //   gradient[i] = a[i] * (sum over j of w[i][j]) - sum over j of w[i][j] * b[j]
 //
-// A block owns 128 rows of a tile of features and walks one slice of the other side; a warp owns 16 of the rows. The
-// weights are made in the registers from which the tensor cores take them, scaled for each row. Pairs in doubt, and
-// weights near the edge of the range, are left out and added directly. docs/accuracy.md derives the error bound.
+// A block owns 128 rows by one tile of features, and loops over one split of the rows of y. A warp owns 16 of the
+// block's rows. The weights are computed in registers, scaled per row, and passed to the MMAs as the A operand. Pairs
+// that fail the guard, or whose weight is near overflow or underflow, are left out of the GEMM and added directly.
+// docs/accuracy.md derives the error bound.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/pipeline.cuh"
 #include "cuda/backward/direct_sums.cuh"
@@ -28,7 +29,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
   constexpr int kRun = WeightedSums<kFormat>::kStepsInRun;
   extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
-  // The signals lie between two stages, since a variable of their own would cost the room of a third.
+  // The barriers lie in the padding between two stages, since a separate variable would leave no room for a third.
   static_assert(plan::kStepBytes + sizeof(PipelineBarriers) <= plan::kGradientStageBytes);
   auto& barriers = *reinterpret_cast<PipelineBarriers*>(shared + plan::direct_sums_bytes(kFormat) + plan::kStepBytes);
 
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     };
     const bool squared = problem.metric.squared;
     bool all_pass;
-    // The usual case has a copy of its own, which is free of branches.
+    // The common case is a separate copy of the code, so that it has no branches.
     if (Layout::kIsKnown && grad_output_reader.is_staged() & distance_reader.is_staged() & !squared) {
       read();
       all_pass = compute_weights<false>(pairs, guard);
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
       take();
     } else {
       unsigned flagged[2] = {flag_pairs(pairs, guard, 0, squared), flag_pairs(pairs, guard, 1, squared)};
-      take();  // first, which frees the pairs' registers
+      take();  // goes first, to free the pairs' registers
       if (__any_sync(kAllLanes, flagged[0] | flagged[1]))
         direct.add(flagged, grad_output_reader, distance_reader, problem, window, first_feature);
     }
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     pipeline.release();
   };
 
-  // A stretch of steps ends with its run or its matrix.
+  // The inner loop stops at the end of a summation run or of a matrix.
 #pragma unroll 1
   for (int step = 0; step < steps;) {
     if (step == 0 || window.first_col >= problem.cols) {
@@ -145,7 +146,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   }
   merge_lanes<true>(weight_sums, 4);
 
-  // Through shared memory, so that lanes run along the features.
+  // The epilogue goes through shared memory, so that lanes run along the features.
   const int lane = threadIdx.x % kWarp, features = int(min<int64_t>(kFeatures, problem.features - first_feature));
   const T* negative = direct.hold(weighted_sums.sums);
   const T* centre = operands.centres + blockIdx.z * problem.features + first_feature;
@@ -157,7 +158,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     T centred[kFeatures / kWarp];
 #pragma unroll
     for (int k = 0; k < kFeatures; k += kWarp) {
-      // A row that is all in doubt has no weight here, and may not be finite.
+      // A row whose pairs were all recomputed has zero weight here, and its coordinates may not be finite.
       centred[k / kWarp] = k + lane < features && weight != 0 ? __ldg(x + k + lane) - __ldg(centre + k + lane) : T(0);
     }
     with_elements<T>(output.matrix, [&](auto* out) {
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
 #endif
 }
 
-// The usual calls, with a dense upstream gradient of the distances' type, get kernels that know their layout.
+// The common case, a dense grad_output of the distances' dtype, gets kernels specialized for its layout.
 template <Format kFormat, class T>
 auto kernel_for(const Job& job, const plan::GradientGemm& config) {
   if constexpr (kFormat != Format::fp64) {

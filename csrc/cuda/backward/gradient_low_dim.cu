@@ -1,12 +1,12 @@
-// Both Euclidean gradients of narrow rows, in one read of the upstream gradient. Distances are computed again.
+// Both Euclidean gradients of low-dimensional rows, in one read of grad_output. The distances are recomputed.
 //
-//   term[i][j] = upstream[i][j] * (x[i] - y[j]) / |x[i] - y[j]|
+//   term[i][j] = grad_output[i][j] * (x[i] - y[j]) / |x[i] - y[j]|
 //   gradient of x[i] = sum over j,   of y[j] = -sum over i
 //
-// A block owns a tile of pairs and leaves both partial gradients in the workspace. A thread keeps a few rows of y and
-// their sums in registers and walks down the tile; the sums for x go across the warp through shared memory. A tile that
-// meets the edge of the range is done again with every pair rescaled. Error: at most kGradientRun + 30 roundings of the
-// sum of the terms' sizes.
+// A block owns a tile of pairs and writes both partial gradients to the workspace. A thread keeps a few rows of y and
+// their sums in registers and loops over the tile's rows of x. The sums for x are reduced across the warp through
+// shared memory. A tile that may have overflowed or underflowed is recomputed with every pair rescaled.
+// Error: at most kGradientRun + 30 roundings of the sum of the terms' magnitudes.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
@@ -16,8 +16,8 @@
 namespace cdist::cuda {
 namespace {
 
-// Right if every coordinate serves and the sums come out finite. Then a nonzero sum of squares dwarfs the constant
-// that keeps equal rows finite, and the weights, lifted by 2^32, cannot underflow.
+// The fast path, which is correct if every coordinate passes is_valid and the sums are finite. A nonzero sum of squares
+// is then far above the constant that keeps equal rows finite, and the weights, scaled by 2^32, cannot underflow.
 template <class T>
 struct FastTerm {
   static constexpr int kRowsAtOnce = 4;
@@ -30,7 +30,7 @@ struct FastTerm {
     return coordinate == 0 || (magnitude(coordinate) >= kSmallest && magnitude(coordinate) <= kLargest);
   }
 
-  // The term is the result times t, which may be changed.
+  // The term is the returned value times the difference t, which a Term may modify.
   template <int kWidth>
   __device__ __forceinline__ T grad_coefficient(T grad_output, T (&t)[kWidth]) const {
     T sum = RealTraits<T>::kMinNormal;
@@ -85,12 +85,12 @@ __device__ __forceinline__ T sum_of_lanes(const T* values) {
 template <class T, int kWidth, int kCols>
 struct LowDimTile {
   static constexpr int kPitch = round_up(kWidth, kVectorWidth<T>);
-  // The wider the rows, the fewer fit shared memory.
+  // Wider rows leave room for fewer of them in shared memory.
   static constexpr int kRowBytes = kWidth * sizeof(T);
   static constexpr int kBand = kGradientRun / (kRowBytes <= 48 ? 1 : kRowBytes <= 64 ? 2 : 4);
   static constexpr int kMaxRowsSummed = kRowBytes <= 64 ? 4 : 2;
 
-  // Shared memory holds a band of x, and then one of these for each warp.
+  // Shared memory holds a band of rows of x, followed by one WarpSums for each warp.
   using Band = T[kBand][kPitch];
   struct alignas(plan::kVectorBytes) WarpSums {
     T by_lane[kMaxRowsSummed * kWidth][kWarp + kVectorWidth<T>];
@@ -102,11 +102,11 @@ struct LowDimTile {
   Band& band;
   WarpSums* warp_sums;
   BatchOffsets at;
-  int64_t first_row, own_col;  // a thread's columns lie a warp apart
+  int64_t first_row, own_col;  // a thread's columns are kWarp apart
   int rows, own_cols, features;
   T *x_partial, *y_partial;  // null if not wanted
 
-  // Pairs that do not exist get 0, and so add nothing.
+  // Out-of-bounds pairs get 0, and so add nothing.
   template <int kCount>
   __device__ __forceinline__ void load_grad_output(T (&values)[kCount][kCols], int row) const {
     const PairMatrix& matrix = problem.grad_output;
@@ -132,7 +132,7 @@ struct LowDimTile {
     });
   }
 
-  // Returns whether the term served everything that this thread saw.
+  // Returns whether `term` was valid for all the values that this thread saw.
   template <class Term>
   __device__ __forceinline__ bool run(const Term term) const {
     constexpr int kCount = Term::kRowsAtOnce, kSummed = min(kCount, +kMaxRowsSummed);

@@ -1,7 +1,9 @@
-// The same gradient as gradient_tiles, where a tile would be mostly empty: many tiny matrices, or a tiny call.
+// The same gradient as gradient_tiles, for cases where a tile would be mostly empty: many tiny matrices, or a tiny
+// call.
 //
-// A group of lanes owns a few features of one row. Its lanes take the other side's rows in turn, straight from global
-// memory, and then add their sums. Error: at most kGradientRun + 9 roundings of the sum of the terms' sizes.
+// A group of lanes owns a few features of one row. The lanes stride over the rows of y, reading straight from global
+// memory, and then reduce their sums.
+// Error: at most kGradientRun + 9 roundings of the sum of the terms' magnitudes.
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/backward/cursor.cuh"
@@ -31,7 +33,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 3)
 
 #pragma unroll 1
     for (int left = (split.length - lane + lanes - 1) >> (__ffs(lanes) - 1);;) {
-      // One run stays within one matrix.
+      // A summation run never crosses from one matrix to the next.
       const int64_t in_matrix = (problem.cols - cursor.col + lanes - 1) >> (__ffs(lanes) - 1);
       const int count = int(min<int64_t>(min(left, +kGradientRun), in_matrix));
       const T* y = row_of<T>(problem.y, cursor.at.y, cursor.col) + item.col;

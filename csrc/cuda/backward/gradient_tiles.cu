@@ -1,9 +1,11 @@
-// gradient[i][k] = sum over j of pull(x[i][k], y[j][k], weigh(upstream[i][j], distance[i][j])), for any norm.
+// The gradient of one side, for any metric. With c[i][j] = grad_coefficient(grad_output[i][j], distance[i][j]):
 //
-// A block owns a tile of the gradient and walks one slice of the other side, a step at a time: it stages the step's
-// weights and rows of y in shared memory, and each thread adds their terms to its 8 rows of a few features. The tile's
-// shape is a run-time choice, so no width wastes more than a few lanes.
-// Error: at most kGradientRun + 6 roundings of the sum of the terms' sizes, plus that of the distances.
+//   gradient[i][k] = sum over j of accumulate_gradient(x[i][k], y[j][k], c[i][j])
+//
+// A block owns a tile of the gradient and loops over one split of the rows of y. In each step it stages the
+// coefficients (the weights) and the rows of y in shared memory, and each thread adds their terms to its 8 rows of a
+// few features. The tile's shape is chosen at run time, so no number of features wastes more than a few lanes.
+// Error: at most kGradientRun + 6 roundings of the sum of the terms' magnitudes, plus the error of the distances.
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/backward/cursor.cuh"
@@ -63,7 +65,7 @@ __device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base,
       "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(matrix.data) + offset * size_of(matrix.dtype)));
 }
 
-// Returns whether the rule serves all of this thread's pairs.
+// Returns whether the rule is valid for all of this thread's pairs.
 template <bool kFast, class Rule, class T>
 __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
                                               const Staged<T>& staged) {
@@ -87,7 +89,7 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
 #pragma unroll
       for (T& distance : distances) distance = 1;
     }
-    // The items of a step between them touch every sector of the next one. float64 is slower for it.
+    // Together, the items of a step prefetch every sector of the next step. In float64 this prefetch is a slowdown.
     if (kFast && sizeof(T) == 4 && j + kStep<T> < problem.cols && !problem.grad_output.condensed_rows) {
       const int64_t next_row = i + (along_cols ? min(col % kRows, window.rows - row - 1) : 0);
       prefetch(problem.grad_output, window.at.grad_output, next_row, j + kStep<T>);
@@ -113,8 +115,8 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
   return is_valid;
 }
 
-// A thread copies its own features of every layout.groups-th row, of the `rows` that start at `source`. The tile's last
-// feature stands in for those past it.
+// Stages the `rows` rows of y that start at `source`. A thread copies its own features of every layout.groups-th row.
+// Features past the end of the tile repeat its last one.
 template <class T>
 __device__ __forceinline__ void stage_others(T* destination, const T* source, int64_t row_stride, Layout layout,
                                              int rows, int vector, int features) {
@@ -129,7 +131,7 @@ __device__ __forceinline__ void stage_others(T* destination, const T* source, in
   }
 }
 
-// Whether the rule serves all that this thread's stage_others has brought.
+// Whether the rule is valid for all the coordinates that this thread copied in stage_others.
 template <class Rule, class T>
 __device__ __forceinline__ bool others_are_valid(const T* staged, Layout layout, int rows) {
   constexpr int kWidth = kVectorWidth<T>;
@@ -145,7 +147,7 @@ __device__ __forceinline__ bool others_are_valid(const T* staged, Layout layout,
   return true;
 }
 
-// Adds the terms of `count` columns. The pointers are the thread's own rows and features.
+// Adds the terms of `count` columns. The pointers are already offset to the thread's own rows and features.
 template <int kUnroll, class Rule, class T, int kWidth>
 __device__ __forceinline__ void add_terms(const Rule& rule, const T (&x)[kRows][kWidth], T (&sums)[kRows][kWidth],
                                           const T* weights, int weight_pitch, const T* others, int other_pitch,
@@ -203,8 +205,8 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
   T* const others = reinterpret_cast<T*>(shared);
   const Staged<T> staged{others + kStep<T> * tile_features, others, tile_rows + kWidth};
 
-  // A thread's features lie `vectors` apart, so that global memory is read and written along rows at any alignment.
-  // In shared memory they are adjacent.
+  // A thread's features lie `vectors` apart, so that global accesses are coalesced at any alignment. In shared memory
+  // they are adjacent.
   const int group = threadIdx.x / layout.vectors, vector = threadIdx.x - group * layout.vectors;
   const int own_rows = rows - group * kRows;
   const int own_features = (features - vector + layout.vectors - 1) / layout.vectors;
@@ -258,7 +260,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     if (__syncthreads_and(is_valid)) {
       add(std::integral_constant<int, kUnroll>(), fast, 0, count);
     } else {
-      // The norm's own weights have up to twice the parts, so half a step fills their room.
+      // The metric's general coefficients are up to twice as large, so only half a step is staged at a time.
       static_assert(FastPath<Metric>::Coefficient::kSize <= Metric::kStagedValues &&
                     Metric::Coefficient::kSize <= 2 * Metric::kStagedValues);
 #pragma unroll 1

@@ -1,8 +1,8 @@
-// Reads a pair matrix for gradient_gemm, a window at a time, into the registers where the pairs are weighed.
+// Loads grad_output or the distances into registers for gradient_gemm, one window of pairs at a time.
 //
-// A warp copies its own windows to shared memory, up to two steps ahead. Lines are copied as the aligned 16-byte
-// chunks that hold them, so any alignment and dtype will do. What cannot be copied so, a matrix with no
-// adjacent entries or its last columns, is read when it is needed.
+// A warp copies its own windows to shared memory, up to two steps ahead. Each line of a window (a row or a column,
+// whichever is contiguous) is copied as the aligned 16-byte chunks that contain it, so any alignment and dtype works. A
+// matrix with no contiguous axis, and the last columns of any matrix, are read from global memory on demand.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
@@ -10,14 +10,14 @@
 
 namespace cdist::cuda {
 
-// The pairs of one step of a warp.
+// The pairs that a warp handles in one step.
 struct Window {
   int64_t first_row, first_col;
   int rows;
   BatchOffsets at;
 };
 
-// What a kernel knows of its pair matrices at compile time. Asking at run time takes a third of a step.
+// What a kernel knows about its pair matrices at compile time. Run-time dispatch takes a third of a step's time.
 struct AnyLayout {
   static constexpr bool kIsKnown = false;
   static constexpr int kPrefetchBytes = 128;
@@ -34,7 +34,8 @@ template <class Stored, bool kAlongCols>
 struct KnownLayout {
   static constexpr bool kIsKnown = true;
   static constexpr int kStages = 2;
-  static constexpr int kPrefetchBytes = kAlongCols ? 256 : 128;  // a row's next step, which saves DRAM a page opening
+  // Along a row, 256 bytes also cover the next step, which saves a DRAM page activation.
+  static constexpr int kPrefetchBytes = kAlongCols ? 256 : 128;
 
   static __device__ __forceinline__ int stages(int) { return kStages; }
   static __device__ __forceinline__ bool along_cols(const PairMatrix&) { return kAlongCols; }
@@ -50,8 +51,8 @@ using OwnPairs = T[2][kOwn];
 
 __device__ __forceinline__ int own_column(int e) { return threadIdx.x % 4 + 4 * e; }
 
-// The planner has checked that a window's strides, in bytes, fit an int. The whole warp must call each member. Between
-// copy() and read() it must commit and await the copies, and between read() and copy() it must synchronise.
+// The planner has checked that a window's strides, in bytes, fit in an int. The whole warp must call each member.
+// Between copy() and read() it must commit and wait for the copies, and between read() and copy() it must synchronise.
 template <class T, int kOwn, class Layout>
 class PairReader {
  public:
@@ -100,7 +101,7 @@ class PairReader {
 
   __device__ __forceinline__ bool is_staged() const { return to_read_ > 0; }
 
-  // Columns that do not exist get 0, and rows that do not exist get garbage.
+  // Out-of-bounds columns get 0, and out-of-bounds rows get garbage.
   __device__ __forceinline__ void read(OwnPairs<T, kOwn>& values, const Window& window, int64_t cols) const {
     Layout::template with_elements<T>(matrix_, [&](auto* elements) {
       using Stored = std::remove_pointer_t<decltype(elements)>;
@@ -127,7 +128,7 @@ class PairReader {
     });
   }
 
-  // Adjacent rows of one column. Only those with `wanted` need exist; the others get 0.
+  // Reads adjacent rows of one column. Only the rows for which wanted(r) is true must be in bounds. The others get 0.
   template <int kRows, class Wanted>
   __device__ __forceinline__ void read_column(T (&values)[kRows], int top, int col, Wanted wanted) const {
     Layout::template with_elements<T>(matrix_, [&](auto* elements) {

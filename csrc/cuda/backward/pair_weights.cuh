@@ -1,4 +1,4 @@
-// The weights of one step of gradient_gemm, and the guard that says which pairs the product may take.
+// The weights of one step of gradient_gemm, and the guard that decides which pairs may go through the GEMM.
 #pragma once
 
 #include "core/search.h"
@@ -9,18 +9,18 @@
 
 namespace cdist::cuda {
 
-// One step's pairs, as a thread has them.
+// One thread's pairs in one step.
 template <class T, int kOwn>
 struct Pairs {
   OwnPairs<T, kOwn> grad_outputs, distances, weights;
   RowStats<T> y_stats[kOwn];
 };
 
-// A pair is trusted if its squared distance exceeds this share of the two norms, and its weight is in range.
+// A pair passes the guard if its squared distance exceeds share * (|a|^2 + |b|^2) and its weight is in range.
 template <class T>
 struct Guard {
   static constexpr T kLargestWeight = sizeof(T) == 4 ? 0x1p80 : 0x1p500;
-  // The weight of an upstream gradient above this is a normal number, at any distance between stored rows.
+  // A grad_output above this gives a weight that is a normal number, at any distance between packed rows.
   static constexpr T kSafeGradOutput = sizeof(T) == 4 ? 0x1p-70 : 0x1p-600;
 
   T share, of_x[2];
@@ -32,10 +32,10 @@ __device__ __forceinline__ T weight_of(T grad_output, T distance) {
   return kSquared ? 2 * grad_output : fast_divide(grad_output, distance);
 }
 
-// Weighs all pairs as if they were trusted, and returns whether they surely are.
+// Computes every weight as if its pair passed the guard. Returns true only if all pairs are certain to pass.
 template <bool kSquared, class T, int kOwn>
 __device__ __forceinline__ bool compute_weights(Pairs<T, kOwn>& pairs, const Guard<T>& guard) {
-  // In the order of their sizes, but with 0 last.
+  // This key orders values by magnitude, except that 0 comes last.
   const auto key = [](T grad_output) { return 2 * bits_of(grad_output) - 1; };
   bool all_pass = true;
 #pragma unroll
@@ -55,7 +55,7 @@ __device__ __forceinline__ bool compute_weights(Pairs<T, kOwn>& pairs, const Gua
   return all_pass;
 }
 
-// Takes back the weights of row h that are not trusted. Returns a bit for each of those columns that has a term.
+// Zeroes the weights in row h that fail the guard. Returns a bit for each of those columns whose term may be nonzero.
 template <class T, int kOwn>
 __device__ __forceinline__ unsigned flag_pairs(Pairs<T, kOwn>& pairs, const Guard<T>& guard, int h, bool squared) {
   unsigned columns = 0;
@@ -73,7 +73,7 @@ __device__ __forceinline__ unsigned flag_pairs(Pairs<T, kOwn>& pairs, const Guar
   return guard.has_row[h] * columns << own_column(0);
 }
 
-// Adds the weights to their rows' sums, and then makes them those of the stored rows of y.
+// Adds the weights to their row sums, and then multiplies each by the scale (`unit`) of its packed row of y.
 template <class T, int kOwn, class Sum>
 __device__ __forceinline__ void sum_and_scale(Pairs<T, kOwn>& pairs, Sum (&weight_sums)[2]) {
 #pragma unroll

@@ -1,7 +1,7 @@
-// Transposes an edge list: a stable radix sort of each matrix's edges by row, lowest digit first.
+// Transposes an edge list with a stable LSD radix sort of each matrix's edges by row.
 //
-// A block owns a range of one matrix's entries, and thread d looks after digit d. For each digit the blocks first count
-// their entries, and then move each one to the place that the counts of all blocks give it.
+// A block owns a range of one matrix's entries, and thread d handles digit value d. For each digit place, the blocks
+// first build histograms of their entries, and then scatter them to the offsets that all the histograms determine.
 #include "cuda/arch/launch.cuh"
 #include "cuda/mainloop/sums.cuh"
 

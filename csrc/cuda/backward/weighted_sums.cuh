@@ -1,4 +1,4 @@
-// The sums of weights times stored rows that gradient_gemm keeps, on the tensor cores.
+// gradient_gemm's tensor-core accumulators, which sum weights times packed rows of y.
 #pragma once
 
 #include "cuda/arch/tensor_cores.cuh"
@@ -10,7 +10,7 @@
 
 namespace cdist::cuda {
 
-// The exponent of the unit that brings a row's largest weight in this step just under float16's limit.
+// The exponent of the scale that brings a row's largest weight in this step just under float16's maximum.
 __device__ __forceinline__ int unit_exponent(const float (&weights)[8]) {
   float largest = 0x1p-112f;
 #pragma unroll
@@ -20,7 +20,7 @@ __device__ __forceinline__ int unit_exponent(const float (&weights)[8]) {
   return (__float_as_int(largest) >> 23) - 127 - 14;
 }
 
-// Scales row h's weights, and puts them where the tensor cores take them from.
+// Scales row h's weights, splits them into float16 halves, and stores them in the MMA's A fragments.
 __device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][4], const float (&weights)[8], int h,
                                      int exponent) {
   const float scale = power_of_two(-exponent, 0.0f);
@@ -34,12 +34,12 @@ __device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][
   }
 }
 
-// One class for each format. take() readies a step's weights, and add()
-// multiplies, running `meanwhile` while the tensor cores work.
+// One specialization for each format. take() converts a step's weights. add() issues the MMAs, and calls `meanwhile`
+// while the tensor cores work.
 template <Format kFormat>
 struct WeightedSums;
 
-// Each step has its own scale, and is added with rounding.
+// Each step has its own scale, and its result is added outside the tensor cores, which would truncate.
 template <>
 struct WeightedSums<Format::fp16x3> {
   static constexpr int kStepsInRun = 16;
@@ -66,7 +66,7 @@ struct WeightedSums<Format::fp16x3> {
   __device__ __forceinline__ void finalize() {}
 };
 
-// The sums stay in the tensor cores, in the unit of the largest weight so far.
+// The sums stay in the MMA accumulators, scaled for the row's largest weight so far.
 template <>
 struct WeightedSums<Format::fp16> {
   static constexpr int kStepsInRun = 0;

@@ -3,8 +3,8 @@
 
 namespace cdist::cuda {
 
-// kLanes adjacent lanes write out[start + c] = values[c] for c in [begin, end). They start on a sector, so that the
-// stores of one row share none.
+// kLanes adjacent lanes write out[start + c] = values[c] for c in [begin, end). The lanes start on a sector boundary,
+// so that no two store instructions of a row touch the same sector.
 template <int kCols, int kLanes, class Stored, class T>
 __device__ __forceinline__ void store_row(Stored* out, int64_t start, const T* values, int begin, int end) {
   const int lane = threadIdx.x % kLanes - int(start & 7);

@@ -1,5 +1,5 @@
-// destination[e] = source[e] + addend[e], with a change of type. A block owns kCopyTile adjacent elements of
-// one copy.
+// destination[e] = source[e] + addend[e], with a dtype conversion. A block owns kCopyTile adjacent elements of one
+// copy.
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 using plan::kCopyTile;
 using plan::kFlatThreads;
 
-// Returns false if the tile is no whole, aligned run of the source.
+// The vectorized path. Returns false unless the tile is full, contiguous and aligned, and only needs a cast to T.
 template <class T>
 __device__ __forceinline__ bool cast_vectors(const Copy& copy, int64_t first) {
   constexpr int kWidth = kVectorWidth<T>, kVectors = kCopyTile / kFlatThreads / kWidth;

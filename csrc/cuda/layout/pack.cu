@@ -1,6 +1,7 @@
-// Makes the operands of the matrix product: finds a centre, subtracts it, scales each row and stores it as images.
+// Packs the GEMM's operands: finds a centre, subtracts it, scales each row, and stores the rows as packed tiles.
 //
-// Any centre gives right results. A good one keeps the rows short beside their distances, so that few are in doubt.
+// Any centre gives correct results. A good one keeps the centred rows short relative to their distances, so that few
+// pairs fail the guard.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/arch/tensor_cores.cuh"
@@ -10,8 +11,8 @@
 namespace cdist::cuda {
 namespace {
 
-// A warp takes one feature of 32 rows spread over both sides, and averages the middle half of them, which outliers,
-// NaN and inf do not reach. A constant feature gets exactly its value.
+// A warp samples one feature of 32 rows spread over x and y, and takes their interquartile mean, which is robust to
+// outliers, NaN and inf. A constant feature gets exactly its value.
 template <class T>
 __global__ void __launch_bounds__(plan::kFlatThreads)
     find_centres(const __grid_constant__ Vjp vjp, const Launch launch, T* centres) {
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
     centres[blockIdx.z * problem.features + feature] = is_finite(median + shift[0]) ? median + shift[0] : median;
 }
 
-// A centred coordinate as the tensor cores get it.
+// A centred, scaled coordinate in the tensor cores' input format.
 template <Format kFormat>
 struct Stored {
   __half high, low;
@@ -57,14 +58,14 @@ struct Stored<Format::fp64> {
   __device__ __forceinline__ double value() const { return high; }
 };
 
-// Within these bounds no norm, product or weight leaves the range.
+// Within these bounds no norm, dot product or weight overflows or underflows.
 template <class T>
 __device__ __forceinline__ bool is_moderate(T largest) {
   constexpr T kBound = sizeof(T) == 4 ? 0x1p40 : 0x1p400;
   return largest >= 1 / kBound && largest <= kBound;
 }
 
-// Puts the largest coordinate just under float16's limit, which leaves the most room below it.
+// Scales the largest coordinate to just under float16's maximum, which leaves the most exponent range below it.
 __device__ __forceinline__ float unit_for(float largest) { return power_of_two(unpack(largest).exponent - 14, 0.0f); }
 __device__ __forceinline__ double unit_for(double) { return 1; }
 
@@ -78,13 +79,13 @@ __device__ __forceinline__ T inverse_of(T unit) {
   return unit == 0 ? T(0) : 1 / unit;
 }
 
-// What one lane holds of a row at a time: a few vectors, with those of the row's other lanes between them.
+// The part of a row that one lane holds at a time: a few vectors, interleaved with those of the row's other lanes.
 template <class T>
 struct Portion {
   static constexpr int kVectors = plan::kPackVectors, kWidth = kVectorWidth<T>;
   T centred[kVectors][kWidth];
 
-  // Features that do not exist are 0.
+  // Out-of-bounds features are 0.
   __device__ __forceinline__ Portion(const T* row, const T* centre, int first, int apart, int features) {
     const auto address_bits = reinterpret_cast<uintptr_t>(row) | reinterpret_cast<uintptr_t>(centre);
     if (address_bits % plan::kVectorBytes == 0 && features % kWidth == 0) {
@@ -109,7 +110,8 @@ struct Portion {
   }
 };
 
-// A few lanes take one slot. They write the row's facts and, if there are images, its lines.
+// A group of lanes handles one row (slot). It writes the RowStats and, if the operand has packed tiles, the packed
+// rows.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kPackThreads)
     pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand,
@@ -188,10 +190,11 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   }
 }
 
-// Backward's images of y: a block takes one step of one tile of features, and a thread one feature.
+// Writes the transposed packed tiles of y for backward. A block takes one step of one feature tile, and a thread one
+// feature.
 //
-// Lane t of a group of four weighs every fourth row from t on, which keeps its reads of shared memory apart.
-// The rows are stored in the order in which the tensor cores then take those weights.
+// In gradient_gemm, lane t of a quad computes the weights of rows t, t + 4, and so on, which avoids bank conflicts. The
+// rows are stored in the order in which the MMA consumes those weights.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::tile_features(kFormat))
     transpose_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand) {
@@ -226,7 +229,7 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
     if constexpr (kFormat == Format::fp16x3) low[position] = number.low;
   }
 
-  // A line's second half has the low halves or, with only one product, the tile's second 128 features.
+  // The second half of a packed row holds the low halves in fp16x3, and the tile's second 128 features in fp16.
   const int packed_row = threadIdx.x % plan::kGemmTile, first = threadIdx.x / plan::kGemmTile * kChunks;
   const auto put = [&](int chunk, const Number* numbers) {
     store_vector<kChunk>(reinterpret_cast<Number*>(packed_tile + chunk_offset(packed_row, chunk)), numbers);

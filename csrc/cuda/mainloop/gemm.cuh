@@ -1,4 +1,4 @@
-// The tile loop of the matrix product: the dot products of 128 stored rows of x with 128 of y, for sm_80 and up.
+// The GEMM mainloop: the dot products of 128 packed rows of x with 128 of y, for sm_80 and up.
 #pragma once
 
 #include "cuda/arch/pipeline.cuh"
@@ -29,8 +29,8 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, doubl
 
 template <Format kFormat>
 __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float (&dots)[kWarpSums]) {
-  // Truncation in the tensor cores would pile up over a long row, so the split format takes each step's sum out of
-  // them.
+  // The tensor cores truncate, and that error would build up over a long row. So fp16x3 starts each step's MMAs from
+  // zero and adds the steps outside the tensor cores.
   constexpr int kStepsInRun = 4;
   [[maybe_unused]] float totals[kWarpSums] = {};
 #pragma unroll 1
@@ -67,14 +67,16 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
   }
 }
 
-// Blocks that run together take a patch of tiles, not a row of them, so that their operands stay in the L2 cache.
+// Threadblock swizzle: concurrent blocks cover a patch of tiles, not a row, so that their operands stay in the L2
+// cache.
 struct Patch {
   static constexpr unsigned kMaxRows = 16;
   unsigned top = blockIdx.y / kMaxRows * kMaxRows, rows = min(+kMaxRows, gridDim.y - top);
   unsigned index = (blockIdx.y - top) * gridDim.x + blockIdx.x, col = index / rows, row = index % rows;
 };
 
-// The blocks of a patch's column start together, and would all wait for their tile of y to come from memory.
+// Prefetches a later tile of y into the L2 cache. The blocks in one column of a patch start together, and would
+// otherwise all wait for that tile to come from DRAM.
 template <class T>
 __device__ __forceinline__ void prefetch_later_tile(const Operand<T>& y, int steps) {
   constexpr unsigned kBlocksAhead = 128;
@@ -86,15 +88,15 @@ __device__ __forceinline__ void prefetch_later_tile(const Operand<T>& y, int ste
   prefetch_chunks(y.packed_tiles + slot * steps * plan::kPackedRowBytes, min(steps, 4) * plan::kPackedTileBytes);
 }
 
-// A block's tile, counted from the corner of the launch's box.
+// A block's tile, relative to the origin of the launch's box.
 struct GemmTile {
   int64_t top, left;
 
   __device__ __forceinline__ GemmTile()
       : top(int64_t{Patch().top + Patch().row} * kGemmTile), left(int64_t{Patch().col} * kGemmTile) {}
 
-  // Leaves the facts of the thread's two rows in x_stats, and hands those of column threadIdx.x to take_y_stats. The
-  // whole block must call it, and may use the dynamic shared memory afterwards.
+  // Runs the mainloop. It also loads the RowStats of the thread's two rows into x_stats, and passes those of column
+  // threadIdx.x to take_y_stats. The whole block must call it, and may reuse the dynamic shared memory afterwards.
   template <Format kFormat, class T, class TakeStats>
   __device__ __forceinline__ void multiply(const Operands<T>& operands, int64_t features, char* shared, int stages,
                                            T (&dots)[kWarpSums], RowStats<T> (&x_stats)[2],

@@ -1,4 +1,4 @@
-// What the preparing kernels leave in the workspace for the matrix-product kernels.
+// The packed operands that the packing kernels write to the workspace for the GEMM kernels.
 #pragma once
 
 #include "cuda/arch/launch.cuh"
@@ -11,8 +11,8 @@ using plan::Format;
 template <Format kFormat>
 using RealOf = std::conditional_t<kFormat == Format::fp64, double, float>;
 
-// A row minus the centre is `unit` times its stored numbers, and `norm` is the square of its length. A row too large,
-// too small or not finite is stored as zeros with a NaN norm, which puts all its pairs in doubt.
+// A centred row equals `unit` times its packed values, and `norm` is its squared length. A row that is too large, too
+// small or not finite is packed as zeros with a NaN norm, so all its pairs fail the guard.
 template <class T>
 struct alignas(2 * sizeof(T)) RowStats {
   T norm, unit;
@@ -22,8 +22,7 @@ struct alignas(2 * sizeof(T)) RowStats {
 template <class T>
 struct Operand {
   RowStats<T>* stats;
-  char*
-      packed_tiles;  // forward: [batch][row tile][line of features]; backward, for y only: [batch][feature tile][step]
+  char* packed_tiles;  // forward: [batch][row tile][K step]; backward, for y only: [batch][feature tile][step]
   int64_t slots;
 };
 
@@ -43,7 +42,7 @@ Operands<T> operands_of(const Job& job) {
   return {gemm.centres.in<T>(job.workspace), side(gemm.x), side(gemm.y)};
 }
 
-// In backward the depth counts steps, and each summed batch starts a new one.
+// In backward, K counts steps of rows of y, and each summed batch starts a new step.
 struct StepPlace {
   int64_t batch, col;
 

@@ -1,4 +1,4 @@
-// Long sums and sums across lanes, always in a fixed order.
+// Compensated long sums and cross-lane reductions, always in a fixed order.
 #pragma once
 
 #include "core/real.h"
@@ -7,8 +7,8 @@ namespace cdist::cuda {
 
 inline constexpr unsigned kAllLanes = ~0u;
 
-// The totals behind a register tile of short runs (see fold). They are touched once a run, so they live in local
-// memory and leave the registers to the runs; a sum of one run never touches them.
+// The running totals of a register tile that is summed in short runs (see compensated_add). They are touched only once
+// per run, so they live in local memory to save registers. A sum that fits in one run never touches them.
 template <class T, int kRows, int kCols>
 class Totals {
  public:
@@ -33,7 +33,7 @@ class Totals {
   }
 
  private:
-  // threadIdx.y is always 0. An index that the compiler cannot know keeps the array out of registers.
+  // threadIdx.y is always 0, but the compiler cannot know that, so this index keeps the array out of registers.
   __device__ __forceinline__ T* in_memory() { return totals_ + 4 * threadIdx.y; }
 
   alignas(16) T totals_[kRows * kCols + 4];
@@ -41,7 +41,7 @@ class Totals {
 
 template <class Metric, class T, int kRows, int kCols>
 __device__ __forceinline__ void finalize_all(const Metric& metric, T (&sums)[kRows][kCols]) {
-  if (!metric.needs_finalize()) return;  // asked once, and not for each entry
+  if (!metric.needs_finalize()) return;  // one branch for the whole tile
 #pragma unroll
   for (auto& row : sums) {
 #pragma unroll
@@ -49,13 +49,13 @@ __device__ __forceinline__ void finalize_all(const Metric& metric, T (&sums)[kRo
   }
 }
 
-// Joins two partial results of a norm.
+// Merges two partial results of a metric.
 template <bool kAdds, class T>
 __device__ __forceinline__ T merge(T a, T b) {
   return kAdds ? a + b : max_keeping_nan(a, b);
 }
 
-// Merges over aligned groups of `lanes` lanes, and gives each of them the same bits. The whole warp must call it.
+// An all-reduce over aligned groups of `lanes` lanes, which all get the same bits. The whole warp must call it.
 template <bool kAdds, class T, int kCount>
 __device__ __forceinline__ void merge_lanes(T (&values)[kCount], int lanes) {
 #pragma unroll 1

@@ -1,7 +1,9 @@
-// The tile loop of every norm: sum[i][j] = accumulate(sum[i][j], x[i][k] - y[j][k]) over the features k, in order.
+// The direct mainloop for any metric: sum[i][j] = accumulate(sum[i][j], x[i][k], y[j][k]) over the features k, in
+// order.
 //
-// It is register-tiled like a matrix product. The block stages a few features of its rows in shared memory, feature
-// by feature, while it works on the previous few. A thread owns groups of adjacent rows and columns, a vector wide.
+// It is register-tiled and double-buffered like a SIMT GEMM. The block stages a few features of its rows in shared
+// memory, transposed, while it works on the previous few. A thread owns vector-wide groups of adjacent rows and
+// columns.
 #pragma once
 
 #include "cuda/arch/memory.cuh"
@@ -11,7 +13,7 @@
 
 namespace cdist::cuda {
 
-// One side of a tile. Only the rows in [begin, end) exist; the others' sums are garbage.
+// One operand of a tile. Only the rows in [begin, end) are in bounds. The sums of the others are garbage.
 template <class T>
 struct TileRows {
   const T* first;
@@ -24,7 +26,7 @@ struct TileRows {
   }
 };
 
-// kMaxPerThread caps the register tile, for work that needs several registers a pair.
+// kMaxPerThread caps the register tile, for work that needs several registers per pair.
 template <class Real, int kVariant, int kMaxPerThread = 8>
 struct Tile {
   using T = Real;
@@ -43,8 +45,8 @@ struct Tile {
   };
   using Sums = T[kThreadRows][kThreadCols];
 
-  // Warps whose rows do not exist sit idle. In a short tile that is the rule, so each block starts its rows on another
-  // warp, and so on another scheduler.
+  // Warps whose rows are out of bounds sit idle, which is common in a short tile. So each block rotates its rows to
+  // start on a different warp, which spreads the work over the warp schedulers.
   static constexpr bool kIsShort = plan::tile_shape(kVariant).is_short();
   static __device__ __forceinline__ int row(int r) {
     const unsigned turn = kIsShort ? (blockIdx.x + blockIdx.z) * 0x9e3779b9u >> 29 : 0;
@@ -81,7 +83,7 @@ __device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const Til
   stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
 }
 
-// Takes all of the thread's pairs through one staged feature.
+// Accumulates one staged feature into all of the thread's pairs.
 template <class Tile, class T, class Accumulate>
 __device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, const T* y, Accumulate accumulate) {
   T a[Tile::kThreadRows], b[Tile::kThreadCols];
@@ -96,8 +98,8 @@ __device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, c
   }
 }
 
-// One sweep of several. Its first features are on their way to stages[current]; during its last ones, stage_next is
-// given the free stage for the next sweep's.
+// The mainloop for one tile in a sequence. The copies of its first step into stages[current] must already be issued.
+// During its last step, stage_next is called with the free stage to load the next tile's first step.
 template <class Tile, int kRun, int kUnroll, class T, class Accumulate, class StageNext>
 __device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
                                                    typename Tile::Stage* stages, int& current,
@@ -137,8 +139,8 @@ __device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const T
   if (kCompensates && features > kRun) totals.add_to(sums);
 }
 
-// accumulate(sum, difference, r, c) advances the thread's pair (r, c). Sums are folded every kRun features. The whole
-// block must call this, and must synchronise before it uses the stages for anything else.
+// accumulate(sum, x, y, r, c) returns the new sum of the thread's pair (r, c). Every kRun features, the sums move into
+// compensated totals. The whole block must call this, and must synchronise before it reuses the stages.
 template <class Tile, int kRun, int kUnroll, class T, class Accumulate>
 __device__ __forceinline__ void mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
                                          typename Tile::Stage* stages, typename Tile::Sums& sums,

@@ -1,10 +1,10 @@
-// Euclidean distances by a guarded matrix product. With a and b the centred rows, and n = |a|^2 + |b|^2:
+// Euclidean distances by a guarded GEMM. With a and b the centred rows, and n = |a|^2 + |b|^2:
 //
-//   distance^2 = n - 2 a.b,   in doubt unless that exceeds guard * n
+//   distance^2 = n - 2 a.b,   which passes the guard only if it exceeds guard * n
 //
-// A block owns a 128 x 128 tile, and a warp 16 of its rows. A warp redoes a few doubted pairs itself, directly from
-// the inputs; with many, the tile is flagged for distance_tiles. One tensor against itself is computed above the
-// diagonal and mirrored. docs/accuracy.md derives the error bound.
+// A block owns a 128 x 128 tile, and a warp 16 of its rows. If few of a warp's pairs fail the guard, it recomputes them
+// directly from the inputs. If many do, the tile is flagged for distance_tiles. When x and y are the same tensor, only
+// the upper triangle is computed, and then mirrored. docs/accuracy.md derives the error bound.
 #include "cuda/epilogue/store_rows.cuh"
 #include "cuda/mainloop/gemm.cuh"
 #include "cuda/mainloop/sums.cuh"
@@ -17,7 +17,7 @@ namespace {
 
 using plan::kResultPitch;
 
-// A warp's part of the tile.
+// A warp's 16 rows of the output tile, in shared memory.
 template <class T>
 struct Band {
   T* values;
@@ -32,7 +32,7 @@ struct Band {
   __device__ __forceinline__ T& at(int row, int col) const { return values[row * kResultPitch + col]; }
 };
 
-// Fills the band. Bit e of the result says that the pair of dots[e] is in doubt.
+// Writes the distances to the band. Bit e of the result is set if the pair of dots[e] fails the guard.
 template <class T>
 __device__ __forceinline__ uint64_t fill_band(const Band<T>& band, const T (&dots)[kWarpSums],
                                               const RowStats<T> (&x)[2], const RowStats<T>* y, T guard, bool squared) {
@@ -59,7 +59,7 @@ __device__ __forceinline__ uint64_t fill_band(const Band<T>& band, const T (&dot
   return flagged;
 }
 
-// Eight lanes redo each doubted pair. Returns whether one needs rescaling, which is left to the direct kernel.
+// Eight lanes recompute each flagged pair. Returns whether any needs rescaling, which is left to distance_tiles.
 template <class T>
 __device__ __forceinline__ bool recompute(const Band<T>& band, uint64_t flagged, int count, uint16_t* list,
                                           const Problem& problem, int64_t batch) {

@@ -1,7 +1,9 @@
-// The same distances as distance_tiles, where a tile would be mostly empty: one row of x, or many tiny matrices.
+// The same distances as distance_tiles, for cases where a tile would be mostly empty: one row of x, or many tiny
+// matrices.
 //
-// A group of lanes owns a strip of adjacent entries in one row. Its lanes take the features in turn, straight from
-// global memory, and then merge their sums. Error: at most Norm::kRun + 9 roundings of the sum.
+// A group of lanes owns a span of kSkinnyCols entries in one row. The lanes stride over the features, reading straight
+// from global memory, and then reduce their sums.
+// Error: at most Metric::kRun + 9 roundings of the sum.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
@@ -21,7 +23,7 @@ struct Span {
   int features, lane, lanes;
 };
 
-// accumulate(sum, difference, c) advances entry c. The whole warp must call this.
+// accumulate(sum, x, y, c) returns the new sum of entry c. The whole warp must call this.
 template <bool kAdds, int kUnroll, class T, class Accumulate>
 __device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
   constexpr int kRun = 64;
@@ -65,7 +67,7 @@ __device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyC
   merge_lanes<kAdds>(sums, span.lanes);
 }
 
-// Replaces the distances whose sums left the safe range. Equal rows cost only the first of the two sweeps.
+// Recomputes the distances whose sums left the safe range. Equal rows need only the first of the two mainloops.
 template <class Metric, class T>
 __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const Span<T>& span,
                                                    const T (&sums)[kSkinnyCols], T (&distances)[kSkinnyCols]) {
@@ -98,7 +100,7 @@ struct Columns {
   int step, count;
 };
 
-// Short rows that cannot be stored as vectors are dealt out in turn, so that adjacent lanes store adjacent entries.
+// Short rows that cannot be stored as vectors are assigned round-robin, so that the stores are coalesced.
 __device__ __forceinline__ Columns columns_of(const ItemPlace<kSkinnyCols>& item, const Launch& launch, bool may_deal) {
   const int across = launch.items_across;
   if (!may_deal || launch.size.cols % kSkinnyCols == 0 || across > kWarp) return {item.col, 1, item.cols};
@@ -131,8 +133,7 @@ __device__ __forceinline__ void store_span(const OutputView& output, int64_t bas
   }
 }
 
-// With kTiny, the rows have at most kSkinnyTinyFeatures features, and one lane keeps the strip's rows of y in
-// registers.
+// With kTiny, rows have at most kSkinnyTinyFeatures features, and one lane keeps the span's rows of y in registers.
 template <class Metric, bool kTiny>
 __global__ void __launch_bounds__(plan::kFlatThreads, 4)
     distance_skinny(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
         int(max<int64_t>(problem.y.segments.real_rows(item.batch, cols.first, cols.count * cols.step), 0));
     cols.count = (reach + cols.step - 1) / cols.step;
   }
-  // Lanes in the padding read nothing, but stay for the shuffles.
+  // Lanes in the padding read nothing, but must still take part in the shuffles.
   const bool is_real = item.row < end_row && cols.count > 0;
   const Split split(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
@@ -192,7 +193,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
     if constexpr (Metric::kRescales) recompute_rescaled(metric, span, sums, distances);
     if (exists) store_span(output, base, row, cols, distances);
 
-    // Past the last row, a thread repeats it.
+    // A thread that has run out of rows repeats its last one without storing it.
     if (row + item.row_step < end_row) {
       row += item.row_step;
       span.x += item.row_step * problem.x.row_stride;

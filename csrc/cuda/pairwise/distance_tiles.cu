@@ -1,8 +1,8 @@
-// distances[i][j] = finish(sum over k of step(x[i][k] - y[j][k])), for any norm.
+// distances[i][j] = finalize(accumulate(sum, x[i][k], y[j][k]) over the features k), for any metric.
 //
-// A block owns one tile of one matrix, over one slice of the features. Pairs whose sum left the safe range are redone
-// rescaled. Whether a pair is redone depends on that pair alone, which keeps cdist(x, x) symmetric to the bit.
-// Error: at most Norm::kRun + 4 roundings of the sum, for any number of features.
+// A block owns one tile of one matrix, over one split of the features. Pairs whose sum left the safe range are
+// recomputed with rescaling. That decision depends on the pair alone, which keeps cdist(x, x) bitwise symmetric.
+// Error: at most Metric::kRun + 4 roundings of the sum, for any number of features.
 #include <climits>
 
 #include "cuda/arch/grid.cuh"
@@ -44,7 +44,7 @@ __device__ __forceinline__ TileView<T> locate(const Problem& problem, const Laun
   view.row_step = phases;
   view.first_row = launch.origin.rows + top;
 
-  // With phases, the rows of a block all start equally far into a sector, so one shift aligns every store.
+  // With row phases, all rows of a block start at the same offset in a sector, so one shift aligns every store.
   const int64_t row_start = view.base + view.first_row * output.matrix.row_stride + launch.origin.cols;
   const int shift = phases > 1 ? int(row_start & (plan::kSectorBytes / sizeof(T) - 1)) : 0;
   const int64_t left = place.col_tile * Tile::kCols - shift;
@@ -68,7 +68,7 @@ struct RangeFlags {
   uint64_t out_of_range = 0, zero = 0;
 };
 
-// Sums are not negative, so their leading bits order them, and integers compare three at a time.
+// Sums are never negative, so their leading bits order them as integers, which have a three-way min and max.
 __device__ __forceinline__ int leading_bits(float a) { return __float_as_int(a); }
 __device__ __forceinline__ int leading_bits(double a) { return __double2hiint(a); }
 
@@ -120,8 +120,8 @@ __device__ __forceinline__ bool holds_tiny(const TileRows<T>& rows, int features
   return found;
 }
 
-// Finds each pair's largest difference, then sums relative to it. That takes more registers a pair, so a large tile
-// goes a quarter at a time; each thread keeps its own pairs.
+// Finds each pair's largest difference, and then sums relative to it. That takes more registers per pair, so a large
+// tile is processed a quarter at a time. Each thread keeps the same pairs as before.
 template <class Tile, class Part, class Metric, class T>
 __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const TileView<T>& view,
                                                    const OutputView& output, uint64_t flagged,
@@ -160,7 +160,7 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const T
       return metric.scaled_accumulate(sum, a, b, scales[r][c]);
     });
 
-    // Rolled, through local memory: this is rare, and unrolled it would be most of the kernel.
+    // This rare loop stays rolled and goes through local memory. Unrolled, it would be most of the kernel's code.
     T results[Part::kThreadRows * Part::kThreadCols][2];
     for_each_pair([&](int r, int c) {
       results[r * Part::kThreadCols + c][0] = largest[r][c];
@@ -205,7 +205,7 @@ __device__ __forceinline__ void store_from_registers(const typename Tile::Sums& 
   });
 }
 
-// Edges, unaligned rows and the condensed layout: through shared memory, so that adjacent lanes store adjacent entries.
+// Partial tiles, unaligned rows and the condensed layout go through shared memory, so that the stores are coalesced.
 template <class Tile, class T>
 __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& values, const TileView<T>& view,
                                                      const OutputView& output, typename Tile::Stage* stages) {
@@ -275,7 +275,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
 
   if constexpr (Metric::kRescales) {
     if (!__syncthreads_or(flagged_pairs.out_of_range != 0)) return;
-    // Padding and duplicates are common, and their zeros are exact unless something tiny underflowed.
+    // Padding and duplicate rows often give sums of 0, which are exact unless tiny inputs could have underflowed.
     const bool needed = (flagged_pairs.out_of_range & ~flagged_pairs.zero) != 0 ||
                         holds_tiny<Whole>(view.x, view.features, metric.tiny_input) ||
                         holds_tiny<Whole>(view.y, view.features, metric.tiny_input);

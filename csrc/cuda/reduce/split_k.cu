@@ -1,7 +1,8 @@
-// Joins the partial results that slices left in the workspace, in float64 and in a fixed order.
+// The split-K reduce: merges the partials in the workspace, in float64 and in a fixed order.
 //
-// Parts of a gradient add up. Parts of a distance are distances over some of the features, and the whole is their
-// norm, so no part has to hold a sum that could leave the range. The lanes of an entry take its parts in turn.
+// The partials of a gradient are added. The partials of a distance are distances over some of the features, and the
+// result is their p-norm, so no partial holds a sum that could overflow or underflow. The lanes that share an entry
+// stride over its partials.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
@@ -11,7 +12,7 @@
 namespace cdist::cuda {
 namespace {
 
-// How a launch continues the one before it.
+// The running results that pass from one launch to the next when a chunk's splits take several launches.
 struct Carry {
   double* values;
   bool read, write;
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
     reduce_splits(const Launch launch, const OutputView partials, int partial_count, const Carry carry,
                   const OutputView result, const Rule rule) {
   __shared__ double shared[plan::kFlatThreads];
-  // Adjacent threads take adjacent entries, so the lanes of one entry lie apart.
+  // Adjacent threads take adjacent entries, so the lanes of one entry are `entries` threads apart.
   const int entries = plan::kFlatThreads / launch.lanes, lane = threadIdx.x / entries;
   const unsigned entry = blockIdx.x * entries + threadIdx.x % entries;
   const ItemPlace<1> item(launch, entry);

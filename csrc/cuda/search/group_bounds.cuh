@@ -1,11 +1,11 @@
-// The bounds that the direct kernels give for groups of columns.
+// The group bounds that the direct kernels compute for a search.
 #pragma once
 
 #include "core/real.h"
 
 namespace cdist::cuda {
 
-// The bound of a group whose smallest sum this is: that pair's distance or, outside the safe range, a lower bound.
+// The bound of a group, given its smallest sum: that pair's distance or, outside the safe range, a lower bound on it.
 template <class Metric, class T>
 __device__ __forceinline__ T group_bound_of(const Metric& metric, T sum) {
   if constexpr (Metric::kRescales) {
@@ -15,7 +15,7 @@ __device__ __forceinline__ T group_bound_of(const Metric& metric, T sum) {
   return metric.finalize(sum);
 }
 
-// Whether every group with at most this bound has a pair that is no farther.
+// Whether every group whose bound is at most `bound` really contains a pair within that distance.
 template <class Metric, class T>
 __device__ __forceinline__ bool is_reached(const Metric& metric, T bound) {
   if constexpr (Metric::kRescales) {

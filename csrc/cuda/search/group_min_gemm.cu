@@ -1,9 +1,9 @@
-// The keys of a Euclidean search, by the tile loop of distance_gemm. With a and b the stored rows:
+// The group bounds of a Euclidean search, computed with the GEMM mainloop. With a and b the packed rows:
 //
-//   key[i][g] = the least |a|^2 + |b|^2 - 2 a.b in group g,   or 0 if a row of it could not be stored
+//   bound[i][g] = min of |a|^2 + |b|^2 - 2 a.b over group g,   or 0 if one of the rows could not be packed
 //
-// A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows. Keys are no distances: select_nearest
-// allows for their error when it rules a group out.
+// A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows. The bounds are approximate squared
+// distances: select_nearest allows for their error when it rules a group out.
 #include "cuda/mainloop/gemm.cuh"
 
 namespace cdist::cuda {
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kOwnCols = plan::kMaxGemmGroup;
 
-// `least` has the minima over groups of kGroup columns. Joins them until they are groups of `group`.
+// `minimum` holds the minima over groups of kGroup columns. Merges them into groups of `group` columns and stores them.
 template <int kGroup, class T>
 __device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnCols / kGroup], T x_norm, int group) {
   constexpr int kCount = kOwnCols / kGroup, kWidth = min(kCount, +kVectorWidth<T>);

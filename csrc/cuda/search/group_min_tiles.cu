@@ -1,7 +1,7 @@
-// The keys of a search, by the tile loop of distance_tiles: key[i][g] = the least distance from row i to group g.
+// The group bounds of a search, computed with the direct mainloop: bound[i][g] = min distance from row i to group g.
 //
-// A block owns a tile's rows and walks a few groups of columns, each a whole number of tiles. Only the least sum of a
-// group is finished.
+// A block owns one tile's rows and loops over a few groups of columns, each a whole number of tiles. Only the smallest
+// sum of a group is finalized.
 #include <climits>
 
 #include "core/search.h"
@@ -13,7 +13,7 @@
 namespace cdist::cuda {
 namespace {
 
-// Gives the sums of one tile after another, with the next on its way. y.end counts the columns that are left.
+// Computes the sums of consecutive tiles, and loads the next tile meanwhile. y.end counts the remaining columns.
 template <class Tile, class Metric, class T = typename Tile::T>
 struct TileStream {
   TileRows<T> x, y;
@@ -23,7 +23,7 @@ struct TileStream {
 
   __device__ __forceinline__ void start() {
     stage_tile<Tile>(stages[0], x, y, 0, features);
-    // Rows of one step stay in both stages.
+    // If the features fit in one step, x is loaded once and stays in both stages.
     if (features <= Tile::kStep) stage_rows<Tile::kThreads, Tile::kRows>(stages[1].x, x, 0, features);
   }
 
@@ -40,7 +40,8 @@ struct TileStream {
   }
 };
 
-// The same for a few features, where all but the arithmetic must go: one stage holds several tiles of y.
+// TileStream for very few features, where any overhead would outweigh the arithmetic. One stage holds several tiles of
+// y.
 template <class Tile, int kFeatures, class T = typename Tile::T>
 struct LowDimTileStream {
   static constexpr int kTiles = Tile::kStep / plan::kMaxFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
@@ -108,8 +109,8 @@ __device__ __forceinline__ void lower(R (&minimum)[Tile::kThreadRows], typename 
   }
 }
 
-// Takes the minima across the threads of a row. Each exchange halves the rows that a thread looks after, until
-// least[0] is that of one row, and adjacent threads have adjacent rows or the same.
+// Reduces the minima across the threads that share rows. Each shuffle halves the number of rows that a thread holds,
+// until minimum[0] is the minimum of one row. Adjacent threads end up with the same row or adjacent rows.
 template <class Tile, class R>
 __device__ __forceinline__ void share_out(R (&minimum)[Tile::kThreadRows]) {
 #pragma unroll
@@ -126,7 +127,7 @@ __device__ __forceinline__ void share_out(R (&minimum)[Tile::kThreadRows]) {
   }
 }
 
-// kFeatures is 0 for any number.
+// kFeatures is the number of features, or 0 if that is known only at run time.
 template <class Metric, int kShape, int kFeatures>
 __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     group_min_tiles(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,

@@ -1,4 +1,4 @@
-// The k nearest neighbours of one row so far, in order, kept by a warp in shared memory.
+// A sorted list of one row's k nearest neighbours so far, which a warp keeps in shared memory.
 #pragma once
 
 #include "core/search.h"
@@ -23,7 +23,7 @@ __device__ __forceinline__ R min_in_warp(R key) {
 template <class T>
 class NeighbourList {
  public:
-  // Continues list number `list` of `from`, or else starts empty.
+  // If `continues`, starts from list number `list` of `from`. Otherwise it starts empty.
   __device__ __forceinline__ NeighbourList(Neighbour<T>* slots, int k, bool continues, const StoredLists<T>& from,
                                            int64_t list)
       : slots_(slots), k_(k) {
@@ -36,8 +36,8 @@ class NeighbourList {
 
   __device__ __forceinline__ const Neighbour<T>& farthest() const { return farthest_; }
 
-  // Each lane offers one candidate. Returns whether any was taken. The nearest go first, so that if indices rise with
-  // the lanes, at most k are inserted.
+  // Each lane offers one candidate. Returns whether any was inserted. The nearest go first, so at most k are inserted
+  // if the indices increase with the lane.
   __device__ __forceinline__ bool offer(Neighbour<T> candidate) {
     for (bool taken = false;; taken = true) {
       const bool nearer = candidate.before(farthest_);
@@ -57,7 +57,7 @@ class NeighbourList {
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % plan::kWarp; }
 
-  // From the far end, so that each slot is read before it is overwritten.
+  // Shifts from the far end, so that each slot is read before it is overwritten.
   __device__ __forceinline__ void insert(const Neighbour<T>& nearer) {
 #pragma unroll 1
     for (int first = (k_ - 1) & -plan::kWarp; first >= 0; first -= plan::kWarp) {

@@ -1,6 +1,7 @@
-// The distances from one row of x to any 32 rows of y, one a lane.
+// Computes the direct distances from one row of x to any 32 rows of y, one per lane.
 //
-// A lane sums its features in the order and the runs of tile_sweep.cuh, so it gets the very bits that made a key.
+// A lane sums its features in the same order and the same runs as mainloop/tiles.cuh, so it reproduces bit for bit the
+// distance behind a direct group bound.
 #pragma once
 
 #include "cuda/arch/memory.cuh"

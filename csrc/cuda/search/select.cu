@@ -1,8 +1,9 @@
-// Updates each row's list of neighbours from the keys of one chunk.
+// Updates each row's neighbour list from the group bounds of one chunk.
 //
-// A warp owns a row, or a slice of one. It rescans the k most promising groups, which bounds the farthest neighbour,
-// and then every other group whose key that bound cannot rule out. Neighbours are ordered by their direct distance and
-// then by index, so neither the keys nor the chunks change the result.
+// A warp owns a row, or one split of its columns. It first refines the k most promising groups, that is, it computes
+// their distances directly. That limits the distance of the k-th neighbour. It then refines every other group that this
+// limit cannot rule out. Neighbours are ordered by direct distance and then by index, so the result does not depend on
+// the group bounds or the chunks.
 #include "cuda/arch/grid.cuh"
 #include "cuda/mainloop/operands.cuh"
 #include "cuda/search/group_bounds.cuh"
@@ -17,14 +18,14 @@ using plan::kBuckets;
 using plan::kSelectWarps;
 constexpr int kOwnBuckets = kBuckets / kWarp;
 
-// What keys from the matrix product need. Null facts stand for direct keys.
+// The error model for group bounds from the GEMM. A null x_stats means that the bounds were computed directly.
 template <class T>
 struct GemmErrors {
   const RowStats<T>* x_stats;
   int64_t slots;
   T row, square;
 
-  // No pair within `distance` has a key above this. docs/accuracy.md derives it.
+  // A group with a pair within `distance` cannot have a bound above this. docs/accuracy.md derives it.
   __device__ __forceinline__ T largest_bound(T distance, T x_norm) const {
     constexpr T kRounding = sizeof(T) == 4 ? 0x1p-15 : 0x1p-40;  // of a direct distance, and of this formula
     const T stored = (distance + 2 * row * root(x_norm)) * (1 + row + kRounding);
@@ -32,7 +33,7 @@ struct GemmErrors {
   }
 };
 
-// The keys of one row. Key g falls into bucket g % kBuckets.
+// The group bounds of one row. Group g falls into bucket g % kBuckets.
 template <class T>
 struct RowBounds {
   const T* bounds;
@@ -47,14 +48,14 @@ struct RowBounds {
   }
 };
 
-// What the first round leaves to the second, for a lane's buckets.
+// The state of a lane's buckets that queue_best passes on to queue_others.
 template <class T>
 struct Picks {
   int groups[kOwnBuckets];  // already in the queue, or -1
   SortKey<T> min_left, last_bound;
 };
 
-// Queues the best group of each of the best buckets, at most `wanted`. Returns their number.
+// Queues the best group from each of the best buckets, up to `wanted` groups. Returns how many it queued.
 template <class T>
 __device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, SortKey<T> bound, int* queue,
                                           Picks<T>& picks) {
@@ -100,8 +101,8 @@ __device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, S
   return count;
 }
 
-// Queues further groups, from `next` on, until they have a column for each lane. may_hold(rank, group) says whether
-// a group can still matter. Returns their number.
+// Queues further groups, from `next` on, until there is a column for each lane. may_hold(key, group) says whether a
+// group with that sort key may still contain a neighbour. Returns how many it queued.
 template <class T, class MayHold>
 __device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks<T>& picks, int& next, int group,
                                             int* queue, MayHold may_hold) {
@@ -138,7 +139,7 @@ __device__ __forceinline__ RowPlace row_of_warp(const Search& search, const Laun
   return {search, launch, uniform(unsigned(launch.first_block) * kSelectWarps + group_index(launch))};
 }
 
-// The product's selection skips flagged rows, and the direct one after it all others.
+// The GEMM pass's selection skips flagged rows. The direct pass that follows it skips all other rows.
 __device__ __forceinline__ bool is_skipped(const TileFlags& flags, const RowPlace& place, bool of_gemm) {
   return flags.data && bool(uniform<int>(flags.at(place.batch, place.row, 0))) == of_gemm;
 }
@@ -182,7 +183,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
           ? errors.x_stats[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
           : T(0);
 
-  // A group matters only if its key and first column come before this.
+  // A group can contain a neighbour only if its (bound, first column) sorts before this limit.
   const auto limit = [&]() -> Neighbour<T> {
     if (!errors.x_stats || list.farthest().index < 0) return list.farthest();
     const T farthest = from_bits(list.farthest().key);
@@ -191,7 +192,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
 
   Picks<T> picks;
   int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
-  // Direct keys vouch for k neighbours at once, which spares the list most insertions.
+  // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
   const bool vouched =
       !errors.x_stats && queued == k + search.exclude_self && is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = vouched ? picks.last_bound : kEmptyKey<T>;
@@ -222,7 +223,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   list.store(lists, own_list);
 }
 
-// A lane takes a slice's list, and follows it for as long as some lane's entry is taken.
+// Merges the lists of a row's splits. Each lane takes one list, and all advance until no lane's entry is inserted.
 template <class T>
 __global__ void __launch_bounds__(kSelectWarps* kWarp)
     merge_lists(const __grid_constant__ Search search, const Launch launch, const TileFlags flags,

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kFlatThreads, 4)
   for (int slot = threadIdx.x; slot < slots; slot += kFlatThreads)
     list[slot] = first_col > 0 ? lists.load(first_slot + slot) : Neighbour<T>::none();
   if (threadIdx.x == 0) shared_count = slots;
-  // What earlier slots hold is no candidate for these.
+  // Neighbours that earlier slots already hold are not candidates for these slots.
   const Neighbour<T> taken = update.first_slot > 0 ? lists.load(first_slot - 1) : Neighbour<T>{0, -1};
   __syncthreads();
 
