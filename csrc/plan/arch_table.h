@@ -1,4 +1,4 @@
-// A GPU as the planner sees it: what the driver reports, and a table of what it does not.
+// The planner's model of a GPU: the properties that the driver reports, and a table of those that it does not.
 #pragma once
 
 #include "core/compiler.h"
@@ -7,7 +7,7 @@ namespace cdist::plan {
 
 struct Device {
   int capability;           // 90 for sm_90
-  int compiled_capability;  // of the kernels that it runs, which may be older
+  int compiled_capability;  // the target of the kernels that it runs, which may be older
   int num_sms;
   int threads_per_sm;
   int shared_bytes_per_sm;
@@ -19,16 +19,16 @@ struct Device {
 struct Arch {
   int first_capability;
   int lanes_per_sm;
-  // The multiply-adds that the GEMM kernels reach on one SM in a cycle. 0 if they do not run.
+  // Multiply-adds per SM per cycle that the GEMM kernels achieve, or 0 if they cannot run.
   double fp16_rate, fp64_rate;
-  // The guard of the fp16x3 format. Tensor cores before Hopper's keep one bit fewer when they add.
+  // The guard threshold of the fp16x3 format. Tensor cores before Hopper accumulate with one bit fewer.
   double fp16x3_guard;
-  // Whether a launch may start before the one before it ends. A card that can drive a display must not allow it, since
-  // the display gets its turn between the two.
+  // Whether a launch may start before the previous one ends. This must be off on a card that can drive a display, since
+  // the display only gets the GPU between launches.
   bool overlaps_launches;
 };
 
-// Only sm_90 was timed. The other rates are estimates from the data sheets.
+// Only the sm_90 rates were measured. The others are estimates from the data sheets.
 inline constexpr Arch kArchTable[] = {
     {0, 64, 0, 0, 0.4375, false},      // Turing
     {80, 64, 600, 50, 0.4375, false},  // A100
@@ -46,7 +46,7 @@ inline const Arch& arch_row(int capability) {
   return *found;
 }
 
-// Kernels that were compiled for an older card cannot use what that card lacks.
+// Kernels compiled for an older architecture are limited to that architecture's features and rates.
 inline Arch arch_of(const Device& device) {
   Arch arch = arch_row(device.capability);
   const Arch& compiled = arch_row(device.compiled_capability);

@@ -1,4 +1,4 @@
-// Chooses the backward kernels: one fused pass for narrow Euclidean rows, or else one pass for each gradient.
+// Chooses the backward kernels: one fused pass for low-dimensional Euclidean rows, or else one pass for each gradient.
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -22,7 +22,7 @@ Pass gradient_pass(const Config& config, const Vjp& vjp, const Device& device) {
 
 int matrices_read(const Problem& problem) { return gradient_reads_distances(problem) ? 2 : 1; }
 
-// A block has `vectors` threads along the features, and as many groups of rows as fit beside them.
+// A block has `vectors` threads along the features, and as many groups of rows as its threads and shared memory allow.
 Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
   const Problem& problem = vjp.problem;
   Pass pass = gradient_pass(GradientTiles{}, vjp, device);
@@ -35,7 +35,7 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
   const int warps = int(ceil_div(vectors * groups, kWarp));
   pass.config = GradientTiles{{}, groups, vectors};
   pass.tile = {1, groups * kGradientRows, vectors * width};
-  // Threads beyond the tile's only help to stage weights.
+  // Threads that own no part of the tile only help to stage the weights.
   pass.threads = kWarp * max(warps, min(groups / 4, 4));
   pass.k_granule = step;
   pass.shared_bytes = kGradientStepBytes * int(planes * (pass.tile.rows + width) + pass.tile.cols);
@@ -44,10 +44,10 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
 
   const Rates rates(device, problem.real);
   const MetricFacts& facts = facts_of(problem);
-  // A block's warps keep step, so it takes as long as the scheduler that has most of them.
+  // A block's warps synchronise at every step, so the scheduler with the most warps sets the pace.
   const double own = kGradientRows * width, entries = double(warps > 4 ? round_up(warps, 4) : warps) * kWarp * own;
   const double rows = double(min(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
-  // A short matrix fills only part of each step, yet waits as long.
+  // A matrix with few columns fills only part of each step, but pays the full latency.
   const double step_rows = double(min<int64_t>(step, max<int64_t>(problem.cols, 1)));
   const double staging_rounds = std::ceil(rows * step / (8.0 * pass.threads));
   const auto cost = [&](const Work& per, double read_ns, double pair_bytes, double tries) {
@@ -79,7 +79,7 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
   const Rates rates(device, problem.real);
   const MetricFacts& facts = facts_of(problem);
   const double items = kFlatThreads / lanes;
-  // Lanes that read far apart queue in the L1 cache.
+  // Uncoalesced reads are serialized in the L1 cache.
   const bool along_cols = std::abs(problem.grad_output.col_stride) <= std::abs(problem.grad_output.row_stride);
   const double adjacent = along_cols ? lanes : kWarp / lanes;
   const double sharing = double(min<int64_t>(ceil_div(problem.features, kSmallFeatures), kWarp));
@@ -112,7 +112,7 @@ Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& lim
   return best;
 }
 
-// The fused pass leaves a partial gradient of x for each tile of columns, and one of y for each tile of rows.
+// The fused pass writes a partial gradient of x for each tile of columns, and one of y for each tile of rows.
 struct Fused {
   Pass pass;
   std::optional<Pass> sums[2];
@@ -200,12 +200,12 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     separate[side] = best_one_sided(plan.tasks[side], device, limits);
     separate[side].pass.task = side;
     if (problem.metric.squared && separate[side].pass.kernel() != Kernel::gradient_gemm) {
-      plan.tasks[side].problem.distances.data = nullptr;  // only the guard needs them
+      plan.tasks[side].problem.distances.data = nullptr;  // only the GEMM's guard reads squared distances
     }
     separate_ns += separate[side].expected_ns;
   }
 
-  // Lanes run along the columns, so the transposed problem suits few columns or a transposed upstream gradient.
+  // Lanes run along the columns, so the transposed problem is better for few columns or a transposed grad_output.
   const Fused options[2] = {fused(sides[0], gradients, device, limits), fused(sides[1], swapped, device, limits)};
   const int lead = options[1].expected_ns < options[0].expected_ns;
   if (options[lead].expected_ns < separate_ns) {

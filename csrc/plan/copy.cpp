@@ -18,7 +18,7 @@ Plan copy(const Copies& copies, const Device& device, const Limits& limits) {
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
 
-  // At worst each element has a sector of its own, and each of its dimensions takes a 64-bit division.
+  // In the worst case each element is in a different sector, and each dimension costs a 64-bit division.
   const Rates rates(device, Dtype::float32);
   const double element_ns = max((30 + 100 * rank) * rates.instruction_ns, 2 * kSectorBytes * rates.memory_ns);
   pass.worst = with_margin({{kCopyTile * element_ns, 0}, {2 * kCopyTile / kFlatThreads * kMemoryLatencyNs, 0}});

@@ -1,4 +1,4 @@
-// How long arithmetic and memory take on a device. Typical costs choose between kernels; worst costs size launches.
+// The cost model's device rates. Typical costs choose between kernels, and worst-case costs size the launches.
 #pragma once
 
 #include "metrics/metrics.h"
@@ -9,7 +9,7 @@ namespace cdist::plan {
 // Covers a throttled clock and issue slots that go unused.
 inline constexpr double kSafetyFactor = 2;
 
-// On the host, which a small call waits for.
+// Host-side overheads, which add to the time of a small call.
 inline constexpr double kLaunchNs = 8000;
 inline constexpr double kAllocationNs = 10000;
 
@@ -21,7 +21,7 @@ inline constexpr double kNsPerMs = 1e6;
 struct Rates {
   double instruction_ns;  // one lane's instruction, when all lanes are busy
   double alone_ns;        // one instruction of a warp that has its scheduler to itself
-  double memory_ns;       // one byte to or from device memory, when all multiprocessors draw on it
+  double memory_ns;       // one byte to or from device memory, when all SMs share the bandwidth
   double cache_ns;        // one byte from the L2 cache
 
   Rates(const Device& device, Dtype real) {

@@ -1,7 +1,7 @@
-// Plans the backward of a search: a sort of the edges by row, and their sums.
+// Plans the backward of a search: sorts the edges by row, and then sums each row's terms.
 //
-// The planner cannot know how many edges each row has, only their total. So the worst time of a launch has three
-// parts: all sorted edges spread over the device, the slowest block alone, and the work that every row has.
+// The planner knows the total number of edges, but not how many each row has. So the worst-case time of a launch has
+// three parts: all sorted edges spread over the device, the slowest single block, and the fixed work per row.
 #include <algorithm>
 #include <cmath>
 
@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kBlockWarps = kFlatThreads / kWarp;
 constexpr int kMinRunLength = 32;
-// Rows with more outgoing edges than this have them sorted, so that several threads can share them.
+// Above this out-degree the outgoing edges are sorted too, so that several threads can share a row's edges.
 constexpr int64_t kMaxUnsortedDegree = 256;
 constexpr int64_t kMaxChunkEdges = int64_t{1} << 30;
 
@@ -23,7 +23,8 @@ int row_threads_for(int64_t features) {
   return threads;
 }
 
-// A row that has all the edges takes up to two runs edge by edge, and then adds the sums of the others.
+// In the worst case one row has all the edges. It adds up to two runs edge by edge, and the precomputed sums of the
+// rest.
 int run_length_for(int64_t edges) {
   int length = kMinRunLength;
   while (int64_t{16} * length * length < edges) length *= 2;
@@ -32,11 +33,11 @@ int run_length_for(int64_t edges) {
 
 int64_t runs_in(int64_t edges) { return edges > 2 * kMinRunLength ? edges / run_length_for(edges) : 0; }
 
-// Worst times, in ns, with the safety factor.
+// Worst-case times in ns, including the safety factor.
 struct EdgeTimes {
   const Device& device;
-  double arithmetic, memory, waiting;  // of one edge for a warp; the memory time is for one of its rows
-  double run_sum;                      // of adding one
+  double arithmetic, memory, waiting;  // per edge and warp; `memory` is for one of the warp's rows
+  double run_sum;                      // to add the precomputed sum of one run
 
   EdgeTimes(const EdgeVjp& vjp, const Device& device) : device(device) {
     constexpr double kIndexInstructions = 160;
@@ -53,32 +54,32 @@ struct EdgeTimes {
                                kEdgeBlocksPerSm * kWarp * kSmallFeatures * 8 * rates.instruction_ns);
   }
 
-  // Each term may be the only one that its block has at the time.
+  // The time of all terms spread over the device, assuming that each may be the only active term in its block.
   double spread(double terms) const {
     return terms * (max(arithmetic, memory) + waiting / kEdgeBlocksPerSm) / device.num_sms;
   }
 
-  // A warp takes its rows in `rounds` rounds. `edges` counts those of one matrix.
+  // A warp processes its rows in `rounds` rounds. `edges` is the number of edges in one matrix.
   double slowest_block(int64_t edges, double terms, int rounds) const {
     const double steps = double(min<int64_t>(edges, 2 * rounds * run_length_for(edges)));
     return min(terms, steps * kEdgeBlocksPerSm * kBlockWarps) * arithmetic + steps * waiting +
            2 * double(runs_in(edges)) * run_sum;
   }
 
-  // Of a block whose threads all take `steps` edges that were not sorted.
+  // The cost of a block in which every thread adds `steps` unsorted edges.
   Cost unsorted(double steps, int rows_at_once) const {
     return {{steps * kBlockWarps * max(arithmetic, rows_at_once * memory), 0}, {steps * waiting, 0}};
   }
 };
 
-// Each of the two parts that depend on the data may take a quarter of the limit.
+// Each of the two data-dependent parts may take a quarter of the launch time limit.
 double quarter_ns(const Limits& limits) { return limits.launch_ms * kNsPerMs / 4; }
 
 bool fits_in_one_wave(const Cost& cost, const Limits& limits) {
   return kEdgeBlocksPerSm * cost.busy.fixed + cost.waiting.fixed <= quarter_ns(limits);
 }
 
-// Returns where the sorted entries lie.
+// Returns the workspace slot of the sorted entries.
 Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& plan, const Limits& limits) {
   const Device& device = plan.device;
   const int64_t blocks = min(ceil_div(chunk.edges, kSortTile), ceil_div(2 * device.num_sms, chunk.matrices));
@@ -86,7 +87,7 @@ Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& pla
   for (Slot& entries : config.entries) entries = workspace.take(chunk.matrices * chunk.edges * sizeof(SortedEdge));
   config.counts = workspace.take(blocks > 1 ? chunk.matrices * blocks * kDigits * sizeof(int) : 0);
 
-  // Blocks that share a matrix must wait for each other after each stage, so each stage is then a launch.
+  // Blocks that share a matrix must synchronise after each stage, so each stage is then a separate launch.
   const int places = digit_places(chunk), stages = blocks > 1 ? 1 : 2 * places;
   Pass pass;
   pass.size = {chunk.matrices, 1, chunk.edges};
@@ -120,7 +121,7 @@ EdgeCapacity edge_capacity(const EdgeVjp& given, const Device& device, const Lim
   const auto fits = [&](int64_t edges, int64_t tiles) {
     const int64_t in_matrix = min(edges, per_matrix);
     const double terms = double(edges) * double(tiles);
-    // A shorter last chunk may have up to twice the runs.
+    // A shorter last chunk may have up to twice as many runs.
     const double run_bytes =
         runs_in(in_matrix) ? 2 * terms / run_length_for(in_matrix) * double(tile * size_of(vjp.real)) : 0;
     const double sort_bytes = double(edges) * (2 * sizeof(SortedEdge) + 1) + 4 * kWorkspaceAlignment;
@@ -152,7 +153,7 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
 
   const Rates rates(device, Dtype::float32);
   const auto schedule_sums = [&](int64_t rows, double unsorted_degree) {
-    // A warp takes more rows while the device stays full, which spreads the cost of finding its place.
+    // Give each warp more rows as long as the device stays full, to amortize its index arithmetic.
     int rounds = 1;
     const auto may_double = [&] {
       const double blocks = tiles * double(rows) / (2 * rounds * rows_at_once * kBlockWarps);
@@ -171,7 +172,7 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
     pass.element_bytes = size_of(vjp.real);
     pass.workspace = workspace;
     pass.shared_worst_ms = (times.spread(terms) + times.slowest_block(chunk.edges, terms, rounds)) / kNsPerMs;
-    // Each row also has a binary search among the sorted edges, and is written.
+    // Each row also costs a binary search in the sorted edges and the store of its result.
     const double probes = std::log2(double(chunk.edges) + 1), entries = double(pass.tile.count());
     const Cost rest =
         with_margin({{max(kFlatThreads * (300 + 20 * probes + 100 * rounds) * rates.instruction_ns,

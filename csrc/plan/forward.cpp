@@ -19,8 +19,9 @@ Pass distance_pass(const Config& config, const Problem& problem, const Device& d
   return pass;
 }
 
-// Two warps that write the same 32-byte sector cost almost double. Rows that lie a whole number of sectors apart can
-// share one shifted window of columns, at the price of rounding the rows up to a larger multiple.
+// Stores cost almost double when two warps write the same 32-byte sector. Rows that are a whole number of sectors apart
+// have the same alignment, so a block that takes every n-th row can align all its stores with one column shift. This
+// returns n, the number of row phases. The price is that the row count is rounded up to a larger multiple.
 int row_phases(const Problem& problem, const TileShape& shape) {
   constexpr int64_t kStoreBoundFeatures = 24;
   const int64_t sector = kSectorBytes / size_of(problem.real), phases = sector / std::gcd(problem.cols, sector);
@@ -43,18 +44,19 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
   const double entries = shape.rows() * shape.cols(), own = shape.thread_rows * shape.thread_cols;
   const double rows = double(min<int64_t>(shape.rows(), problem.rows)),
                cols = double(min<int64_t>(shape.cols(), problem.cols));
-  // Reading shared memory and filling it, per pair and feature; setting a thread up, per pair.
+  // `staging` counts the instructions that fill and read shared memory, per pair and feature. `setup` counts those that
+  // set up a thread, per pair.
   const double staging = 0.9 * (shape.thread_rows + shape.thread_cols) / own + 12 * (rows + cols) / entries;
   const double warp_rows = kWarp / shape.col_threads * shape.thread_rows;
   const double working =
       shape.is_short() ? min(1.0, (std::ceil(rows / warp_rows) + 0.5) * warp_rows / shape.rows()) : 1;
   const double setup = 600 / own;
-  // Memory takes short pieces of rows slowly.
+  // Writing short pieces of rows lowers the memory bandwidth.
   const double scattering = problem.cols > shape.cols() ? 0.9 + 48.0 / (shape.cols() * pass.element_bytes) : 1;
   const auto cost = [&](const Work& per, double share, double read_ns, double reads) {
     const BlockTime arithmetic{entries * (per.finalize + setup), entries * (share * per.accumulate + reads * staging)};
     const BlockTime memory{rows * cols * max(scattering, 1.0) * rates.memory_ns, reads * (rows + cols) * read_ns};
-    // A small register tile waits on its own chain of sums.
+    // A small register tile is bound by the latency of its dependent accumulations.
     const double alone = own < 16 ? (own * per.accumulate + 16) * rates.alone_ns : 0;
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, pass.element_bytes)),
                 {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
@@ -74,7 +76,7 @@ Pass skinny(const Problem& problem, const Device& device) {
   pass.lanes = 1;
   while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
-  // Tiny rows make so little work that a thread takes several, to share the cost of finding its place.
+  // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
 
   const double all_spans = double(pass.size.count()) / kSkinnyCols,
                threads = double(device.num_sms) * device.threads_per_sm;
@@ -129,7 +131,7 @@ Candidate whole_tiles(const Problem& problem, const Device& device, const Limits
 Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   Plan plan(device);
   if (given.batch.count == 0 || given.rows == 0 || given.cols == 0) return plan;
-  // One column lies in memory as one row does, and the kernels run along rows.
+  // A single column has the same memory layout as a single row, and the kernels vectorize along rows.
   plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
   const Problem& problem = plan.tasks[0].problem;
 

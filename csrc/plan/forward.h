@@ -1,4 +1,4 @@
-// The direct forward kernels as candidates, for the plans that are built on them.
+// The candidates for the direct forward kernels, which the forward and search planners share.
 #pragma once
 
 #include "plan/schedule.h"
@@ -7,10 +7,10 @@ namespace cdist::plan {
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits);
 
-// For redoing what a matrix product flags: a block lies within one tile of the product, and takes all features.
+// The fallback for the tiles that a GEMM flags. Each block lies within one GEMM tile, and there is no split-K.
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits);
 
-// How many blocks of a tile shape share a multiprocessor.
+// How many blocks of this tile shape fit on an SM.
 int tile_blocks_per_sm(int variant, const Device& device);
 
 }  // namespace cdist::plan

@@ -12,7 +12,7 @@ namespace cdist::plan {
 namespace {
 
 constexpr int64_t kMinFeatures = 17, kMaxFeatures = 32768;
-// Formats whose sums stay in the tensor cores keep their bound only so far.
+// The fp16 and fp64 formats sum entirely in the MMA accumulators, so their error bounds hold only up to these K.
 constexpr int64_t kMaxFp16Features = 2048, kMaxFp64Features = 4096;
 constexpr int64_t kMaxFp16Pairs = 32768, kMaxFp64Pairs = 2048;
 constexpr double kRecomputeLatencyNs = 500;
@@ -25,21 +25,21 @@ bool is_applicable(const Problem& problem, const Device& device) {
          problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
-// The share of |a|^2 + |b|^2 that a squared distance must exceed to be trusted.
+// A pair passes the guard if its squared distance exceeds this fraction of |a|^2 + |b|^2.
 double guard_for(Format format, const Problem& problem, const Device& device) {
   if (switches.unguarded) return -1;
   if (format == Format::fp64) return max(0.25, double(problem.features + 128) * 0x1p-53 / 1e-12);
   return format == Format::fp16x3 ? arch_of(device).fp16x3_guard : 0.25;
 }
 
-// As many stages as fit beside `other_bytes`, when `resident` blocks share a multiprocessor.
+// The number of pipeline stages that fit in shared memory beside `other_bytes`, with this many blocks per SM.
 int stages_within(const Device& device, int blocks_per_sm, int stage_bytes, int other_bytes) {
   constexpr int kReservedBytes = 1024;
   const int room = device.shared_bytes_per_sm / blocks_per_sm - kReservedBytes;
   return min((room - other_bytes) / stage_bytes, +kMaxStages);
 }
 
-// The multiplications of one stage of a block.
+// The time of a block's MMAs for one pipeline stage.
 double stage_ns(Format format, const Device& device) {
   const double per_cycle = format == Format::fp64 ? arch_of(device).fp64_rate : arch_of(device).fp16_rate;
   const int k_size = format == Format::fp64 ? 16 : format == Format::fp16x3 ? 96 : 64;
@@ -73,7 +73,7 @@ void place_operands(Pass& pass) {
     gemm.y.packed_tiles = take(steps * ceil_div(gemm.features, tile_features(format)) * kStepBytes);
 }
 
-// The largest count in [1, most] that fits, or 0. Leaves the pass set for that count.
+// The largest count in [1, maximum] that fits, or 0. Leaves the pass configured for that count.
 template <class Fits>
 int64_t largest(int64_t maximum, Fits fits) {
   if (fits(maximum)) return maximum;
@@ -86,10 +86,11 @@ int64_t largest(int64_t maximum, Fits fits) {
   return low;
 }
 
-// Takes as much of y as half the workspace holds, then as many rows, then batches, as the limits allow.
+// Chooses the chunk size: as much of y as fits in half the workspace, and then as many rows of x, and then batches, as
+// the limits allow.
 bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Limits& limits) {
   const auto fits = [&](int64_t room) {
-    // Checked in floating point first, as a hopeless chunk's size might not fit an integer.
+    // Check in floating point first, since the size of a far too large chunk could overflow an integer.
     const double slots =
         double(pass.chunk.rows) +
         (is_forward(pass) ? double(pass.chunk.cols) : double(pass.chunk_splits) * double(pass.split_length));
@@ -121,7 +122,7 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
   pass.chunk = {1, 0, 0};
   take_rows(1);
   int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
-  // Keys grow with both sides, so if y must be cut anyway, a search is better off with many rows.
+  // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
   if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
   const int64_t y =
       largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
@@ -138,7 +139,7 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
   pass.max_blocks = kMaxGridX * kMaxGridYZ;
   if (std::isinf(candidate.expected_ns) || !choose_chunks(pass, reserved, device, limits)) return {pass, INFINITY};
 
-  // Chunks that do not fill the device, and operands prepared again for each, make a small workspace dear.
+  // A small workspace costs time: its chunks may not fill the device, and it repeats operand packing.
   const Extent chunks = chunks_of(pass);
   const double groups = double(ceil_div(pass.splits, pass.chunk_splits)), launches = double(chunks.count()) * groups;
   const double blocks = double(pass.chunk.batches * ceil_div(pass.chunk.rows, pass.tile.rows) *
@@ -152,7 +153,7 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
   return {pass, switches.prefers_gemm ? 0 : time};
 }
 
-// What the kernels that multiply a tile of x by a tile of y have in common.
+// The setup that distance_gemm and group_min_gemm share.
 Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem, const Device& device) {
   Pass pass = gemm_pass(config, format, problem);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
@@ -212,7 +213,7 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
   if (!is_applicable(problem, device)) return {{}, INFINITY};
-  // The product only rules columns out, so its coarsest format serves every dtype.
+  // The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
   const Format format = tile_format(problem, true);
   GroupMinGemm config{};
   if (!switches.unguarded) {
@@ -237,8 +238,8 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
 
 Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits) {
   const Problem& problem = vjp.problem;
-  constexpr int kLastPadding = kGradientStageBytes - kStepBytes;  // the last stage does without
-  // The kernel counts the bytes of a step in an int.
+  constexpr int kLastPadding = kGradientStageBytes - kStepBytes;  // the last stage needs no padding
+  // The kernel holds the byte offsets within a step in an int.
   const int64_t longest_stride =
       std::max({problem.grad_output.row_stride, problem.grad_output.col_stride, problem.distances.row_stride,
                 problem.distances.col_stride, problem.x.row_stride, problem.y.row_stride});
@@ -265,7 +266,7 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   pass.tile = {1, kGemmTile, tile_features(format)};
   pass.k_size = vjp.summed * ceil_div(problem.cols, step);
 
-  pass.gemm()->stages = min(stages_for(format, window_stages), 3);  // the rest is better spent on the L1 cache
+  pass.gemm()->stages = min(stages_for(format, window_stages), 3);  // leaves the rest to the L1 cache
   pass.shared_bytes = pass.gemm()->stages * kGradientStageBytes + other_bytes(format, window_stages);
   pass.reduce_worst = reduce_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
@@ -281,7 +282,7 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
       3 * entries * pass.element_bytes * rates.memory_ns,
       max(stage_ns(format, device) + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
   pass.typical = {typical, {6 * kMemoryLatencyNs, 0}};
-  // At worst every pair is in doubt.
+  // In the worst case every pair fails the guard and is recomputed.
   const double direct = pairs * double(pass.tile.cols) * 7 * rates.instruction_ns;
   const double loads_in_turn =
       kWarpRows / 4 * step * double(pass.tile.cols) / (kWarp * kVectorBytes / pass.element_bytes);
@@ -297,7 +298,7 @@ int packing_launches(const Pass& pass, const Launch& launch, const Launch* previ
   const Rates rates(device, Dtype::float64);
   const double features = double(pass.gemm()->features);
   int count = 0;
-  // A block reads or writes `numbers` numbers, and waits for memory `rounds` times.
+  // A block reads or writes `numbers` elements, and waits for memory `rounds` times.
   const auto add = [&](Kernel kernel, int64_t grid_x, int64_t grid_y, int threads, double numbers, double rounds) {
     Launch& added = result[count++] = launch;
     added.kernel = kernel;

@@ -1,16 +1,17 @@
-// Plans the guarded matrix product: whether it can serve, what it costs, and the launches that prepare its operands.
+// Plans the guarded GEMM: whether it applies, what it costs, and the launches that pack its operands.
 #pragma once
 
 #include "plan/schedule.h"
 
 namespace cdist::plan {
 
-// All come back with their chunks chosen, or with an infinite time.
+// Each returns a candidate whose chunks are already chosen, or one with an infinite time if the GEMM cannot be used.
 Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits);
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits);
 Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits);
 
-// The launches that must come before this one, given the one before it (or null). Returns how many there are.
+// packing_launches lists the launches that must precede `launch`, and returns their number. `previous` is the pass's
+// previous GEMM launch, or null.
 inline constexpr int kMaxPackingLaunches = 4;
 int packing_launches(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
                      Launch (&result)[kMaxPackingLaunches]);

@@ -1,4 +1,4 @@
-// The CUDA kernels by name, and what each needs to know beyond its tiling.
+// The names of the CUDA kernels, and each kernel's configuration apart from its tiling.
 #pragma once
 
 #include <optional>
@@ -9,12 +9,13 @@
 
 namespace cdist::plan {
 
-#define CDIST_KERNELS(X)                                                                                       \
-  X(copy)                                                                                                      \
-  X(distance_tiles)                                                                                            \
-  X(distance_skinny) X(distance_gemm) X(gradient_tiles) X(gradient_small) X(gradient_low_dim) X(gradient_gemm) \
-      X(reduce_distances) X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) \
-          X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
+#define CDIST_KERNELS(X)                                                                                        \
+  X(copy)                                                                                                       \
+  X(distance_tiles)                                                                                             \
+  X(distance_skinny)                                                                                            \
+  X(distance_gemm) X(gradient_tiles) X(gradient_small) X(gradient_low_dim) X(gradient_gemm) X(reduce_distances) \
+      X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) X(group_min_gemm)    \
+          X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
 
 #define CDIST_ENUMERATOR(name) name,
 #define CDIST_NAME(name) #name,
@@ -42,23 +43,23 @@ struct DistanceSkinny : ConfigOf<Kernel::distance_skinny> {
 };
 
 struct GradientTiles : ConfigOf<Kernel::gradient_tiles> {
-  int groups, vectors;  // of rows; threads along the features
+  int groups, vectors;  // groups of rows, and threads along the features
 };
 
 struct GradientSmall : ConfigOf<Kernel::gradient_small> {};
 
 struct GradientLowDim : ConfigOf<Kernel::gradient_low_dim> {
   int width_index, thread_cols;
-  // Of the two gradients, as [tile][batch][row][feature]. Without one, the kernel writes the gradient itself.
+  // The partials of each gradient, as [tile][batch][row][feature]. If absent, the kernel writes the gradient directly.
   std::optional<Slot> partials[2];
 };
 
-// Adds up the partial gradients that gradient_low_dim left.
+// Adds up the partial gradients that gradient_low_dim wrote.
 struct ReduceSums : ConfigOf<Kernel::reduce_sums> {
   Slot partials;
 };
 
-// One side of a GEMM, with room for `slots` rows in each batch of a chunk.
+// One operand of a GEMM, with room for `slots` rows in each batch of a chunk.
 struct PackedOperand {
   Slot stats;
   std::optional<Slot> packed_tiles;
@@ -84,7 +85,8 @@ struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
 };
 
 struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
-  double row_error, square_error;  // of a packed row, relative to its length; of a square, relative to |a|^2 + |b|^2
+  // The error of a packed row relative to its length, and that of a squared distance relative to |a|^2 + |b|^2.
+  double row_error, square_error;
 };
 
 struct GroupMinTiles : ConfigOf<Kernel::group_min_tiles> {};
@@ -101,7 +103,7 @@ struct SortEdges : ConfigOf<Kernel::sort_edges> {
 };
 
 struct GradientEdges : ConfigOf<Kernel::gradient_edges> {
-  bool sums_runs;  // and not rows
+  bool sums_runs;  // whether this launch sums runs of edges instead of rows
   int row_threads, warp_rows, run_length;
   Slot entries, run_sums;
 };

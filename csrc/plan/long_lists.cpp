@@ -16,8 +16,8 @@ Plan update_lists(const ListUpdate& update, const Device& device, const Limits& 
   pass.blocks_per_sm =
       std::clamp<int>(device.shared_bytes_per_sm / (kCapacity * sizeof(Neighbour<double>) + 2048), 1, 4);
 
-  // At worst each step of columns is nearer than all before it, and ends in a sort. Shared memory moves a comparison's
-  // 64 bytes in half a cycle.
+  // In the worst case each step's columns are nearer than all earlier ones, so every step ends in a sort. Shared memory
+  // moves the 64 bytes of one compare-exchange in half a cycle.
   const double levels = std::log2(kCapacity), stages = levels * (levels + 1) / 2;
   const Rates rates(device, Dtype::float32);
   const double busy = stages * kCapacity / 2 * max(30 * rates.instruction_ns, 0.5 / device.clock_ghz) +
@@ -28,7 +28,7 @@ Plan update_lists(const ListUpdate& update, const Device& device, const Limits& 
   const double steps = std::floor(std::clamp(limits.launch_ms * kNsPerMs / step_ns - 1, 1.0, double(all_steps)));
   pass.worst = {scaled(step.busy, steps + 1), scaled(step.waiting, steps + 1)};
 
-  // The tiles of one row update the same list, so each gets a launch of its own.
+  // The tiles of one row update the same list, so each needs a separate launch.
   pass.size = {update.batches, update.rows, 1};
   pass.tile = {1, 1, int64_t(steps) * kMaxLongListSlots};
   choose_boxes(pass, device, limits);

@@ -1,4 +1,4 @@
-// From a job, a device and the limits to every launch of every kernel. It is plain C++, so it is tested without a GPU.
+// The planner turns a job, a device and the limits into a list of launches. It is plain C++, so its tests need no GPU.
 #pragma once
 
 #include <functional>
@@ -28,16 +28,16 @@ struct Launch {
   Extent origin, size;
   int64_t first_split, splits;
   int64_t split_length, k_size;
-  // Tiled kernels: x runs over column tiles and then splits, y over row tiles, z over batches.
-  // Flat kernels: x runs over the box's items, y over splits.
+  // Tiled kernels: x runs over column tiles and then splits, y over row tiles, and z over batches.
+  // Flat (one-dimensional) kernels: x runs over the box's work items, and y over splits.
   int64_t grid_x, grid_y, grid_z;
-  // Only the blocks with first_block <= y * grid_x + x < end_block work, so that launches end on whole waves. In a
-  // selection, x runs over just those blocks.
+  // Only the blocks with first_block <= y * grid_x + x < end_block do any work, so that launches can be wave-aligned. A
+  // selection launches only those blocks, along x.
   int64_t first_block, end_block;
   int threads;
   int lanes;                     // flat kernels: the threads that share an item
-  int items_down, items_across;  // flat kernels: in each matrix of the box
-  // A launch that overlaps may start during the last wave of the one before it, which its worst time includes.
+  int items_down, items_across;  // flat kernels: the items in each matrix of the box
+  // A launch that overlaps may start during the previous launch's last wave, and its worst_ms includes that wave.
   bool overlaps, is_overlapped;
   double worst_ms;
 };
@@ -47,12 +47,12 @@ struct Launch {
 struct Tiling {
   Extent size{}, tile{};
   int64_t k_size = 0;
-  int64_t k_granule = 1;  // splits are multiples of this where time allows
+  int64_t k_granule = 1;  // split lengths are multiples of this if the time limit allows
   int64_t max_split_length = int64_t{1} << 30;
   int element_bytes = 4;
   int threads = 0, shared_bytes = 0, blocks_per_sm = 1;
-  int lanes = 0;       // nonzero for a flat kernel, whose tile is one item that so many threads share
-  int row_phases = 1;  // a block takes one row in so many, and shifts its columns to align its stores
+  int lanes = 0;       // nonzero for a flat kernel, whose tile is one item that this many threads share
+  int row_phases = 1;  // a block takes every n-th row, and shifts its columns to align its stores
 };
 
 // The time of one block, in ns, for a given length of K.
@@ -63,38 +63,39 @@ struct BlockTime {
 };
 
 struct Cost {
-  BlockTime busy;     // for which it occupies the arithmetic of its SM, or its share of the memory bus
-  BlockTime waiting;  // for which it stalls, while the SM's other blocks can run
+  BlockTime busy;     // time that it occupies its SM's arithmetic units or its share of the memory bandwidth
+  BlockTime waiting;  // time that it stalls, during which the SM's other blocks can run
 };
 
-// The typical cost chooses between kernels. The worst one sizes launches.
+// The typical cost chooses between kernels. The worst-case cost sizes the launches.
 struct Costs {
   Cost typical{}, worst{};
-  double shared_worst_ms = 0;  // of work that the blocks of a launch share in an unknown way, and `worst` leaves out
-  BlockTime reduce_worst{};    // one entry's share of a block of the split-K reduce, by number of splits
+  double shared_worst_ms = 0;  // work that is not in `worst`, as its distribution over the blocks is unknown
+  BlockTime reduce_worst{};    // the split-K reduce's time per entry, as a function of the number of splits
 };
 
-// How schedule.h has cut a pass into launches. With split-K, the partials of a chunk start the workspace, as
-// [split][batch][row][column] in the computing type.
+// How schedule.h has cut a pass into launches. With split-K, the partials of a chunk are at the start of the workspace,
+// as [split][batch][row][column] in the computing type.
 struct Schedule {
   int64_t split_length = 0, splits = 1;
   Extent chunk{};
   int64_t chunk_splits = 1;
   int64_t max_blocks = 0;
   bool overlaps = false;  // see Launch
-  Slot carry;             // the float64 results so far, where the splits of one chunk take several launches
+  Slot carry;             // float64 running results, if the splits of one chunk take several launches
   WorkspaceLayout workspace;
 };
 
-// In a search, a pass writes no result. It writes the group bounds of one chunk, from which selecting launches update
-// the neighbour lists. A group is some adjacent columns in one row. The bound of a single column is its distance.
+// In a search, a pass writes the group bounds of one chunk instead of a result, and selection launches then update the
+// neighbour lists from them. A group is a range of adjacent columns in one row. The bound of a one-column group is its
+// distance.
 struct Selection {
   int k;
   int group;
-  int64_t budget = 0;       // nonzero if a row with many groups to refine flags its tile for the direct pass
-  Cost typical{}, worst{};  // by number of columns
+  int64_t budget = 0;       // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
+  Cost typical{}, worst{};  // as functions of the number of columns
   int64_t splits = 1;       // warps that share a row
-  int64_t max_cols = 0;     // of a chunk, for the sake of the time limit
+  int64_t max_cols = 0;     // the most columns per chunk that keep the time limit
 
   Slot bounds{}, lists{};  // [batch][row][pitch], and with splits [batch][row][split][k]
   int64_t pitch = 0, split_cols = 0, max_blocks = 0;
@@ -153,7 +154,8 @@ Plan update_lists(const ListUpdate& update, const Device& device, const Limits& 
 EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Device& device, const Limits& limits);
 Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits);
 
-// The launches of a pass in order, with those that pack, reduce and select. Stops early if visit returns false.
+// Visits a pass's launches in order, including its packing, reduce and selection launches. Stops if visit returns
+// false.
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
 
 int64_t count_launches(const Pass& pass);

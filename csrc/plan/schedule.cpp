@@ -20,7 +20,7 @@ int64_t floor_within(double value, int64_t maximum) {
 bool is_flat(const Pass& pass) { return pass.lanes > 0; }
 int64_t tiles_per_block(const Pass& pass) { return is_flat(pass) ? pass.threads / pass.lanes : 1; }
 
-// A window shifted to the left may need one more tile to reach the last column.
+// Columns that are shifted to the left may need one more tile to reach the last column.
 int64_t shift_margin(const Pass& pass) { return pass.row_phases > 1 ? kSectorBytes / pass.element_bytes - 1 : 0; }
 
 Extent tiles_in(const Pass& pass, Extent box) {
@@ -30,7 +30,7 @@ Extent tiles_in(const Pass& pass, Extent box) {
 
 int64_t blocks_in(const Pass& pass, Extent box) { return ceil_div(tiles_in(pass, box).count(), tiles_per_block(pass)); }
 
-// The longest slice with which `each` blocks on every multiprocessor end in time.
+// The longest split of K with which `each` blocks per SM finish within the time limit.
 int64_t max_split_length(const Pass& pass, int each, const Limits& limits) {
   const Cost& cost = pass.worst;
   const double spare = limits.launch_ms * kNsPerMs - each * cost.busy.fixed - cost.waiting.fixed;
@@ -46,7 +46,7 @@ int64_t max_blocks(const Pass& pass, const Device& device, const Limits& limits)
   return min(max<int64_t>(each, 1) * device.num_sms, kMaxInLaunch / tiles_per_block(pass));
 }
 
-// Few entries with many parts each need several lanes an entry to fill the device.
+// With few entries and many partials, it takes several lanes per entry to fill the device.
 int reduce_lanes(int64_t entries, int64_t partials, const Device& device) {
   const int64_t threads = int64_t{device.num_sms} * device.threads_per_sm;
   int lanes = 1;
@@ -79,14 +79,14 @@ Launch reducing(const Pass& pass, Launch launch, const Device& device) {
   return launch;
 }
 
-// The largest box of at most `tiles` tiles that a grid can hold. It takes whole rows, then whole batches, if it can.
+// The largest box of at most `tiles` tiles that fits in a grid. It takes whole rows, and then whole batches, if it can.
 Extent box_of(const Pass& pass, int64_t tiles, int64_t splits) {
   const Extent all = tiles_in(pass, pass.size);
   const int64_t axis = is_flat(pass) ? kMaxInLaunch : kMaxGridYZ;
   const int64_t phases = pass.row_phases, row_group = pass.tile.rows * phases;
   const int64_t col_tiles = min(max<int64_t>(tiles / phases, 1), kMaxGridX / splits);
   if (col_tiles < all.cols) {
-    // Chunks start on a sector, so that each shifts its rows alike.
+    // Chunks are a whole number of sectors wide, so that a row has the same shift in each.
     const int64_t cols = col_tiles * pass.tile.cols - (phases > 1 ? shift_margin(pass) + 1 : 0);
     return {1, min(row_group, pass.size.rows), min(cols, pass.size.cols)};
   }
@@ -99,7 +99,7 @@ bool may_align_to_waves(const Pass& pass) {
   return !is_flat(pass) && pass.splits == 1 && pass.row_phases == 1 && !pass.selection;
 }
 
-// Whether a chunk is a run of tile rows that launches share out block by block.
+// Whether a chunk takes several launches, each of which runs a range of its blocks.
 bool is_wave_aligned(const Pass& pass) {
   return may_align_to_waves(pass) && blocks_in(pass, pass.chunk) > pass.max_blocks;
 }
@@ -110,7 +110,8 @@ void align_to_waves(Pass& pass) {
   }
 }
 
-// An SM is partly idle while its last block ends, which costs a long job a few percent. Overlapping launches fill it.
+// An SM is partly idle during the tail of each launch, which costs a long job a few percent. Overlapping launches fill
+// that gap.
 void overlap_launches(Pass& pass, const Device& device) {
   const int64_t wave = int64_t{device.num_sms} * pass.blocks_per_sm;
   const bool can = arch_of(device).overlaps_launches &&
@@ -143,13 +144,12 @@ double expected_ns(const Pass& pass, double blocks, int64_t splits, int64_t leng
   const double busy = pass.typical.busy.at(length);
   const double stalled = pass.typical.waiting.at(length);
   const auto wave = [&](double count) {
-    // Too few blocks cannot keep the arithmetic busy. Those that share a multiprocessor hide part of each other's
-    // stalls.
+    // Too few blocks cannot saturate the arithmetic units. Blocks on the same SM hide part of each other's stalls.
     const double working = max(count, 0.62 * pass.blocks_per_sm) * busy;
     return max(working, stalled) + min(working, stalled) / count;
   };
   const double whole_waves = std::floor(each / pass.blocks_per_sm), rest = each - whole_waves * pass.blocks_per_sm;
-  // Blocks do not end together, so the device is half idle for a part of the last one's time.
+  // The tail effect: blocks do not finish together, so the device is partly idle while the last ones run.
   const double time = whole_waves * wave(pass.blocks_per_sm) + (rest > 0 ? wave(rest) : 0) + 0.1 * busy;
   if (splits == 1) return time;
   const double bytes = double(pass.size.count()) * double(2 * splits + 1) * pass.element_bytes;

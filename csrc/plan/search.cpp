@@ -1,4 +1,4 @@
-// Chooses how a search makes its keys: distances, minima of distances, or minima of the matrix product.
+// Chooses how a search computes its group bounds: as plain distances, with group_min_tiles, or with group_min_gemm.
 #include <cmath>
 
 #include "core/switches.h"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxBlockCols = 8192, kMaxGroup = 2048;
 
-// A block walks several tiles, so that narrow rows do not spend their time on setting it up.
+// A block loops over several tiles, to amortize its setup when there are few features.
 Pass group_min_tiles(const Search& search, int group, const Device& device) {
   const Problem& problem = search.problem;
   Pass pass(GroupMinTiles{});
@@ -27,7 +27,7 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
 
   const double row_tiles = double(problem.batch.count) * double(ceil_div(problem.rows, shape.rows()));
   const auto is_too_wide = [&] {
-    // The longer a block, the more waves it takes to make up for the half-empty last one.
+    // The longer a block runs, the more waves it takes to amortize the partly empty last wave.
     const double waves = max(3.5, double(pass.tile.cols) / 256);
     return row_tiles * double(ceil_div(problem.cols, pass.tile.cols)) < waves * device.num_sms * pass.blocks_per_sm ||
            pass.tile.cols >= 2 * problem.cols || pass.tile.cols * problem.features > 4 * kMaxBlockCols;
@@ -48,13 +48,13 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
                 {(2 + tiles / 2) * kMemoryLatencyNs, tiles * kMemoryLatencyNs / step_features / 2}};
   };
   pass.typical = cost(facts.typical.accumulate, facts.typical.finalize, rates.cache_ns);
-  // Nothing is redone here, so the worst step of a norm that rescales does not apply.
+  // This kernel never recomputes a pair, so a rescaling metric's worst-case accumulate cost does not apply.
   pass.worst = with_margin(cost(facts_of(problem).rescales ? 1.5 * facts.typical.accumulate : facts.worst.accumulate,
                                 facts.worst.finalize, rates.memory_ns));
   return pass;
 }
 
-// Chooses chunks whose keys fit the workspace after `reserved` bytes, with rows enough to fill the device.
+// Chooses chunks whose group bounds fit in the workspace after `reserved` bytes, with enough rows to fill the device.
 Candidate with_selection(Candidate candidate, const Selection& selection, int64_t reserved, const Device& device,
                          const Limits& limits) {
   Pass& pass = candidate.pass;
@@ -100,7 +100,7 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
   return best;
 }
 
-// With no columns there are no keys, and the selection only writes empty slots.
+// With no columns there are no group bounds, and the selection only writes empty slots.
 Pass empty_lists(const Search& search, const Device& device, const Limits& limits) {
   Pass pass(EmptyLists{});
   pass.size = {search.problem.batch.count, search.problem.rows, 1};

@@ -10,13 +10,13 @@ namespace {
 
 constexpr int64_t kMinSplitLength = 8192;  // columns
 constexpr int64_t kListEntryBytes = 16;
-constexpr int kBudgetShare = 64;  // rescanning one group in so many takes about as long as the product
+constexpr int kBudgetShare = 64;  // refining one group in this many takes about as long as the GEMM
 
 int select_blocks_per_sm(const Device& device) {
   return std::clamp(device.shared_bytes_per_sm / (kSelectSharedBytes + 1024), 1, kSelectBlocksPerSm);
 }
 
-// What one warp spends on one item.
+// The time that one warp spends on one item, in ns.
 struct Price {
   double busy, waiting;
 
@@ -38,7 +38,7 @@ Price bound_read(const Problem& problem, const Device& device) {
   return Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, kMemoryLatencyNs / kBuckets};
 }
 
-// Of one column.
+// The time to refine one column.
 Price refine(const Problem& problem, double step, double reads, double read_share, const Device& device) {
   const Rates rates(device, problem.real);
   const double features = double(problem.features), bytes = features * size_of(problem.real);
@@ -51,14 +51,14 @@ Price typical_refine(const Problem& problem, const Device& device) {
   return refine(problem, facts_of(problem).typical.accumulate, 1, 0.6, device);
 }
 
-// One slice's list, if all of it enters the result.
+// The cost of merging the lists of the splits, if every entry is inserted.
 Cost merge_cost(int64_t k, const Device& device) {
   const Price entry = insertion(k, device) + Price{kSectorBytes * Rates(device, Dtype::float32).memory_ns, 0} +
                       Price{0, kMemoryLatencyNs / kWarp};
   return with_margin(block_cost(Price{0, kMemoryLatencyNs} * double(k + 2), entry * double(k)));
 }
 
-// The longest share of the depth with which `blocks` blocks, or a full device if that is fewer, end in time.
+// The longest K with which `blocks` blocks, or one full wave if that is fewer, finish within the time limit.
 int64_t longest_in_time(const Cost& cost, int64_t blocks, const Device& device, const Limits& limits) {
   const int blocks_per_sm = select_blocks_per_sm(device);
   blocks = min<int64_t>(blocks, device.num_sms * blocks_per_sm);
@@ -94,7 +94,7 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
   selection.typical =
       block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * bound.busy, bound.waiting / 2});
 
-  // At worst every column is rescanned, rescaled, and nearer than all before it.
+  // In the worst case every column is refined, needs rescaling, and is nearer than all earlier ones.
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
   const Price col = insert * inserted + (group > 1 ? refine(problem, facts_of(problem).worst.accumulate,
                                                             facts_of(problem).rescales ? 3 : 1, 1, device)
@@ -104,7 +104,7 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
       has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
                  : block_cost(start, bound * 2 + col));
 
-  // Slices each find k neighbours of their own, which pays only where that takes no rescans.
+  // Each split finds its own k neighbours, so splitting pays off only when there are no groups to refine.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
   if (group == 1 && 2 * rows <= rows_in_wave(device)) {
     selection.splits =
@@ -121,7 +121,7 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 void place_selection(Pass& pass, const Device& device, const Limits& limits) {
   Selection& selection = *pass.selection;
   const int64_t rows = pass.chunk.batches * pass.chunk.rows;
-  // Whole tiles of the product write their keys, and rows start on a sector.
+  // The GEMM writes bounds for whole tiles, and rows start on a sector boundary.
   const int64_t cols = pass.gemm() ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
   selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4);
   selection.split_cols = round_up(ceil_div(pass.chunk.cols, selection.splits), kBuckets);
@@ -142,7 +142,7 @@ int64_t max_refined(const Selection& selection) {
 double selection_ns(const Pass& pass, const Device& device) {
   const Selection& selection = *pass.selection;
   const Extent chunks = chunks_of(pass);
-  // Later columns must beat the lists so far, and few do.
+  // Columns in later chunks must beat the current lists, and few do.
   const double share = (1 + std::log(double(chunks.cols))) / double(chunks.cols);
   Cost cost = selection.typical;
   cost.busy.fixed *= share;
@@ -185,7 +185,7 @@ bool for_each_selection(const Pass& pass, const Launch& finished, const Device& 
 }
 
 int64_t count_selections(const Pass& pass) {
-  // Chunks come in a whole size and a last one, along the batches and along the rows.
+  // Along both the batches and the rows, all chunks are full-sized except possibly the last.
   int64_t count = 0;
   for (const bool last_batches : {false, true}) {
     for (const bool last_rows : {false, true}) {

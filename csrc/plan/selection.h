@@ -1,28 +1,31 @@
-// Plans the launches that follow each chunk of a search, and turn its keys into lists of neighbours.
+// Plans the launches that follow each chunk of a search, and turn its group bounds into neighbour lists.
 #pragma once
 
 #include "plan/schedule.h"
 
 namespace cdist::plan {
 
-// For keys that each stand for `group` columns. With a budget, a row that would rescan many groups gives up instead.
+// The selection for groups of `group` columns. With a budget, a row that would refine too many groups falls back to the
+// direct pass instead.
 Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits);
 
-// The group that balances `bound_ns` for each key against rescanning k groups: a power of two in [least, most].
+// The group size that balances the cost of the bounds, `bound_ns` each, against that of refining k groups. It is a
+// power of two in [minimum, maximum].
 int best_group(const Search& search, double bound_ns, int minimum, int maximum, const Device& device);
 
-// The rows that fill the device, at a warp each.
+// The number of rows that fill the device, at one warp per row.
 int64_t rows_in_wave(const Device& device);
 
-// Places the keys and lists of the pass's chunk after its other workspace, and cuts its selection into launches.
+// Appends the group bounds and lists of one chunk to the pass's workspace, and cuts its selection into launches.
 void place_selection(Pass& pass, const Device& device, const Limits& limits);
 
-// The groups that one row may rescan in one chunk.
+// The most groups that one row may refine in one chunk.
 int64_t max_refined(const Selection& selection);
 
 double selection_ns(const Pass& pass, const Device& device);
 
-// `finished` is the launch that completed a chunk's keys. Stops early, and returns false, if visit does.
+// Visits the selection launches that follow `finished`, the launch that completed a chunk's group bounds. Stops and
+// returns false if visit returns false.
 bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
                         const std::function<bool(const Launch&)>& visit);
 

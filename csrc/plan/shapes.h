@@ -8,15 +8,16 @@ namespace cdist::plan {
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kSectorBytes = 32;
-inline constexpr int kPlainSharedBytes = 48 * 1024;  // what a block gets without asking for more
-inline constexpr int kFlatThreads = 256;  // blocks of the kernels that number their work items in one dimension
+inline constexpr int kPlainSharedBytes = 48 * 1024;  // the shared memory that a block gets without opting in to more
+inline constexpr int kFlatThreads =
+    256;  // the block size of flat kernels, which index their work items in one dimension
 
 // distance_tiles: a block of row_threads x col_threads threads, each with a register tile.
 struct TileShape {
   int row_threads, col_threads;
   int thread_rows, thread_cols;
   int step_bytes;     // how much of each row is staged at a time
-  int blocks_per_sm;  // blocks that share a multiprocessor, which caps their registers
+  int blocks_per_sm;  // the occupancy target, which caps the registers per thread
 
   CDIST_INLINE constexpr int rows() const { return row_threads * thread_rows; }
   CDIST_INLINE constexpr int cols() const { return col_threads * thread_cols; }
@@ -45,10 +46,10 @@ CDIST_INLINE constexpr int largest_tile_shape(bool has_large_tile) { return has_
 inline constexpr int kSkinnyCols = 4;
 inline constexpr int kSkinnyTinyFeatures = 4;
 
-// gradient_tiles: a thread owns so many rows, and one vector's worth of features.
+// gradient_tiles: a thread owns this many rows, and one vector of features.
 inline constexpr int kGradientRows = 8;
 inline constexpr int kGradientThreads = 256;
-inline constexpr int kGradientStepBytes = 128;  // how much of each upstream row is staged at a time
+inline constexpr int kGradientStepBytes = 128;  // how much of each row of grad_output is staged at a time
 
 // gradient_small: the adjacent features of a row that one group of lanes computes.
 inline constexpr int kSmallFeatures = 4;
@@ -63,34 +64,34 @@ CDIST_INLINE constexpr int low_dim_width(int index) {
 }
 
 CDIST_INLINE constexpr int low_dim_thread_cols(int row_bytes) { return row_bytes <= 48 ? 4 : row_bytes <= 96 ? 2 : 1; }
-// Matrices no wider than a warp get one column a thread.
+// With rows this short, a matrix no wider than a warp gets one column per thread.
 CDIST_INLINE constexpr bool low_dim_has_one_col(int row_bytes) { return row_bytes <= 16; }
 CDIST_INLINE constexpr int low_dim_blocks_per_sm(int row_bytes, int thread_cols) {
   if (thread_cols == 1) return row_bytes <= 16 ? 6 : 3;
   return row_bytes <= 16 ? 4 : row_bytes <= 32 ? 3 : 2;
 }
 
-// group_min_tiles: the largest tile has a loop of its own for each of these numbers of features.
+// group_min_tiles: the largest tile has a specialized mainloop for each number of features in this range.
 inline constexpr int kMinFixedFeatures = 2, kMaxFixedFeatures = 4;
 
-// select_nearest: a warp takes a row. It deals the keys into buckets, four a lane, and stages so much of each row of y
-// that it rescans.
+// select_nearest: a warp takes one row. It distributes the group bounds over kBuckets buckets, four per lane, and
+// stages kRefineStepBytes at a time of each row of y that it refines.
 inline constexpr int kMaxShortList = 128;
 inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 31 * 1024;
 
-// select_long: a block keeps so many neighbours of a row, and reads as many columns in a step.
+// select_long: a block keeps up to this many neighbours of a row, and reads this many columns per step.
 inline constexpr int kMaxLongListSlots = 1024;
 
 // sort_edges: the entries that a block ranks at a time.
 inline constexpr int kSortTile = 2048;
 
-// gradient_edges: a thread owns kSmallFeatures features of a row, and loads so many edges before it adds them.
+// gradient_edges: a thread owns kSmallFeatures features of a row, and loads kEdgesInFlight edges before it adds them.
 inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;
 
-// copy: the elements of a block.
+// copy: the number of elements per block.
 inline constexpr int kCopyTile = 2048;
 
 }  // namespace cdist::plan
