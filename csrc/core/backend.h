@@ -1,4 +1,5 @@
-// The stages that operations are made of. Each plans its work, allocates a workspace within the limits, and runs.
+// The stages that the operations are built from. Each plans its work, allocates a workspace within the limits, and
+// runs.
 #pragma once
 
 #include "core/copy.h"
@@ -12,7 +13,7 @@ namespace cdist {
 class Backend {
  public:
   struct Traits {
-    int64_t min_workspace_bytes;  // that a stage needs, whatever its size
+    int64_t min_workspace_bytes;  // the workspace that a stage needs, whatever the problem size
     int64_t max_search_k;         // longer lists go through update_lists
     int64_t max_update_slots;
     bool has_gemm;

@@ -1,4 +1,4 @@
-// What differs between compilers, and the integer helpers that all code shares.
+// Compiler-specific macros, and the integer helpers that all code shares.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ struct Range {
   CDIST_INLINE int64_t size() const { return end - begin; }
 };
 
-// Returns whether the product fits.
+// Multiplies in place. Returns false on overflow.
 inline bool multiply_checked(int64_t& product, int64_t factor) {
   return !__builtin_mul_overflow(product, factor, &product);
 }

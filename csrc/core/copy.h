@@ -1,4 +1,4 @@
-// An elementwise copy into a contiguous array. It casts inputs, makes their features adjacent, and adds up chunks.
+// An elementwise copy into a contiguous array, used to cast inputs, make their features contiguous, and add up chunks.
 #pragma once
 
 #include "core/problem.h"
@@ -24,7 +24,7 @@ struct Copy {
   CDIST_INLINE bool is_of_integers() const { return destination_dtype == Dtype::int64; }
 
   struct Place {
-    int64_t offset;    // by the strides of all dimensions
+    int64_t offset;    // the sum over all dimensions of index times stride
     int64_t row, col;  // in a condensed source, whose first two strides are 0
   };
 
@@ -51,7 +51,7 @@ struct Copy {
   }
 };
 
-// Two copies share a launch, since a small call pays more for launches than for the work.
+// Up to two copies share a launch, since launch overhead dominates a small call.
 struct Copies {
   Copy at[2];
   int count;

@@ -7,20 +7,20 @@ namespace cdist {
 
 // Neighbour lists of shape [batch][list][k]. The indices and distances are contiguous, and a negative index is no edge.
 struct EdgeList {
-  Batch batch;  // the dimensions over which x is broadcast come first; `distances` also has the strides of the indices
+  Batch batch;  // x's broadcast dimensions come first; the `distances` strides also apply to the indices
   int64_t k;    // 0 if there are no lists
   const int64_t* indices;
-  const void *distances, *grad_output;  // in the computing type; no distances if the metric's gradient needs none
+  const void *distances, *grad_output;  // in the computing type; distances is null if the gradient does not read it
   int64_t grad_list_stride, grad_slot_stride;
 };
 
-// Where the terms of one edge come from. The offsets count elements.
+// The locations of one edge's inputs. The offsets count elements.
 struct Edge {
   const EdgeList* source;
   bool is_outgoing;
   int64_t list, position, grad_output, y_matrix;
 
-  // The rows that it joins. If its slot is empty, one of them is out of range.
+  // The rows that the edge joins. If its slot is empty, one of them is out of range.
   CDIST_INLINE int64_t x_row() const { return is_outgoing ? list : source->indices[position]; }
   CDIST_INLINE int64_t y_row() const { return is_outgoing ? source->indices[position] : list; }
 };
@@ -78,8 +78,8 @@ struct alignas(8) SortedEdge {
 // A box of the gradient, and a range of the sorted edges of each of its matrices.
 struct EdgeChunk {
   int64_t first_matrix, matrices, first_row, rows, first_feature, features, first_edge, edges;
-  // Where a box takes several chunks, this holds its sums so far, as [row][feature][2] in the computing type: each
-  // total, and what the total could not hold. The first chunk also adds the outgoing edges that are not sorted.
+  // If a box takes several chunks, this holds its running sums as [row][feature][2] in the computing type: each total
+  // and its compensation term. The first chunk also adds the outgoing edges that are not sorted.
   void* carry;
   bool is_first, is_last;
 
@@ -90,7 +90,7 @@ struct EdgeChunk {
   }
 };
 
-// The sort takes one byte of the row at a time.
+// The radix sort's digit is one byte of the row index.
 inline constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
 
 CDIST_INLINE int digit_of(SortedEdge entry, int place) { return entry.row >> (place * kDigitBits) & (kDigits - 1); }
@@ -105,7 +105,7 @@ struct EntryRange {
   int begin, end;
 };
 
-// Two binary searches in one loop, so that a GPU waits for their loads together.
+// Runs two binary searches in one loop, so that their load latencies overlap on a GPU.
 CDIST_INLINE EntryRange range_of_row(const SortedEdge* entries, int count, uint32_t row) {
   int step = count > 0;
   while (step > 0 && step <= count / 2) step *= 2;

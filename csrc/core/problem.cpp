@@ -85,7 +85,7 @@ Vjp vjp_of_x(const Problem& problem, Gradient gradient) {
   Problem sorted = problem;
   put_summed_dims_first(sorted.batch);
 
-  // Transposed, the summed dimensions are those over which only the rows vary, and may merge into them.
+  // In the transposed problem only x varies over the summed dimensions, so simplified() can merge them into its rows.
   Vjp vjp{transposed(simplified(transposed(sorted))), 1, 1, gradient};
   for (int d = 0; d < vjp.problem.batch.rank; ++d) {
     const BatchDim& dim = vjp.problem.batch.dims[d];

@@ -1,4 +1,4 @@
-// All that a kernel is told: pointers, 64-bit sizes and strides. Strides count elements, not bytes.
+// The problem description that kernels receive: pointers, 64-bit sizes and strides. Strides count elements, not bytes.
 #pragma once
 
 #include "core/compiler.h"
@@ -8,7 +8,7 @@ namespace cdist {
 
 enum class Dtype { float16, bfloat16, float32, float64, int32, int64, uint8, other };
 
-// Of a floating-point type.
+// The size in bytes. Only valid for floating-point types.
 CDIST_INLINE constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2;
 }
@@ -33,7 +33,7 @@ struct PairMatrix {
   void* data;
   Dtype dtype;
   int64_t row_stride, col_stride;
-  // Nonzero for pdist's layout: the pairs i < j of so many rows, one after another, col_stride apart.
+  // Nonzero for pdist's condensed layout, which stores the pairs i < j of this many rows in order, col_stride apart.
   int64_t condensed_rows;
 
   // A condensed matrix is symmetric and has no diagonal.
@@ -55,7 +55,7 @@ struct BatchDim {
   bool x_broadcast, y_broadcast;  // that input has size 1 here, so its gradient is summed over this dimension
 };
 
-// Adjacent dimensions are merged and those of size 1 dropped, so more than this takes over 2^32 matrices.
+// Adjacent dimensions are merged and those of size 1 dropped, so a higher rank would need over 2^32 matrices.
 inline constexpr int kMaxBatchRank = 32;
 
 // The broadcast batch, innermost dimension first. It is never expanded: a broadcast input has stride 0.
@@ -88,10 +88,10 @@ struct Problem {
   MetricSpec metric;
   Dtype real;  // the computing type, and that of x and y: float32 or float64
   bool allow_mm;
-  bool same_points;  // x and y are one tensor, so the result must be symmetric to the bit
+  bool same_points;  // x and y are the same tensor, so the result must be bitwise symmetric
   int64_t rows, cols, features;
   Points x, y;
-  PairMatrix distances;    // forward writes it, and there it is contiguous; backward reads it if the metric needs it
+  PairMatrix distances;    // contiguous output of forward; backward reads it if the metric needs it
   PairMatrix grad_output;  // backward only
   Batch batch;
 };

@@ -16,7 +16,7 @@ struct RealTraits<float> {
   static constexpr Dtype kDtype = Dtype::float32;
   static constexpr int kMaxExponent = 126;
   static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f, kInfinity = __builtin_huge_valf();
-  // A sum this large has lost nothing that matters to terms that underflowed.
+  // In a sum at least this large, terms that underflowed are negligible.
   static constexpr float kMinSafeSum = 0x1p-100f;
   // Unequal numbers that are zero or at least this large have a difference whose square is not zero.
   static constexpr float kTinyInput = 0x1p-50f;
@@ -49,7 +49,7 @@ CDIST_INLINE uint64_t bits_of(double a) { return bit_cast<uint64_t>(a); }
 CDIST_INLINE float from_bits(uint32_t bits) { return bit_cast<float>(bits); }
 CDIST_INLINE double from_bits(uint64_t bits) { return bit_cast<double>(bits); }
 
-// For exponents of normal numbers.
+// 2^exponent, which must be a normal number.
 CDIST_INLINE float power_of_two(int exponent, float) { return from_bits(uint32_t(exponent + 127) << 23); }
 CDIST_INLINE double power_of_two(int exponent, double) { return from_bits(uint64_t(exponent + 1023) << 52); }
 
@@ -103,18 +103,18 @@ CDIST_INLINE float exp_two(float a) {
   return a;
 }
 
-// Out of line: unrolled over a register tile, these would be most of the binary.
+// These are not inlined, because unrolled over a register tile they would be most of the binary.
 static __device__ __noinline__ double log_two(double a) { return log2(a); }
 static __device__ __noinline__ double exp_two(double a) { return exp2(a); }
 
-// For normal a.
+// The argument must be a normal number.
 CDIST_INLINE float reciprocal_root(float a) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
 }
 CDIST_INLINE double reciprocal_root(double a) { return rsqrt(a); }
 
-// For a that is not subnormal.
+// The argument must not be subnormal.
 CDIST_INLINE float root(float a) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
@@ -133,7 +133,7 @@ CDIST_INLINE double fast_divide(double a, double b) {
   return a * fma(guess, fma(error, error, error), guess);
 }
 
-// An integer below 2^22 in size, without the conversion instruction, which shares its unit with log_two.
+// Converts an integer of magnitude below 2^22. It avoids the conversion instruction, which shares a unit with log_two.
 CDIST_INLINE float small_to_real(int a, float) { return __int_as_float(a + 0x4b400000) - 0x1.8p23f; }
 
 #else
@@ -160,7 +160,7 @@ CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
 
 #ifdef __CUDACC__
 
-// 1 if t is not zero, else 0. It runs on the multiply-add units, which are twice as many as those that compare.
+// 1 if t is nonzero, else 0. It runs on the FMA units, which have twice the throughput of comparisons.
 __device__ __forceinline__ float is_nonzero(float t) { return __saturatef(fabsf(t) * RealTraits<float>::kInfinity); }
 __device__ __forceinline__ double is_nonzero(double t) { return t != 0; }
 
@@ -193,7 +193,7 @@ CDIST_INLINE double log_two_of_normal(double a) { return log_two(a); }
 CDIST_INLINE double root(double a) { return sqrt(a); }
 CDIST_INLINE double small_to_real(int a, double) { return a; }
 
-// log2(a) in two parts, so that the logarithm of a ratio is accurate however large or small its two sides are.
+// log2(a) as an integer and a fraction, so that the logarithm of a ratio is accurate for operands of any magnitude.
 template <class T>
 struct SplitLog {
   T whole, fraction;
@@ -202,14 +202,14 @@ struct SplitLog {
     const Unpacked<T> parts = unpack(a);
     return {small_to_real(parts.exponent, a), log_two_of_normal(parts.mantissa)};
   }
-  // log2(this / larger). Rounding may not push it above 0, since a large p would blow that up.
+  // log2(this / larger), clamped to at most 0, since a large p would amplify a positive rounding error.
   CDIST_INLINE T below(SplitLog larger) const {
     return min((whole - larger.whole) + (fraction - larger.fraction), T(0));
   }
 };
 
-// Moves a short run's sum into the total. What the total cannot hold stays behind and starts the next run, so the
-// error of a sum is that of one run, however many runs there are.
+// Compensated (Kahan) summation: adds the sum of a short run of terms to the total, and leaves the rounding error in
+// `run` to start the next run. The error of the whole sum is then that of one run, however many runs there are.
 template <class T>
 CDIST_INLINE void compensated_add_finite(T& total, T& run) {
   const T sum = total + run;
@@ -217,7 +217,7 @@ CDIST_INLINE void compensated_add_finite(T& total, T& run) {
   total = sum;
 }
 
-// The same where the total may be infinite, and must then stay so.
+// The same for a total that may be infinite, which must not turn into NaN.
 template <class T>
 CDIST_INLINE void compensated_add(T& total, T& run) {
   compensated_add_finite(total, run);

@@ -1,4 +1,4 @@
-// A search for nearest neighbours, and the order in which it puts them.
+// The description of a nearest-neighbour search, and the ordering of its results.
 #pragma once
 
 #include <type_traits>
@@ -29,11 +29,11 @@ struct ListUpdate {
   int64_t pitch;
 };
 
-// Distances are never negative, so their bits, read as an unsigned integer, are in their order, with NaN above inf.
+// Distances are never negative, so their bits order them as unsigned integers, with NaN above inf.
 template <class T>
 using SortKey = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
-// Follows every distance, even NaN.
+// Sorts after every distance, even NaN.
 template <class T>
 inline constexpr SortKey<T> kEmptyKey = ~SortKey<T>{};
 
@@ -54,7 +54,7 @@ struct alignas(16) Neighbour {
   }
 };
 
-// Lists in memory, one after another, as a search returns them.
+// Contiguous neighbour lists in the layout that a search returns.
 template <class T>
 struct StoredLists {
   T* distances;

@@ -1,4 +1,4 @@
-// Which rows of each matrix in a batch are real. Kernels ask here, so they need not know how the batch is stored.
+// Tells kernels which rows of each matrix are real and which are padding, so they need not know how a batch is stored.
 #pragma once
 
 #include "core/compiler.h"
@@ -6,8 +6,8 @@
 namespace cdist {
 
 struct Segments {
-  const int64_t* lengths = nullptr;  // a padded batch: one for each matrix, not yet clamped. Null for a dense batch.
-  int64_t first_row = 0;             // the rows that the kernels see start here, if they are given a chunk
+  const int64_t* lengths = nullptr;  // one per matrix of a padded batch, not yet clamped; null for a dense batch
+  int64_t first_row = 0;             // the index of the kernels' row 0, if they are given a chunk
 
   CDIST_INLINE bool is_dense() const { return lengths == nullptr; }
 
@@ -16,7 +16,7 @@ struct Segments {
     return lengths ? min(max<int64_t>(lengths[batch], 0) - first_row - first, count) : count;
   }
 
-  // The same segments, as a chunk that starts at this matrix and row sees them.
+  // The same segments, relative to a chunk that starts at this matrix and row.
   CDIST_INLINE Segments from(int64_t batch, int64_t row) const {
     return {lengths ? lengths + batch : nullptr, first_row + row};
   }

@@ -1,12 +1,12 @@
-// For tests, which must reach every kernel with small inputs.
+// Planner overrides for the tests, which must reach every kernel with small inputs.
 #pragma once
 
 namespace cdist {
 
 struct Switches {
-  bool prefers_gemm = false;  // and in a search, group minima: whenever they apply
+  bool prefers_gemm = false;  // use the GEMM, and in a search group_min_tiles, whenever they apply
   bool unguarded = false;     // every pair passes the GEMM's guard
-  int num_sms = 0;            // if not zero, plan for so many: few of them make large tiles pay
+  int num_sms = 0;            // if nonzero, plan for this many SMs; a small number favours large tiles
 };
 
 inline Switches switches;

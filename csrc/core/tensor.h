@@ -1,4 +1,4 @@
-// Tensors as the operations see them, and where new ones come from.
+// The tensor view that the operations use, and the interface for allocating tensors.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +29,7 @@ struct Array : TensorView {
   std::unique_ptr<void, void (*)(void*)> owner{nullptr, nullptr};
 };
 
-// Gives memory on one device, aligned to 64 bytes. It throws if there is too little.
+// Allocates memory on one device, aligned to 64 bytes. It throws when out of memory.
 class Allocator {
  public:
   virtual Array allocate(Sizes sizes, Dtype dtype) = 0;

@@ -7,7 +7,7 @@ namespace cdist {
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
 
-// The place of one array.
+// The location of one array in the workspace.
 struct Slot {
   int64_t offset = 0;
 

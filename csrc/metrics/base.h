@@ -1,11 +1,11 @@
-// What a metric must define, and the defaults that it may keep. x and y are one coordinate of each row of a pair.
+// The interface of a metric, and its defaults. x and y are one coordinate of each row of a pair.
 //
 // Forward:   sum = accumulate(sum, x, y) for every feature, then distance = finalize(sum).
 // Backward:  gradient = accumulate_gradient(gradient, x, y, grad_coefficient(grad_output, distance)) for every pair.
-// Choice:    static bool matches(double p).
-// Cost:      kTypicalWork and kWorstWork. The limit on launch time rests on the worst count.
+// Dispatch:  static bool matches(double p).
+// Cost:      kTypicalWork and kWorstWork. The limit on launch time relies on kWorstWork.
 //
-// The struct itself is the scalar form, which the CUDA kernels use. Its header also holds the form for CPU vectors.
+// The struct itself is the scalar form, which the CUDA kernels use. Its header also holds the CPU's SIMD form.
 #pragma once
 
 #include "core/problem.h"
@@ -17,19 +17,19 @@
 
 namespace cdist {
 
-// Gradients are summed in runs of so many pairs.
+// Gradients are summed in runs of this many pairs (see compensated_add).
 inline constexpr int kGradientRun = 64;
 
-// What backward needs to know of one pair.
+// The per-pair values that backward computes once and then uses for every feature.
 template <class T, int kParts>
 struct GradCoefficient {
   static constexpr int kSize = kParts;
   T part[kParts];
 };
 
-// GPU instructions of the computing type, per lane. A special-function instruction counts as 8.
+// GPU instruction counts per lane, in the computing type. A special-function instruction counts as 8.
 struct Work {
-  double accumulate, finalize;        // forward: per pair and feature; per pair
+  double accumulate, finalize;        // forward: per pair and feature, and per pair
   double gradient, grad_coefficient;  // backward: likewise
 };
 
@@ -58,22 +58,23 @@ struct MetricDefaults {
   using Merge = Sum;
 
   static constexpr bool kHasGradient = true, kGradientReadsDistances = true;
-  // The values that gradient_tiles stages for each pair: those of the fast path, or half of the metric's own.
+  // The number of values that gradient_tiles stages per pair. It must cover the fast path's coefficient, and half of
+  // the metric's general one.
   static constexpr int kStagedValues = 1;
   // Whether the GEMM kernels and gradient_low_dim apply.
   static constexpr bool kIsEuclidean = false;
-  // The largest register tile pays only where accumulate is two float32 instructions.
+  // The largest register tile pays off only if accumulate is two float32 instructions.
   static constexpr bool kHasLargeTile = !kIsDouble;
   static constexpr int kMainloopUnroll = 8, kGradientUnroll = 4;
-  static constexpr int kMaxSkinnyRows = 8;  // that one thread of distance_skinny takes
+  static constexpr int kMaxSkinnyRows = 8;  // the most rows that one thread of distance_skinny takes
   static constexpr double kMergeInstructions = 20;
-  static constexpr double kCpuCost = 1;  // of a feature, relative to the cheapest metric
+  static constexpr double kCpuCost = 1;  // per feature, relative to the cheapest metric
 
   // False if finalize would change nothing.
   CDIST_INLINE bool needs_finalize() const { return true; }
   CDIST_INLINE T finalize(T sum) const { return sum; }
 
-  // Calls visit with the fastest function that gives the bits of metric.accumulate.
+  // Calls visit with the fastest variant whose accumulate is bitwise equal to the metric's.
   template <class Metric, class Visit>
   static CDIST_INLINE void with_fast_accumulate(const Metric& metric, Visit visit) {
     visit(metric);
@@ -88,8 +89,8 @@ CDIST_INLINE T rescaled_distance(const Metric& metric, T largest, T scaled_sum) 
 
 #ifdef __CUDACC__
 
-// A form of the gradient without branches or predicates, which is right for the pairs that is_valid accepts. A step
-// with any other pair uses the metric itself. A metric need not have one.
+// An optional form of the gradient without branches or predicates, which is correct for the pairs that is_valid
+// accepts. A step with any other pair falls back to the metric itself.
 template <class Metric>
 struct FastPath : Metric {
   __device__ __forceinline__ bool applies() const { return true; }
@@ -110,9 +111,9 @@ inline constexpr bool kLimitsCoordinates = false;
 #ifdef CDIST_INSTRUCTION_SET
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-// A metric with a vector in place of each number. grad_coefficient fills kCoefficientParts vectors. A fast path has a
-// cheaper accumulate_gradient, which is right wherever is_valid says so. There the full form gives the same bits, so
-// it does not matter which pairs share a block.
+// The SIMD form of a metric, with a vector in place of each scalar. grad_coefficient fills kCoefficientParts vectors. A
+// fast path has a cheaper accumulate_gradient, which is correct wherever is_valid holds. The general form gives the
+// same bits there, so the result does not depend on which pairs share a block.
 template <class Metric>
 struct Vectorized;
 
@@ -122,9 +123,9 @@ struct VectorDefaults {
   using V = Vector<Real>;
   static constexpr bool kAdds = Metric::kAdds, kRescales = Metric::kRescales;
   static constexpr int kRun = Metric::kRun;
-  // The register tiles: the rows of forward's, and the vectors of backward's.
+  // The register tile sizes: rows in forward, and vectors in backward.
   static constexpr int kTileRows = kRegisters / 4, kGradientVectors = kRegisters / 4;
-  // Backward keeps so many sums for each vector, which take the columns in turn. Two halve the latency and the error.
+  // Backward's accumulators per vector, which take the columns in turn. Using two halves the latency and the error.
   static constexpr int kChains = 1;
   static constexpr bool kHasFastPath = false, kIsFastPath = false, kBoundByLoads = false;
 
@@ -132,7 +133,8 @@ struct VectorDefaults {
 
   CDIST_INLINE V merge(V a, V b) const { return a + b; }
   CDIST_INLINE V finalize(V sum) const { return sum; }
-  // A pair with a sum above this is farther than `distance`, even if recomputed. Inf or NaN rules out nothing.
+  // A pair whose sum exceeds this is farther than `distance`, even if recomputed. A bound of inf or NaN rules out
+  // nothing.
   CDIST_INLINE Real sum_bound(Real distance) const { return kRescales ? RealTraits<Real>::kInfinity : distance; }
 };
 

@@ -55,8 +55,8 @@ struct Vectorized<Chebyshev<T>> : VectorDefaults<Chebyshev<T>> {
   using V = Vector<T>;
   static constexpr int kCoefficientParts = 2;
 
-  // As integers, magnitudes keep their order and NaN is above them all. Few CPUs have a 64-bit integer maximum, so
-  // doubles take in the bits of a NaN instead.
+  // Compared as integers, magnitudes keep their order and NaN is the largest. Few CPUs have a 64-bit integer maximum,
+  // so doubles propagate a NaN by ORing in its bits instead.
   CDIST_INLINE V merge(V largest, V t) const {
     if constexpr (sizeof(T) == 4) return V(max(Mask<V>(largest), Mask<V>(absolute(t))));
     return V(Bits<V>(max(largest, absolute(t))) | Bits<V>(t != t ? absolute(t) : V{}));

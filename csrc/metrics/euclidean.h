@@ -21,7 +21,7 @@ struct Euclidean : MetricDefaults<T> {
 
   static bool matches(double p) { return p == 2; }
 
-  // A square that leaves the range is the right answer, so only roots are recomputed.
+  // A squared distance that overflows or underflows is the correct result, so only unsquared ones are recomputed.
   CDIST_INLINE explicit Euclidean(const MetricSpec& spec)
       : squared(spec.squared),
         lowest(squared ? T(0) : Traits::kMinSafeSum),
@@ -44,7 +44,7 @@ struct Euclidean : MetricDefaults<T> {
   }
   CDIST_INLINE T scaled_finalize(T sum, Scale by) const { return root(sum) * by.inverse; }
 
-  // grad_output * (x - y) / distance, in two factors that cannot leave the range.
+  // The term is grad_output * (x - y) / distance. Two factors are used so that neither overflows or underflows.
   CDIST_INLINE Coefficient grad_coefficient(T grad_output, T distance) const {
     if (squared) return {{grad_output, T(2)}};
     if (distance == 0) return {{T(0), T(0)}};
@@ -94,7 +94,8 @@ struct Vectorized<Euclidean<T>> : VectorDefaults<Euclidean<T>> {
   CDIST_INLINE V accumulate(V sum, V x, V y) const { return multiply_add(x - y, x - y, sum); }
   CDIST_INLINE V finalize(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
 
-  // The margin covers the rounding of the square and the root. Near overflow, a sum of inf may yet be the nearer.
+  // The margin covers the rounding of the square and the root. Near overflow, a pair whose sum is inf may still be
+  // nearer.
   CDIST_INLINE T sum_bound(T distance) const {
     if (this->scalar.squared) return distance;
     const T bound = distance * distance * T(1 + 0x1p-20);

@@ -39,8 +39,8 @@ struct FastPath<Manhattan<T>> : Manhattan<T> {
 
 #if __CUDA_ARCH__ >= 860
 
-// One instruction gives the smaller of two magnitudes with the product of their signs. That is exactly the term, once
-// the difference is scaled above the coefficient. Unequal valid coordinates lie at least 2^-79 apart.
+// min.xorsign.abs gives the smaller of two magnitudes with the product of their signs. That is exactly the term, once
+// the difference is scaled to exceed the coefficient. Unequal valid coordinates are at least 2^-79 apart.
 template <>
 struct FastPath<Manhattan<float>> : Manhattan<float> {
   static constexpr float kScale = 0x1p100f, kMaxGradOutput = 0x1p21f, kSmallest = 0x1p-56f, kLargest = 0x1p27f;
@@ -49,7 +49,7 @@ struct FastPath<Manhattan<float>> : Manhattan<float> {
   __device__ __forceinline__ bool is_valid(Coefficient, float grad_output, float) const {
     return fabsf(grad_output) <= kMaxGradOutput;
   }
-  // A y that overflows when it is scaled is still beyond every x.
+  // y needs no upper limit: if it overflows when scaled, it is still larger in magnitude than every valid x.
   static __device__ __forceinline__ bool is_valid_y(float y) { return (fabsf(y) >= kSmallest) | (y == 0); }
   static __device__ __forceinline__ bool is_valid_x(float x) { return is_valid_y(x) & (fabsf(x) <= kLargest); }
 

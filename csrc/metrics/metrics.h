@@ -1,4 +1,4 @@
-// The list of metrics, and the ways from a call's options to one of them.
+// The list of metrics, and the dispatch from a call's options to one of them.
 #pragma once
 
 #include "metrics/chebyshev.h"
@@ -9,7 +9,7 @@
 
 namespace cdist {
 
-// What host code needs to know of a metric in one computing type. MetricDefaults explains each.
+// The properties of a metric, in one computing type, that host code needs. MetricDefaults explains them.
 struct MetricFacts {
   bool rescales, has_gradient, gradient_reads_distances, is_euclidean, has_large_tile;
   int staged_values, max_skinny_rows;
@@ -63,7 +63,7 @@ void with_metric(const Job& job, Visit&& visit) {
   Metrics::visit_one<float>(job.metric, visit);
 }
 
-// The same for backward. A metric without a gradient is given no terms, and for those any metric writes zeros.
+// The same for backward. A metric without a gradient is planned with no terms, so any metric can write its zeros.
 template <class Job, class Visit>
 void with_gradient_metric(const Job& job, Visit&& visit) {
   with_metric(job, [&](auto metric) {

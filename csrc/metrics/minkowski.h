@@ -17,7 +17,7 @@ struct Minkowski : MetricDefaults<T> {
   using MetricDefaults<T>::kIsDouble;
   static constexpr bool kRescales = true, kHasLargeTile = false;
   static constexpr int kRun = 64, kStagedValues = 2;
-  // The power function is long, and in float64 it is a call.
+  // The power function is many instructions, and in float64 it is an out-of-line call, so unroll less.
   static constexpr int kMainloopUnroll = kIsDouble ? 1 : 4, kGradientUnroll = 1, kMaxSkinnyRows = 1;
   static constexpr Work kTypicalWork = kIsDouble ? Work{120, 120, 150, 100} : Work{16, 24, 16, 25};
   static constexpr Work kWorstWork = kIsDouble ? Work{320, 450, 200, 200} : Work{43, 150, 24, 100};
@@ -28,14 +28,14 @@ struct Minkowski : MetricDefaults<T> {
 
   static bool matches(double) { return true; }
 
-  // The error of a logarithm grows with its size, so the plain sum is kept only within so many binades of 1.
+  // The error of a logarithm grows with its magnitude, so the unscaled sum is used only within `binades` binades of 1.
   explicit Minkowski(const MetricSpec& spec) {
     const double bounded = min(max(spec.p, 1e-30), 1e30);
     const double binades = kIsDouble ? 900.0 : min(20 * max(bounded, 1.0), 100.0);
     p = T(bounded);
     inverse_p = T(1 / double(p));
     p_minus_one = T(bounded - 1);
-    // Terms below the normal range are dropped, however many there are.
+    // Subnormal terms are flushed to zero, so the sum must be far above them, however many there are.
     lowest = T(exp2(-min(binades, Traits::kMaxExponent - 50.0)));
     highest = T(exp2(binades));
   }
@@ -43,7 +43,7 @@ struct Minkowski : MetricDefaults<T> {
   CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum + exp_two(p * log_two(magnitude(x - y))); }
   CDIST_INLINE T finalize(T sum) const { return exp_two(inverse_p * log_two_of_normal(sum)); }
 
-  // From p = 1 up, the power of a subnormal difference is dropped anyway, so its logarithm needs no care.
+  // For p >= 1 the power of a subnormal difference is flushed to zero anyway, so the logarithm may flush its input.
   struct WithoutSubnormals {
     T p;
     CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum + exp_two(p * log_two_of_normal(magnitude(x - y))); }
@@ -91,7 +91,7 @@ template <class T>
 struct FastPath<Minkowski<T>> : Minkowski<T> {
   using Coefficient = GradCoefficient<T, 2>;
 
-  // From here up, a ratio that underflows has a power too small to matter.
+  // For p this large, a ratio that underflows has a negligible power.
   __device__ __forceinline__ bool applies() const { return this->p >= T(1.25); }
   __device__ __forceinline__ Coefficient grad_coefficient(T grad_output, T distance) const {
     return distance == 0 ? Coefficient{{T(0), T(1)}} : Coefficient{{grad_output, fast_divide(T(1), distance)}};
@@ -128,7 +128,7 @@ struct Vectorized<Minkowski<T>> : VectorDefaults<Minkowski<T>> {
     return ordinary(sum) ? times_exp_two(splat(T(1)), exponent) : sum;
   }
 
-  // A term never underflows below the smallest normal number, so a sum of 0 is always exact.
+  // Nonzero terms are clamped to the normal range, so a sum of 0 is always exact.
   CDIST_INLINE T tiny_input() const { return 0; }
 
   struct Rescaled : VectorDefaults<Minkowski<T>> {

@@ -1,4 +1,4 @@
-// Base-two logarithms and powers of vectors, each within a few units in the last place.
+// Vectorized log2 and exp2, each accurate to a few ulps.
 #pragma once
 
 #include "simd/vector.h"
@@ -11,7 +11,7 @@ template <class T>
 inline constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
 template <class T>
 inline constexpr int kExponentBias = RealTraits<T>::kMaxExponent + 1;
-// From here up to twice this, the last bits of a number count whole units.
+// Numbers between this and twice this have an ulp of 1, so their low mantissa bits hold an integer.
 template <class T>
 inline constexpr T kUnitScale = T(uint64_t{1} << kMantissaBits<T>);
 
@@ -68,7 +68,7 @@ struct VectorLog {
   }
 };
 
-// 2^a, held within the normal numbers: never zero, subnormal or inf.
+// 2^a, clamped to the normal range, so it is never zero, subnormal or inf.
 template <class V, class T = Lane<V>>
 CDIST_INLINE V clamped_exp_two(V a) {
   constexpr auto kSeries = power_series<T>();
@@ -78,7 +78,7 @@ CDIST_INLINE V clamped_exp_two(V a) {
   return kSeries.at(a - (rounded - kRounder)) * V(Bits<V>(rounded) << kMantissaBits<T>);
 }
 
-// factor * 2^a, which leaves the range only where the product does.
+// factor * 2^a, computed so that it overflows or underflows only if the result itself does.
 template <class V>
 CDIST_INLINE V times_exp_two(V factor, V a) {
   const V root = clamped_exp_two(a * Lane<V>(0.5));

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set being compiled. No other file names an intrinsic.
+// SIMD vectors of the width of the instruction set being compiled. No other file uses CPU intrinsics.
 #pragma once
 
 #include <type_traits>
@@ -66,7 +66,7 @@ CDIST_INLINE void store(T* to, Vector<T> vector) {
   *reinterpret_cast<Unaligned*>(to) = vector;
 }
 
-// For a vector with several uses. The compiler would load it again for each, and loads would set the pace.
+// Loads a vector that has several uses. Otherwise the compiler would reload it for each, making the loop load-bound.
 template <class T>
 CDIST_INLINE Vector<T> load_once(const T* from) {
   Vector<T> vector = load(from);
@@ -84,7 +84,7 @@ CDIST_INLINE Mask<V> first_lanes(int count) {
   return index < count;
 }
 
-// The portable forms. The overloads below them take over where one instruction does the job.
+// The portable implementations. The overloads below replace them where a single instruction is available.
 template <class V>
 CDIST_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
@@ -201,7 +201,7 @@ CDIST_INLINE V times_sign_of(V a, V sign) {
 template <class T>
 inline constexpr bool kHasSignInstruction = kVectorBytes == 32 && sizeof(T) == 4;
 
-// 2, -2 or 0, for a t that is not -0. The bits of 2 and -2 are each other's negatives as integers too.
+// 2 * sign(t), for a t that is not -0. The bit patterns of 2 and -2 are also each other's negatives as integers.
 template <class V>
 CDIST_INLINE V twice_sign(V t) {
   const V two = splat(Lane<V>(2));
@@ -216,7 +216,7 @@ CDIST_INLINE Mask<V> finite(V a) {
   return absolute(a) <= RealTraits<Lane<V>>::kMax;
 }
 
-// The vector form of fold() in real.h.
+// The vector form of compensated_add in core/real.h.
 template <class V>
 CDIST_INLINE void compensated_add_lanes(V& total, V& run) {
   const V sum = total + run;
@@ -224,7 +224,7 @@ CDIST_INLINE void compensated_add_lanes(V& total, V& run) {
   total = sum;
 }
 
-// Seen as groups of kGroup lanes, the even groups (or the odd) of a and b, alternately.
+// Treats a and b as groups of kGroup lanes, and interleaves their even groups, or their odd ones if kOdd.
 template <int kGroup, bool kOdd, class V, int... kLane>
 CDIST_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...>) {
   constexpr int kOfA = kOdd ? kGroup : 0, kOfB = sizeof...(kLane) + kOfA - kGroup;
@@ -258,7 +258,7 @@ CDIST_INLINE void for_each_cell(const Visit& visit) {
   for (int cell = 0; cell < kRows * kVectors; ++cell) visit(cell / kVectors, cell % kVectors);
 }
 
-// Covers [begin, end) with tiles of kSize, and what is left with tiles of half that, and so on. Calls
+// Covers [begin, end) with tiles of kSize, and the remainder with tiles of half that size, and so on. Calls
 // visit(start, size), with the size as a compile-time constant.
 template <int kSize, class Visit>
 CDIST_INLINE void for_each_tile(int64_t begin, int64_t end, const Visit& visit) {
