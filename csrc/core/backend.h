@@ -1,5 +1,4 @@
-// The stages that the operations are built from. Each plans its work, allocates a workspace within the limits, and
-// runs.
+// The stages that operations are made of. Each plans its work, allocates a workspace within the limits, and runs.
 #pragma once
 
 #include "core/copy.h"

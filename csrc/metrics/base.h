@@ -133,8 +133,7 @@ struct VectorDefaults {
 
   CDIST_INLINE V merge(V a, V b) const { return a + b; }
   CDIST_INLINE V finalize(V sum) const { return sum; }
-  // A pair whose sum exceeds this is farther than `distance`, even if recomputed. A bound of inf or NaN rules out
-  // nothing.
+  // A pair whose sum exceeds this is farther than `distance`, even if recomputed. Inf or NaN rules out nothing.
   CDIST_INLINE Real sum_bound(Real distance) const { return kRescales ? RealTraits<Real>::kInfinity : distance; }
 };
 

@@ -23,8 +23,7 @@ int row_threads_for(int64_t features) {
   return threads;
 }
 
-// In the worst case one row has all the edges. It adds up to two runs edge by edge, and the precomputed sums of the
-// rest.
+// A row that has all the edges adds at most two runs edge by edge, and then the precomputed sums of the other runs.
 int run_length_for(int64_t edges) {
   int length = kMinRunLength;
   while (int64_t{16} * length * length < edges) length *= 2;

@@ -154,8 +154,7 @@ Plan update_lists(const ListUpdate& update, const Device& device, const Limits& 
 EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Device& device, const Limits& limits);
 Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits);
 
-// Visits a pass's launches in order, including its packing, reduce and selection launches. Stops if visit returns
-// false.
+// Visits a pass's launches in order, including packing, reduce and selection. Stops if visit returns false.
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
 
 int64_t count_launches(const Pass& pass);

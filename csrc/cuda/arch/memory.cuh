@@ -82,8 +82,7 @@ __device__ __forceinline__ T* opaque(T* pointer) {
   return pointer;
 }
 
-// Tells the compiler that a value is warp-uniform, and so is everything derived from it. All lanes must pass the same
-// value.
+// Tells the compiler that a value is warp-uniform, and so is everything derived from it. All lanes must agree on it.
 template <class T>
 __device__ __forceinline__ T uniform(T number) {
   return __shfl_sync(~0u, number, 0);
@@ -91,8 +90,7 @@ __device__ __forceinline__ T uniform(T number) {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Copies one element from global to shared memory. Single elements need no extra alignment and can be transposed at no
-// cost.
+// Copies one element from global to shared memory. Single elements need no vector alignment and transpose at no cost.
 template <class T>
 __device__ __forceinline__ void copy_async(uint32_t shared, const T* global) {
 #if __CUDA_ARCH__ >= 800

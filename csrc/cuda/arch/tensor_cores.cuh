@@ -35,7 +35,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t addres
                : "memory");
 }
 
-// Loads the warp's 16 rows of a packed tile as the A fragment of an MMA. A packed row has four quarters of 16 float16
+// Loads the warp's 16 rows of a packed tile as an MMA's A fragment. A packed row has four quarters of 16 float16
 // values.
 __device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t packed_tile, int quarter) {
   const int lane = threadIdx.x % 32;

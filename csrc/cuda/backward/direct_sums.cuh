@@ -1,5 +1,4 @@
-// Recomputes, from the inputs, the gradient terms of the pairs that fail gradient_gemm's guard, and sums them in shared
-// memory.
+// Computes the gradient terms of the pairs that fail gradient_gemm's guard directly, and sums them in shared memory.
 //
 // A warp takes a few of its rows at a time, each against its own flagged columns. Lanes run along the features.
 #pragma once

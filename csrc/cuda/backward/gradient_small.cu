@@ -1,5 +1,4 @@
-// The same gradient as gradient_tiles, for cases where a tile would be mostly empty: many tiny matrices, or a tiny
-// call.
+// The same gradient as gradient_tiles, for when a tile would be mostly empty: many tiny matrices, or a tiny call.
 //
 // A group of lanes owns a few features of one row. The lanes stride over the rows of y, reading straight from global
 // memory, and then reduce their sums.

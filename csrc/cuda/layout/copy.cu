@@ -1,5 +1,4 @@
-// destination[e] = source[e] + addend[e], with a dtype conversion. A block owns kCopyTile adjacent elements of one
-// copy.
+// destination[e] = source[e] + addend[e], with a cast. A block owns kCopyTile adjacent elements of one copy.
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 

@@ -110,8 +110,7 @@ struct Portion {
   }
 };
 
-// A group of lanes handles one row (slot). It writes the RowStats and, if the operand has packed tiles, the packed
-// rows.
+// A group of lanes takes one row. It writes the RowStats and, if the operand has packed tiles, the packed rows.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kPackThreads)
     pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand,
@@ -190,8 +189,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   }
 }
 
-// Writes the transposed packed tiles of y for backward. A block takes one step of one feature tile, and a thread one
-// feature.
+// Packs y transposed, for backward. A block takes one step of one feature tile, and a thread one feature.
 //
 // In gradient_gemm, lane t of a quad computes the weights of rows t, t + 4, and so on, which avoids bank conflicts. The
 // rows are stored in the order in which the MMA consumes those weights.

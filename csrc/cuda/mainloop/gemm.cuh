@@ -67,8 +67,7 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
   }
 }
 
-// Threadblock swizzle: concurrent blocks cover a patch of tiles, not a row, so that their operands stay in the L2
-// cache.
+// Threadblock swizzle: concurrent blocks cover a patch of tiles, not a row, to keep their operands in the L2 cache.
 struct Patch {
   static constexpr unsigned kMaxRows = 16;
   unsigned top = blockIdx.y / kMaxRows * kMaxRows, rows = min(+kMaxRows, gridDim.y - top);

@@ -1,5 +1,4 @@
-// The direct mainloop for any metric: sum[i][j] = accumulate(sum[i][j], x[i][k], y[j][k]) over the features k, in
-// order.
+// The direct mainloop for any metric: sum[i][j] = accumulate(sum[i][j], x[i][k], y[j][k]) for each feature k in order.
 //
 // It is register-tiled and double-buffered like a SIMT GEMM. The block stages a few features of its rows in shared
 // memory, transposed, while it works on the previous few. A thread owns vector-wide groups of adjacent rows and

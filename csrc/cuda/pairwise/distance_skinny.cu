@@ -1,5 +1,4 @@
-// The same distances as distance_tiles, for cases where a tile would be mostly empty: one row of x, or many tiny
-// matrices.
+// The same distances as distance_tiles, for when a tile would be mostly empty: one row of x, or many tiny matrices.
 //
 // A group of lanes owns a span of kSkinnyCols entries in one row. The lanes stride over the features, reading straight
 // from global memory, and then reduce their sums.

@@ -40,8 +40,7 @@ struct TileStream {
   }
 };
 
-// TileStream for very few features, where any overhead would outweigh the arithmetic. One stage holds several tiles of
-// y.
+// TileStream for very few features, where overhead would outweigh the arithmetic. One stage holds several tiles of y.
 template <class Tile, int kFeatures, class T = typename Tile::T>
 struct LowDimTileStream {
   static constexpr int kTiles = Tile::kStep / plan::kMaxFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
