@@ -142,7 +142,7 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
   pass.blocks_per_sm = low_dim_blocks_per_sm(row_bytes, thread_cols) * kLowDimThreads / pass.threads;
 
   const Rates rates(device, problem.real);
-  const double cols = pass.threads * thread_cols, part_bytes = double(problem.features) * element_bytes;
+  const double cols = pass.threads * thread_cols, partial_bytes = double(problem.features) * element_bytes;
   const double stride_bytes = std::abs(double(problem.grad_output.col_stride)) * element_bytes;
   Fused best;
   for (int64_t rows = 32; rows <= 4096 && rows < 2 * max<int64_t>(problem.rows, 32); rows *= 2) {
@@ -150,7 +150,7 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     const double block_rows = double(min(rows, problem.rows));
     const auto cost = [&](double instructions, double bytes, double rows_in_flight) {
       const double busy = max((block_rows * cols * instructions + 700 * pass.threads) * rates.instruction_ns,
-                              (block_rows * cols * bytes + 2 * (block_rows + cols) * part_bytes) * rates.memory_ns);
+                              (block_rows * cols * bytes + 2 * (block_rows + cols) * partial_bytes) * rates.memory_ns);
       return Cost{{busy, 0}, {kMemoryLatencyNs * (3 + block_rows / rows_in_flight), 0}};
     };
     pass.typical = cost(5 * width + 6 + (4.0 * width + 24) / thread_cols,

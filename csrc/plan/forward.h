@@ -11,6 +11,6 @@ Candidate direct_distances(const Problem& problem, const Device& device, const L
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits);
 
 // How many blocks of this tile shape fit on an SM.
-int tile_blocks_per_sm(int variant, const Device& device);
+int tile_blocks_per_sm(int shape_index, const Device& device);
 
 }  // namespace cdist::plan

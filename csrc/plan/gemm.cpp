@@ -169,9 +169,9 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
   return pass;
 }
 
-BlockTime tile_gemm_time(Format format, double read_ns, double ending_ns, const Device& device) {
+BlockTime tile_gemm_time(Format format, double read_ns, double epilogue_ns, const Device& device) {
   const double stage = max(stage_ns(format, device), kDistanceStageBytes * read_ns);
-  return {ending_ns + stage / 2, stage / packed_row_features(format)};
+  return {epilogue_ns + stage / 2, stage / packed_row_features(format)};
 }
 
 Candidate with_flags(const Pass& pass, double flags_across, const Device& device, const Limits& limits) {
@@ -181,9 +181,9 @@ Candidate with_flags(const Pass& pass, double flags_across, const Device& device
                   limits);
 }
 
-Format tile_format(const Problem& problem, bool may_be_coarse) {
+Format tile_format(const Problem& problem, bool allows_fp16) {
   if (problem.real == Dtype::float64) return Format::fp64;
-  return may_be_coarse && problem.features <= kMaxFp16Features ? Format::fp16 : Format::fp16x3;
+  return allows_fp16 && problem.features <= kMaxFp16Features ? Format::fp16 : Format::fp16x3;
 }
 
 }  // namespace
@@ -196,10 +196,10 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   if (pass.gemm()->stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
 
   const Rates rates(device, problem.real);
-  const double ending =
+  const double epilogue_ns =
       double(pass.tile.count()) * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
   const auto cost = [&](double read_ns, double recomputed) {
-    BlockTime busy = tile_gemm_time(format, read_ns, ending, device);
+    BlockTime busy = tile_gemm_time(format, read_ns, epilogue_ns, device);
     busy.per_k += recomputed * kGemmWarps * 2 * pass.element_bytes * read_ns;
     return Cost{
         busy, {2 * kMemoryLatencyNs + recomputed / 4 * kRecomputeLatencyNs, recomputed / 4 * kRecomputeLatencyNs / 64}};
@@ -230,9 +230,9 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
   const int group = best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
   pass.selection = selection_for(search, group, true, device, limits);
-  const double ending = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
-  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, ending, device), {2 * kMemoryLatencyNs, 0}};
-  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, ending, device), {3 * kMemoryLatencyNs, 0}});
+  const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
+  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
+  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns, device), {3 * kMemoryLatencyNs, 0}});
   return with_flags(pass, 1, device, limits);
 }
 
@@ -254,9 +254,9 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const auto stages_for = [&](Format format, int window_stages) {
     return stages_within(device, 1, kGradientStageBytes, other_bytes(format, window_stages));
   };
-  const bool coarse = problem.grad_output.dtype == Dtype::bfloat16 &&
-                      problem.features > tile_features(Format::fp16x3) && stages_for(Format::fp16, 1) >= 2;
-  const Format format = problem.real == Dtype::float64 ? Format::fp64 : coarse ? Format::fp16 : Format::fp16x3;
+  const bool uses_fp16 = problem.grad_output.dtype == Dtype::bfloat16 &&
+                         problem.features > tile_features(Format::fp16x3) && stages_for(Format::fp16, 1) >= 2;
+  const Format format = problem.real == Dtype::float64 ? Format::fp64 : uses_fp16 ? Format::fp16 : Format::fp16x3;
   if (stages_for(format, 0) < 2) return {{}, INFINITY};
 
   const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;

@@ -52,7 +52,7 @@ class Pipeline {
 
   __device__ __forceinline__ const char* acquire(int step) {
 #if __CUDA_ARCH__ >= 900
-    wait(filled(stage_), lap_);
+    wait(filled(stage_), phase_);
 #else
     if (stages_ > 3) {
       wait_for_all_groups_but<2>();
@@ -83,7 +83,7 @@ class Pipeline {
 #endif
     if (++stage_ == stages_) {
       stage_ = 0;
-      lap_ ^= 1;
+      phase_ ^= 1;
     }
   }
 
@@ -92,7 +92,7 @@ class Pipeline {
 #if __CUDA_ARCH__ >= 900
     if (__any_sync(~0u, departure_ == plan::kGemmWarps - 1) && step - 1 + stages_ < steps_) {
       const int stage = (stage_ == 0 ? stages_ : stage_) - 1;
-      wait(emptied(stage), lap_ ^ (stage_ == 0));
+      wait(emptied(stage), phase_ ^ (stage_ == 0));
       if (threadIdx.x % plan::kWarp == 0) fill(step - 1 + stages_, stage);
     }
 #endif
@@ -109,12 +109,12 @@ class Pipeline {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
   }
 
-  static __device__ __forceinline__ void wait(uint32_t barrier, int lap) {
+  static __device__ __forceinline__ void wait(uint32_t barrier, int phase) {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra again;\n}" ::"r"(barrier),
-        "r"(lap)
+        "r"(phase)
         : "memory");
   }
 
@@ -155,7 +155,7 @@ class Pipeline {
   char* memory_;
   uint32_t barriers_;
   const char* sources_[kSources];
-  int stages_, steps_, stage_ = 0, lap_ = 0;
+  int stages_, steps_, stage_ = 0, phase_ = 0;
   unsigned departure_ = 0;
 };
 

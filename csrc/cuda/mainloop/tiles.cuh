@@ -26,17 +26,17 @@ struct TileRows {
 };
 
 // kMaxPerThread caps the register tile, for work that needs several registers per pair.
-template <class Real, int kVariant, int kMaxPerThread = 8>
+template <class Real, int kShape, int kMaxPerThread = 8>
 struct Tile {
   using T = Real;
-  static constexpr int kThreads = plan::tile_shape(kVariant).threads();
-  static constexpr int kRowThreads = plan::tile_shape(kVariant).row_threads;
-  static constexpr int kColThreads = plan::tile_shape(kVariant).col_threads;
-  static constexpr int kThreadRows = min(plan::tile_shape(kVariant).thread_rows, kMaxPerThread);
-  static constexpr int kThreadCols = min(plan::tile_shape(kVariant).thread_cols, kMaxPerThread);
+  static constexpr int kThreads = plan::tile_shape(kShape).threads();
+  static constexpr int kRowThreads = plan::tile_shape(kShape).row_threads;
+  static constexpr int kColThreads = plan::tile_shape(kShape).col_threads;
+  static constexpr int kThreadRows = min(plan::tile_shape(kShape).thread_rows, kMaxPerThread);
+  static constexpr int kThreadCols = min(plan::tile_shape(kShape).thread_cols, kMaxPerThread);
   static constexpr int kRows = kRowThreads * kThreadRows, kCols = kColThreads * kThreadCols;
   static constexpr int kRowGroup = min(kThreadRows, +kVectorWidth<T>), kColGroup = kVectorWidth<T>;
-  static constexpr int kStep = plan::tile_shape(kVariant).step_bytes / sizeof(T);
+  static constexpr int kStep = plan::tile_shape(kShape).step_bytes / sizeof(T);
 
   // The padding spreads the transposing writes over all banks.
   struct alignas(plan::kVectorBytes) Stage {
@@ -46,7 +46,7 @@ struct Tile {
 
   // Warps whose rows are out of bounds sit idle, which is common in a short tile. So each block rotates its rows to
   // start on a different warp, which spreads the work over the warp schedulers.
-  static constexpr bool kIsShort = plan::tile_shape(kVariant).is_short();
+  static constexpr bool kIsShort = plan::tile_shape(kShape).is_short();
   static __device__ __forceinline__ int row(int r) {
     const unsigned turn = kIsShort ? (blockIdx.x + blockIdx.z) * 0x9e3779b9u >> 29 : 0;
     const unsigned thread = (threadIdx.x + turn * plan::kWarp) % kThreads;

@@ -87,7 +87,7 @@ struct LowDimTileStream {
 };
 
 template <class Tile, class R>
-__device__ __forceinline__ void lower(R (&minimum)[Tile::kThreadRows], typename Tile::Sums& sums, int cols) {
+__device__ __forceinline__ void update_minima(R (&minimum)[Tile::kThreadRows], typename Tile::Sums& sums, int cols) {
   if (cols < Tile::kCols) {
 #pragma unroll
     for (int c = 0; c < Tile::kThreadCols; ++c) {
@@ -111,7 +111,7 @@ __device__ __forceinline__ void lower(R (&minimum)[Tile::kThreadRows], typename 
 // Reduces the minima across the threads that share rows. Each shuffle halves the number of rows that a thread holds,
 // until minimum[0] is the minimum of one row. Adjacent threads end up with the same row or adjacent rows.
 template <class Tile, class R>
-__device__ __forceinline__ void share_out(R (&minimum)[Tile::kThreadRows]) {
+__device__ __forceinline__ void reduce_across_threads(R (&minimum)[Tile::kThreadRows]) {
 #pragma unroll
   for (int distance = Tile::kColThreads / 2; distance > 0; distance /= 2) {
     const int half = Tile::kThreadRows * distance / Tile::kColThreads;
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
       stages};
   tiles.start();
 
-  // share_out leaves each row's minimum with several adjacent threads.
+  // reduce_across_threads leaves each row's minimum with several adjacent threads.
   constexpr int kSharers = Whole::kColThreads / Whole::kThreadRows;
   const int row = Whole::row(threadIdx.x % Whole::kColThreads / kSharers);
   const bool writes = row < rows && threadIdx.x % kSharers == 0;
@@ -169,9 +169,9 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
     for (int passed = 0; passed < group && tiles.y.end > 0; passed += Whole::kCols) {
       typename Whole::Sums sums;
       tiles.next(sums, [&](T sum, T a, T b, int, int) { return metric.accumulate(sum, a, b); });
-      lower<Whole>(minimum, sums, tiles.y.end + Whole::kCols);
+      update_minima<Whole>(minimum, sums, tiles.y.end + Whole::kCols);
     }
-    share_out<Whole>(minimum);
+    reduce_across_threads<Whole>(minimum);
     if (writes) __stcg(group_bound, group_bound_of(metric, from_bits(minimum[0])));
   }
 }

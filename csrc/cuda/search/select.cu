@@ -80,11 +80,11 @@ __device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, S
     }
   }
 
-  const auto own_least = [&] { return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3])); };
+  const auto own_min = [&] { return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3])); };
   int count = 0;
 #pragma unroll 1
   for (; count < wanted; ++count) {
-    const SortKey<T> own = own_least(), next = min_in_warp(own);
+    const SortKey<T> own = own_min(), next = min_in_warp(own);
     if (next > bound || next == kEmptyKey<T>) break;
     picks.last_bound = next;
     bool takes = lane == __ffs(__ballot_sync(kAllLanes, own == next)) - 1;
@@ -97,7 +97,7 @@ __device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, S
       }
     }
   }
-  picks.min_left = min(picks.min_left, own_least());
+  picks.min_left = min(picks.min_left, own_min());
   return count;
 }
 
@@ -193,9 +193,9 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   Picks<T> picks;
   int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool vouched =
+  const bool has_ceiling =
       !errors.x_stats && queued == k + search.exclude_self && is_reached(metric, from_bits(picks.last_bound));
-  const SortKey<T> ceiling = vouched ? picks.last_bound : kEmptyKey<T>;
+  const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   const int itself =
       search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
   for (int next = 0; queued > 0;) {
@@ -210,9 +210,9 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
           slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
       if (col >= cols || col == itself) col = -1;
       const T distance = group == 1 ? row.bounds[max(col, 0)] : refine.distance(metric, col);
-      const bool hopeful = col >= 0 && sort_key_of(distance) <= min(ceiling, list.farthest().key);
-      if (__any_sync(kAllLanes, hopeful))
-        list.offer(hopeful ? Neighbour<T>{sort_key_of(distance), first_col + col} : Neighbour<T>::none());
+      const bool is_candidate = col >= 0 && sort_key_of(distance) <= min(ceiling, list.farthest().key);
+      if (__any_sync(kAllLanes, is_candidate))
+        list.offer(is_candidate ? Neighbour<T>{sort_key_of(distance), first_col + col} : Neighbour<T>::none());
     }
     __syncwarp();
     const Neighbour<T> last = limit();
