@@ -12,7 +12,7 @@ namespace cdist {
 class Backend {
  public:
   struct Traits {
-    int64_t min_workspace_bytes;  // that a stage needs, whatever its size
+    int64_t min_workspace_bytes;  // the workspace that a stage needs, whatever the problem size
     int64_t max_search_k;         // longer lists go through update_lists
     int64_t max_update_slots;
     bool has_gemm;
