@@ -34,7 +34,7 @@ int64_t count_pairs(const Problem& problem) {
 }
 
 bool has_terms(const Problem& problem) { return problem.features > 0 && count_pairs(problem) > 0; }
-bool has_gradient_terms(const Problem& problem) { return facts_of(problem).has_gradient && has_terms(problem); }
+bool has_gradient_terms(const Problem& problem) { return traits_of(problem).has_gradient && has_terms(problem); }
 
 template <class Visit>
 void for_each_vjp(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {

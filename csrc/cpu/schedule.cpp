@@ -17,7 +17,7 @@ constexpr double kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
   constexpr double kPairOverhead = 12, kMatrixOverhead = 1000;
-  const double feature_cost = facts_of(problem).cpu_cost;
+  const double feature_cost = traits_of(problem).cpu_cost;
   // Reading a row costs about as much as pairing it with four others.
   const double pairs = (problem.rows + 4.0) * (problem.cols + 4.0);
   const double matrix = pairs * (problem.features + kPairOverhead) * feature_cost * (size_of(problem.real) / 4);
@@ -155,7 +155,7 @@ EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const So
   const double row_edges = double(vjp.out_degree()) + double(chunk.edges) / double(chunk.rows);
   const double row_work =
       (row_edges + 0.25) *
-      (kEdgeOverhead + kFeatureCost * double(min(features.piece, chunk.features)) * facts_of(vjp).cpu_cost);
+      (kEdgeOverhead + kFeatureCost * double(min(features.piece, chunk.features)) * traits_of(vjp).cpu_cost);
   const Cut rows{chunk.rows, int64_t(std::clamp(kTaskWork / row_work, 1.0, double(chunk.rows)))};
   const bool threaded = row_work * double(chunk.matrices * chunk.rows * features.count) > 2 * kTaskWork;
   return {{threaded, chunk.matrices * rows.count * features.count, 0, 0, 0}, vjp, chunk, entries, rows, features};

@@ -10,7 +10,7 @@
 namespace cdist {
 
 // The properties of a metric, in one computing type, that host code needs. MetricDefaults explains them.
-struct MetricFacts {
+struct MetricTraits {
   bool rescales, has_gradient, gradient_reads_distances, is_euclidean, has_large_tile;
   int staged_values, max_skinny_rows;
   Work typical, worst;
@@ -18,10 +18,10 @@ struct MetricFacts {
 };
 
 template <class M>
-inline constexpr MetricFacts kFactsOf{M::kRescales,          M::kHasGradient,  M::kGradientReadsDistances,
-                                      M::kIsEuclidean,       M::kHasLargeTile, M::kStagedValues,
-                                      M::kMaxSkinnyRows,     M::kTypicalWork,  M::kWorstWork,
-                                      M::kMergeInstructions, M::kCpuCost};
+inline constexpr MetricTraits kTraitsOf{M::kRescales,          M::kHasGradient,  M::kGradientReadsDistances,
+                                        M::kIsEuclidean,       M::kHasLargeTile, M::kStagedValues,
+                                        M::kMaxSkinnyRows,     M::kTypicalWork,  M::kWorstWork,
+                                        M::kMergeInstructions, M::kCpuCost};
 
 template <template <class> class... Metric>
 struct MetricList {
@@ -38,8 +38,8 @@ struct MetricList {
     ((index++ == spec.index ? visit(Metric<T>(spec)) : void()), ...);
   }
 
-  static constexpr const MetricFacts* kFacts[2][sizeof...(Metric)] = {{&kFactsOf<Metric<float>>...},
-                                                                      {&kFactsOf<Metric<double>>...}};
+  static constexpr const MetricTraits* kTraits[2][sizeof...(Metric)] = {{&kTraitsOf<Metric<float>>...},
+                                                                        {&kTraitsOf<Metric<double>>...}};
 };
 
 using Metrics = MetricList<Hamming, Manhattan, Euclidean, Chebyshev, Minkowski>;
@@ -47,13 +47,13 @@ using Metrics = MetricList<Hamming, Manhattan, Euclidean, Chebyshev, Minkowski>;
 // The functions below take a Problem, or any other job with a `metric` and a computing type `real`.
 
 template <class Job>
-const MetricFacts& facts_of(const Job& job) {
-  return *Metrics::kFacts[job.real == Dtype::float64][job.metric.index];
+const MetricTraits& traits_of(const Job& job) {
+  return *Metrics::kTraits[job.real == Dtype::float64][job.metric.index];
 }
 
 template <class Job>
 bool gradient_reads_distances(const Job& job) {
-  return facts_of(job).gradient_reads_distances && !job.metric.squared;
+  return traits_of(job).gradient_reads_distances && !job.metric.squared;
 }
 
 // Calls visit with the job's metric.

@@ -77,8 +77,8 @@ EdgeVjp describe_edges(const Operands& operands, const ListViews* of_x1, const L
   vjp.rows = x1.size(1);
   vjp.cols = x2.size(1);
   vjp.features = x1.size(0);
-  vjp.summed = describe_list(vjp.outgoing, operands, of_x1, facts_of(vjp).has_gradient);
-  describe_list(vjp.incoming, operands, of_x2, facts_of(vjp).has_gradient);
+  vjp.summed = describe_list(vjp.outgoing, operands, of_x1, traits_of(vjp).has_gradient);
+  describe_list(vjp.incoming, operands, of_x2, traits_of(vjp).has_gradient);
   vjp.gradient = gradient_of(gradient);
   return vjp;
 }

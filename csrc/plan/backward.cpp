@@ -14,7 +14,7 @@ Pass gradient_pass(const Config& config, const Vjp& vjp, const Device& device) {
   const Problem& problem = vjp.problem;
   Pass pass(config);
   pass.size = {vjp.kept, problem.rows, problem.features};
-  pass.k_size = facts_of(problem).has_gradient ? vjp.summed * problem.cols : 0;
+  pass.k_size = traits_of(problem).has_gradient ? vjp.summed * problem.cols : 0;
   pass.element_bytes = size_of(problem.real);
   pass.reduce_worst = reduce_time(device, 4);
   return pass;
@@ -27,8 +27,8 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
   const Problem& problem = vjp.problem;
   Pass pass = gradient_pass(GradientTiles{}, vjp, device);
   const int width = kVectorBytes / pass.element_bytes, step = kGradientStepBytes / pass.element_bytes;
-  const int planes = facts_of(problem).staged_values;
-  const int staged_rows = (kPlainSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
+  const int planes = traits_of(problem).staged_values;
+  const int staged_rows = (kDefaultSharedBytes / kGradientStepBytes - vectors * width) / planes - width;
   const int max_groups = min(max_threads / vectors, staged_rows / kGradientRows);
   const int64_t all_groups = ceil_div(problem.rows, kGradientRows);
   const int groups = int(ceil_div(all_groups, ceil_div(all_groups, max_groups)));
@@ -43,7 +43,7 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
       min(2 * kGradientThreads / pass.threads, max(device.shared_bytes_per_sm / (pass.shared_bytes + 1024), 1));
 
   const Rates rates(device, problem.real);
-  const MetricFacts& facts = facts_of(problem);
+  const MetricTraits& traits = traits_of(problem);
   // A block's warps synchronise at every step, so the scheduler with the most warps sets the pace.
   const double own = kGradientRows * width, entries = double(warps > 4 ? round_up(warps, 4) : warps) * kWarp * own;
   const double rows = double(min(pass.tile.rows, problem.rows)), cols = double(pass.tile.cols);
@@ -62,8 +62,8 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
                 {2 * kMemoryLatencyNs, alone + tries * staging_rounds * kMemoryLatencyNs / step_rows}};
   };
   pass.typical =
-      cost(facts.typical, problem.rows > pass.tile.rows ? rates.cache_ns : rates.memory_ns, pass.element_bytes, 1);
-  pass.worst = with_margin(cost(facts.worst, rates.memory_ns, 2 * kSectorBytes, 3));
+      cost(traits.typical, problem.rows > pass.tile.rows ? rates.cache_ns : rates.memory_ns, pass.element_bytes, 1);
+  pass.worst = with_margin(cost(traits.worst, rates.memory_ns, 2 * kSectorBytes, 3));
   return pass;
 }
 
@@ -77,7 +77,7 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
   pass.k_granule = 4 * lanes;
 
   const Rates rates(device, problem.real);
-  const MetricFacts& facts = facts_of(problem);
+  const MetricTraits& traits = traits_of(problem);
   const double items = kFlatThreads / lanes;
   // Uncoalesced reads are serialized in the L1 cache.
   const bool along_cols = std::abs(problem.grad_output.col_stride) <= std::abs(problem.grad_output.row_stride);
@@ -91,8 +91,8 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), scaled(memory, rates.memory_ns)),
                 {2 * kMemoryLatencyNs, kMemoryLatencyNs / (3 * lanes)}};
   };
-  pass.typical = cost(facts.typical, matrices_read(problem) * pass.element_bytes / sharing);
-  pass.worst = with_margin(cost(facts.worst, 6 * kSectorBytes));
+  pass.typical = cost(traits.typical, matrices_read(problem) * pass.element_bytes / sharing);
+  pass.worst = with_margin(cost(traits.worst, 6 * kSectorBytes));
   pass.worst.waiting.per_k *= 4;
   return pass;
 }
@@ -121,7 +121,7 @@ struct Fused {
 
 Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device& device, const Limits& limits) {
   const int element_bytes = size_of(problem.real);
-  if (!facts_of(problem).is_euclidean || problem.features > low_dim_width(kLowDimWidthCount - 1)) return {};
+  if (!traits_of(problem).is_euclidean || problem.features > low_dim_width(kLowDimWidthCount - 1)) return {};
   if (problem.batch.count == 0 || problem.rows == 0 || problem.cols == 0 || problem.grad_output.condensed_rows)
     return {};
   for (int d = 0; d < problem.batch.rank; ++d) {

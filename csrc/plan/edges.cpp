@@ -41,7 +41,7 @@ struct EdgeTimes {
   EdgeTimes(const EdgeVjp& vjp, const Device& device) : device(device) {
     constexpr double kIndexInstructions = 160;
     const Rates rates(device, vjp.real), integer_rates(device, Dtype::float32);
-    const Work& work = facts_of(vjp).worst;
+    const Work& work = traits_of(vjp).worst;
     const double instructions = work.grad_coefficient + kSmallFeatures * (work.gradient + 6);
     const double row_bytes = row_threads_for(vjp.features) * kSmallFeatures * size_of(vjp.real);
     arithmetic = kSafetyFactor * kWarp *

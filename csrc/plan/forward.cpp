@@ -15,7 +15,7 @@ Pass distance_pass(const Config& config, const Problem& problem, const Device& d
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.k_size = problem.features;
   pass.element_bytes = size_of(problem.real);
-  pass.reduce_worst = reduce_time(device, facts_of(problem).merge_instructions);
+  pass.reduce_worst = reduce_time(device, traits_of(problem).merge_instructions);
   return pass;
 }
 
@@ -40,7 +40,7 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
   pass.blocks_per_sm = tile_blocks_per_sm(shape_index, device);
 
   const Rates rates(device, problem.real);
-  const MetricFacts& facts = facts_of(problem);
+  const MetricTraits& traits = traits_of(problem);
   const double entries = shape.rows() * shape.cols(), own = shape.thread_rows * shape.thread_cols;
   const double rows = double(min<int64_t>(shape.rows(), problem.rows)),
                cols = double(min<int64_t>(shape.cols(), problem.cols));
@@ -62,8 +62,8 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
                 {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
-  pass.typical = cost(facts.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
-  pass.worst = with_margin(cost(facts.worst, 1, rates.memory_ns, facts_of(problem).rescales ? 4 : 1));
+  pass.typical = cost(traits.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
+  pass.worst = with_margin(cost(traits.worst, 1, rates.memory_ns, traits_of(problem).rescales ? 4 : 1));
   return pass;
 }
 
@@ -80,11 +80,11 @@ Pass skinny(const Problem& problem, const Device& device) {
 
   const double all_spans = double(pass.size.count()) / kSkinnyCols,
                threads = double(device.num_sms) * device.threads_per_sm;
-  const int64_t max_rows = has_tiny_rows && all_spans > 4 * threads ? facts_of(problem).max_skinny_rows : 1;
+  const int64_t max_rows = has_tiny_rows && all_spans > 4 * threads ? traits_of(problem).max_skinny_rows : 1;
   pass.tile.rows = ceil_div(problem.rows, ceil_div(problem.rows, max_rows));
 
   const Rates rates(device, problem.real);
-  const MetricFacts& facts = facts_of(problem);
+  const MetricTraits& traits = traits_of(problem);
   const double items = kFlatThreads / pass.lanes, entries = items * kSkinnyCols * pass.tile.rows;
   const double loads = items * (kSkinnyCols + 1) * pass.tile.rows * pass.element_bytes;
   // Tiny matrices stay in the L1 cache; otherwise each row of x reads y again, at best from the L2 cache.
@@ -99,9 +99,9 @@ Pass skinny(const Problem& problem, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {reads * kMemoryLatencyNs, reads * kMemoryLatencyNs / (4 * pass.lanes)}};
   };
-  pass.typical = cost(facts.typical, typical_read_ns, 1);
+  pass.typical = cost(traits.typical, typical_read_ns, 1);
   const double unused_sector = max(1.0, double(kSectorBytes) / (pass.lanes * pass.element_bytes));
-  pass.worst = with_margin(cost(facts.worst, unused_sector * rates.memory_ns, 3));
+  pass.worst = with_margin(cost(traits.worst, unused_sector * rates.memory_ns, 3));
   return pass;
 }
 
@@ -115,7 +115,7 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
   Candidate best = with_best_splits(skinny(problem, device), device, limits);
-  for (int shape_index = largest_tile_shape(facts_of(problem).has_large_tile); shape_index < kTileShapeCount;
+  for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
        ++shape_index) {
     keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits));
   }
@@ -123,7 +123,7 @@ Candidate direct_distances(const Problem& problem, const Device& device, const L
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
-  const int shape_index = largest_tile_shape(facts_of(problem).has_large_tile);
+  const int shape_index = largest_tile_shape(traits_of(problem).has_large_tile);
   const Candidate largest = with_best_splits(tiles(problem, shape_index, device), device, limits, false);
   return std::isinf(largest.expected_ns) ? with_best_splits(tiles(problem, 1, device), device, limits, false) : largest;
 }

@@ -21,7 +21,7 @@ bool is_forward(const Pass& pass) { return pass.kernel() != Kernel::gradient_gem
 
 bool is_applicable(const Problem& problem, const Device& device) {
   const int64_t maximum = problem.real == Dtype::float64 ? kMaxFp64Features : kMaxFeatures;
-  return problem.allow_mm && facts_of(problem).is_euclidean && problem.features >= kMinFeatures &&
+  return problem.allow_mm && traits_of(problem).is_euclidean && problem.features >= kMinFeatures &&
          problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 

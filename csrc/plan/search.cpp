@@ -16,7 +16,7 @@ constexpr int kMaxBlockCols = 8192, kMaxGroup = 2048;
 Pass group_min_tiles(const Search& search, int group, const Device& device) {
   const Problem& problem = search.problem;
   Pass pass(GroupMinTiles{});
-  const int shape_index = largest_tile_shape(facts_of(problem).has_large_tile);
+  const int shape_index = largest_tile_shape(traits_of(problem).has_large_tile);
   const TileShape shape = tile_shape(shape_index);
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, shape.rows(), kMaxBlockCols};
@@ -35,7 +35,7 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
   while (pass.tile.cols > group && is_too_wide()) pass.tile.cols /= 2;
 
   const Rates rates(device, problem.real);
-  const MetricFacts& facts = facts_of(problem);
+  const MetricTraits& traits = traits_of(problem);
   const double tiles = double(pass.tile.cols / shape.cols()), entries = double(pass.tile.count());
   const double own = shape.thread_rows * shape.thread_cols, step_features = shape.step_bytes / pass.element_bytes;
   const auto cost = [&](double step, double finalize, double read_ns) {
@@ -47,10 +47,10 @@ Pass group_min_tiles(const Search& search, int group, const Device& device) {
     return Cost{slower(scaled(arithmetic, rates.instruction_ns), memory),
                 {(2 + tiles / 2) * kMemoryLatencyNs, tiles * kMemoryLatencyNs / step_features / 2}};
   };
-  pass.typical = cost(facts.typical.accumulate, facts.typical.finalize, rates.cache_ns);
+  pass.typical = cost(traits.typical.accumulate, traits.typical.finalize, rates.cache_ns);
   // This kernel never recomputes a pair, so a rescaling metric's worst-case accumulate cost does not apply.
-  pass.worst = with_margin(cost(facts_of(problem).rescales ? 1.5 * facts.typical.accumulate : facts.worst.accumulate,
-                                facts.worst.finalize, rates.memory_ns));
+  pass.worst = with_margin(cost(traits_of(problem).rescales ? 1.5 * traits.typical.accumulate : traits.worst.accumulate,
+                                traits.worst.finalize, rates.memory_ns));
   return pass;
 }
 
@@ -88,7 +88,7 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
                         const Limits& limits) {
   const Problem& problem = search.problem;
   Candidate best = with_selection(distances, selection_for(search, 1, false, device, limits), reserved, device, limits);
-  const int minimum = tile_shape(largest_tile_shape(facts_of(problem).has_large_tile)).cols();
+  const int minimum = tile_shape(largest_tile_shape(traits_of(problem).has_large_tile)).cols();
   if (problem.features == 0 || problem.cols <= search.k * minimum) return best;
 
   const Rates rates(device, problem.real);

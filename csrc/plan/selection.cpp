@@ -48,7 +48,7 @@ Price refine(const Problem& problem, double step, double reads, double read_shar
 }
 
 Price typical_refine(const Problem& problem, const Device& device) {
-  return refine(problem, facts_of(problem).typical.accumulate, 1, 0.6, device);
+  return refine(problem, traits_of(problem).typical.accumulate, 1, 0.6, device);
 }
 
 // The cost of merging the lists of the splits, if every entry is inserted.
@@ -96,8 +96,8 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 
   // In the worst case every column is refined, needs rescaling, and is nearer than all earlier ones.
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
-  const Price col = insert * inserted + (group > 1 ? refine(problem, facts_of(problem).worst.accumulate,
-                                                            facts_of(problem).rescales ? 3 : 1, 1, device)
+  const Price col = insert * inserted + (group > 1 ? refine(problem, traits_of(problem).worst.accumulate,
+                                                            traits_of(problem).rescales ? 3 : 1, 1, device)
                                                    : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(

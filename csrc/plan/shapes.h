@@ -8,8 +8,8 @@ namespace cdist::plan {
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kSectorBytes = 32;
-inline constexpr int kPlainSharedBytes = 48 * 1024;  // the shared memory that a block gets without opting in to more
-inline constexpr int kFlatThreads = 256;             // the block size of flat (one-dimensional) kernels
+inline constexpr int kDefaultSharedBytes = 48 * 1024;  // the shared memory that a block gets without opting in to more
+inline constexpr int kFlatThreads = 256;               // the block size of flat (one-dimensional) kernels
 
 // distance_tiles: a block of row_threads x col_threads threads, each with a register tile.
 struct TileShape {

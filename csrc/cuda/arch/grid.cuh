@@ -23,14 +23,14 @@ __device__ __forceinline__ bool block_is_idle(const plan::Launch& launch) {
 }
 
 // Programmatic dependent launch: the next launch may start once every block of this one has called this.
-__device__ __forceinline__ void admit_next_launch([[maybe_unused]] const plan::Launch& launch) {
+__device__ __forceinline__ void launch_dependents([[maybe_unused]] const plan::Launch& launch) {
 #if __CUDA_ARCH__ >= 900
   if (launch.is_overlapped) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Later work waits only for the last launch, so a launch must not end before the earlier one that it overlaps.
-__device__ __forceinline__ void outlast_previous_launch([[maybe_unused]] const plan::Launch& launch) {
+__device__ __forceinline__ void wait_for_previous_grid([[maybe_unused]] const plan::Launch& launch) {
 #if __CUDA_ARCH__ >= 900
   if (launch.overlaps) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

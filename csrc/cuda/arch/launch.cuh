@@ -79,7 +79,7 @@ template <class... Parameters, class... Arguments>
 void start(void (*kernel)(Parameters...), const Job& job, int shared_bytes, const Arguments&... arguments) {
   const Launch& launch = job.launch;
   const dim3 grid(unsigned(launch.grid_x), unsigned(launch.grid_y), unsigned(launch.grid_z));
-  if (shared_bytes > plan::kPlainSharedBytes) allow_shared_bytes(reinterpret_cast<const void*>(kernel), shared_bytes);
+  if (shared_bytes > plan::kDefaultSharedBytes) allow_shared_bytes(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid,     dim3(launch.threads), size_t(shared_bytes), job.stream,

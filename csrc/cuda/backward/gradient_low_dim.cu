@@ -273,7 +273,7 @@ OutputView partials_of(const Job& job, const plan::GradientLowDim& config, int s
 template <class T, int kWidth, int kCols>
 void launch_instance(const Job& job, const plan::GradientLowDim& config) {
   using Tile = LowDimTile<T, kWidth, kCols>;
-  static_assert(Tile::shared_bytes(plan::kLowDimThreads / kWarp) <= plan::kPlainSharedBytes);
+  static_assert(Tile::shared_bytes(plan::kLowDimThreads / kWarp) <= plan::kDefaultSharedBytes);
   start(gradient_low_dim<T, kWidth, kCols>, job, Tile::shared_bytes(job.launch.threads / kWarp), job.problem(),
         job.launch, partials_of(job, config, 0), partials_of(job, config, 1), int(job.pass.tile.rows));
 }

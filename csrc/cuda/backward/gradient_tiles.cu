@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
   if (block_is_idle(launch)) return;
-  admit_next_launch(launch);
+  launch_dependents(launch);
   const Problem& problem = vjp.problem;
   const TilePlace place = TilePlace::of(launch);
   const int tile_rows = layout.groups * kRows, tile_features = layout.vectors * kWidth;
@@ -277,7 +277,7 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     cursor.advance(problem, count);
   }
   if (has_totals) totals.add_to(sums);
-  outlast_previous_launch(launch);
+  wait_for_previous_grid(launch);
 
   with_elements<T>(output.matrix, [&](auto* out) {
     out += output.base(place.split.index, place.batch) + (first_row + group * kRows) * output.matrix.row_stride +

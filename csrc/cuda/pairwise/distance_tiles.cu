@@ -245,7 +245,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   __shared__ typename Whole::Stage stages[2];
 
   if (block_is_idle(launch)) return;
-  admit_next_launch(launch);
+  launch_dependents(launch);
   if (Metric::kIsEuclidean && flags.data) {
     const plan::Extent& at = launch.origin;
     if (!flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   }
   const TileView<T> view = locate<Whole>(problem, launch, output, phases);
   const bool is_below_diagonal = problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row;
-  if (is_below_diagonal || view.x.end <= 0 || view.y.end <= 0) return outlast_previous_launch(launch);
+  if (is_below_diagonal || view.x.end <= 0 || view.y.end <= 0) return wait_for_previous_grid(launch);
 
   typename Whole::Sums sums;
   Metric::with_fast_accumulate(metric, [&](const auto& form) {
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
         [&](T sum, T a, T b, int, int) { return form.accumulate(sum, a, b); });
   });
 
-  outlast_previous_launch(launch);
+  wait_for_previous_grid(launch);
   RangeFlags flagged_pairs;
   if constexpr (Metric::kRescales) flagged_pairs = check_range<Whole>(metric, sums, view, problem.same_points);
   finalize_all(metric, sums);
