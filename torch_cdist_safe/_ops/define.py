@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
@@ -23,11 +22,13 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
 _below_autograd = torch._C._AutoDispatchBelowAutograd
+_any_requires_grad = torch._C._any_requires_grad
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def is_exporting_onnx() -> bool:
     # Either exporter traces, and that is far cheaper to ask.
-    return (torch.compiler.is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+    return (torch.compiler.is_compiling() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def is_in_dual_level() -> bool:
@@ -89,6 +90,7 @@ def define(rules: Any) -> Op:
     - `autocast(op, *args)`, if there is one, takes the place of the op under autocast, which is off inside it.
     """
     name, op = _declare(rules.schema)
+    dispatch = op._op  # what calling the op calls
     defaults = tuple(argument.default_value for argument in torch._C.parse_schema(rules.schema).arguments)
 
     def completed(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -124,7 +126,7 @@ def define(rules: Any) -> Op:
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
         with _below_autograd():
-            output = op(*args)
+            output = dispatch(*args)
         if forward_ad._current_level >= 0:
             save_for_both_modes(ctx, args, output)
         else:
@@ -138,14 +140,10 @@ def define(rules: Any) -> Op:
     apply = base.apply
 
     def with_autograd(*args: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            return apply(*completed(args))
-        if torch.is_grad_enabled():
-            for arg in args:
-                if isinstance(arg, Tensor) and arg.requires_grad:
-                    return apply(*completed(args))
+        if (_is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0:
+            return apply(*args, *defaults[len(args) :])
         with _below_autograd():
-            return op(*args)
+            return dispatch(*args)
 
     def on_other_backends(*args: Any) -> Any:
         _checks.check_dense(args)
