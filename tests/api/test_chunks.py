@@ -50,12 +50,12 @@ def test_empty_matrices(device):
 
 def test_host_inputs_and_a_backward_for_each_block(device):
     x1, x2 = (x.requires_grad_() for x in points("cpu", 50, 40, 3))
-    upstream = torch.randn(50, 40, device=device)
+    grad_output = torch.randn(50, 40, device=device)
     for rows, block in cdist_chunks(x1, x2, max_bytes=2000, device=device):
-        assert block.device == upstream.device
+        assert block.device == grad_output.device
         oracle.assert_values(block, x1[rows], x2)
-        block.backward(upstream[rows])
-    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, upstream)
+        block.backward(grad_output[rows])
+    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, grad_output)
 
 
 def test_inputs_on_two_devices(gpu):

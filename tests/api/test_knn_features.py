@@ -68,10 +68,10 @@ def test_autocast_computes_in_float32(device, k):
         with torch.autocast(device):
             found = knn(x1, x2, k)
             assert nearest_both(x1, x2).distances2.dtype == torch.float32
-            upstream = torch.randn_like(found.distances)
-            found.distances.backward(upstream)
+            grad_output = torch.randn_like(found.distances)
+            found.distances.backward(grad_output)
         assert_neighbours(found, x1.float(), x2.float(), k)
-        assert_chosen_gradients((x1.grad, None), x1, x2, (upstream, found.indices))
+        assert_chosen_gradients((x1.grad, None), x1, x2, (grad_output, found.indices))
     with torch.autocast(device):
         check_knn(*points(device, 9, 150, 20, torch.float64), k)
 

@@ -108,9 +108,9 @@ def test_empty(device, shape, dtype):
     """For the first, torch.pdist's backward is a segmentation fault."""
     x = torch.randn(shape, device=device, dtype=dtype)
     for p in (2, 3):
-        result, upstream, gradient = pdist_passes(x, p)
+        result, grad_output, gradient = pdist_passes(x, p)
         assert (result.shape, gradient.shape) == ((*shape[:-2], math.comb(shape[-2], 2)), shape)
-        second = formula.second_order(functools.partial(pdist, p=p), (x,), upstream, (x,))
+        second = formula.second_order(functools.partial(pdist, p=p), (x,), grad_output, (x,))
         assert not any(tensor.any() for tensor in (result, gradient, *second))
 
 
@@ -173,11 +173,11 @@ def test_70000_rows(gpu, dtype, width, p):
     require_gpu_memory(24 * GIB)
     count = 70_000
     x = torch.randn(count, width, device=gpu, dtype=dtype)
-    result, upstream, gradient = pdist_passes(x, p)
+    result, grad_output, gradient = pdist_passes(x, p)
     assert not result.amax().isnan()
     rows, others = sample_of(count, gpu)[:, None], torch.arange(count, device=gpu)
     low, high = torch.minimum(rows, others), torch.maximum(rows, others)
     positions = count * low - low * (low + 1) // 2 + high - low - 1
-    distances, weights = (pairs[positions].masked_fill(low == high, 0) for pairs in (result, upstream))
+    distances, weights = (pairs[positions].masked_fill(low == high, 0) for pairs in (result, grad_output))
     oracle.assert_values(distances, x[rows[:, 0]], x, p)
     oracle.assert_gradients((gradient[rows[:, 0]], None), x[rows[:, 0]], x, weights, p)

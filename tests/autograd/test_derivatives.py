@@ -27,12 +27,12 @@ def test_gradcheck(device, function, p):
 @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
 def test_func_vjp_and_jacrev(device, function, p):
     x1, x2 = torch.randn(2, 3, 4, device=device), torch.randn(5, 4, device=device)
-    result, pull_back = torch.func.vjp(lambda a, b: function(a, b, p), x1, x2)
-    upstream = torch.randn_like(result)
-    oracle.assert_gradients(pull_back(upstream), x1, x2, upstream, p)
+    result, vjp = torch.func.vjp(lambda a, b: function(a, b, p), x1, x2)
+    grad_output = torch.randn_like(result)
+    oracle.assert_gradients(vjp(grad_output), x1, x2, grad_output, p)
     jacobians = torch.func.jacrev(function, argnums=(0, 1))(x1, x2, p)
-    gradients = [torch.tensordot(upstream.double(), jacobian.double(), 3).float() for jacobian in jacobians]
-    oracle.assert_gradients(gradients, x1, x2, upstream, p)
+    gradients = [torch.tensordot(grad_output.double(), jacobian.double(), 3).float() for jacobian in jacobians]
+    oracle.assert_gradients(gradients, x1, x2, grad_output, p)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -78,9 +78,9 @@ def test_editing_an_input_raises(device):
 def test_backward_twice_leaves_its_inputs_alone(device):
     x1, x2 = (x.requires_grad_() for x in points(device, 33, 35, 20))
     result = cdist(x1, x2)
-    upstream = torch.randn_like(result)
-    tensors = (x1, x2, result, upstream)
+    grad_output = torch.randn_like(result)
+    tensors = (x1, x2, result, grad_output)
     copies = [tensor.clone() for tensor in tensors]
-    first, second = (torch.autograd.grad(result, (x1, x2), upstream, retain_graph=True) for _ in range(2))
+    first, second = (torch.autograd.grad(result, (x1, x2), grad_output, retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert all(map(torch.equal, tensors, copies))

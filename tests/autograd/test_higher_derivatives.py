@@ -142,12 +142,12 @@ def test_equal_rows_and_coordinates(device, metric):
 
 
 @pytest.mark.parametrize("p", [0.5, 1.0, 2.0, 3.0, math.inf])
-def test_upstream_at_zero_distance_is_ignored(device, p):
-    x, direction, upstream = random(device, (4, 3), (4, 3), (4, 4))
-    expected = second_order(lambda a: formula.cdist(a, a, p), (x,), upstream, (direction,))
+def test_grad_output_at_zero_distance_is_ignored(device, p):
+    x, direction, grad_output = random(device, (4, 3), (4, 3), (4, 4))
+    expected = second_order(lambda a: formula.cdist(a, a, p), (x,), grad_output, (direction,))
     for route in (second_order, formula.second_order_forward):
         for spoiled in (math.nan, math.inf):
-            found = route(lambda a: cdist(a, a, p), (x,), upstream.fill_diagonal_(spoiled), (direction,))
+            found = route(lambda a: cdist(a, a, p), (x,), grad_output.fill_diagonal_(spoiled), (direction,))
             assert_matches(found, expected, torch.float64)
 
 

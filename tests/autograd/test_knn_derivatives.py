@@ -93,16 +93,16 @@ def test_dual_tensors_without_grad_mode(device, search):
 @pytest.mark.parametrize("route", [formula.second_order, formula.second_order_forward])
 @pytest.mark.parametrize("metric", [1.0, 2.0, 3.0, "squared"])
 def test_padding_and_empty_slots_reach_no_derivative(device, metric, route):
-    x1, x2, a, b, upstream = random(device, (5, 3), (6, 3), (5, 3), (6, 3), (5, 4))
-    x1[3:] = x2[2:] = a[3:] = b[2:] = upstream[3:] = upstream[:, 2:] = math.nan
+    x1, x2, a, b, grad_output = random(device, (5, 3), (6, 3), (5, 3), (6, 3), (5, 4))
+    x1[3:] = x2[2:] = a[3:] = b[2:] = grad_output[3:] = grad_output[:, 2:] = math.nan
     options, lengths = options_of(metric), torch.tensor([3, 2], device=device)
 
     def ours(*x):
         return knn(*x, 4, lengths1=lengths[0], lengths2=lengths[1], **options).distances
 
-    found = route(ours, (x1, x2), upstream, (a, b))
-    unpadded = (x1[:3], x2[:2]), upstream[:3, :2], (a[:3], b[:2])
-    expected = [torch.zeros_like(x) for x in (upstream, x1, x2)]
+    found = route(ours, (x1, x2), grad_output, (a, b))
+    unpadded = (x1[:3], x2[:2]), grad_output[:3, :2], (a[:3], b[:2])
+    expected = [torch.zeros_like(x) for x in (grad_output, x1, x2)]
     reference = functools.partial(formula.knn, k=2, **options)
     expected[0][:3, :2], expected[1][:3], expected[2][:2] = formula.second_order(reference, *unpadded)
     assert_matches(found, expected, torch.float64)

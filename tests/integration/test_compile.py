@@ -32,13 +32,13 @@ REFERENCE = Model(formula.cdist, formula.pdist)
 
 
 def check_model(model, inputs):
-    def both_passes(function, leaves, upstream):
+    def both_passes(function, leaves, grad_output):
         results = function(*(x.requires_grad_() for x in leaves))
-        return [x.detach().clone() for x in (*results, *torch.autograd.grad(results, leaves, upstream))]
+        return [x.detach().clone() for x in (*results, *torch.autograd.grad(results, leaves, grad_output))]
 
-    upstream = [torch.randn_like(result) for result in REFERENCE(*inputs)]
-    expected = both_passes(REFERENCE, *in_float64((inputs, upstream)))
-    assert_matches(both_passes(model, inputs, upstream), expected, torch.float32)
+    grad_output = [torch.randn_like(result) for result in REFERENCE(*inputs)]
+    expected = both_passes(REFERENCE, *in_float64((inputs, grad_output)))
+    assert_matches(both_passes(model, inputs, grad_output), expected, torch.float32)
 
 
 def test_inductor_makes_one_graph_for_all_sizes(device):
@@ -78,8 +78,8 @@ def test_compiled_autocast(device):
     with torch.autocast(device):
         result = torch.compile(cdist, fullgraph=True, backend="aot_eager")(x1, x2)
     oracle.assert_values(result, x1.float(), x2.float())
-    upstream = torch.randn_like(result)
-    oracle.assert_gradients(torch.autograd.grad(result, (x1, x2), upstream), x1, x2, upstream)
+    grad_output = torch.randn_like(result)
+    oracle.assert_gradients(torch.autograd.grad(result, (x1, x2), grad_output), x1, x2, grad_output)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -38,12 +38,12 @@ def peak_bytes(call, device):
 
 
 def check_memory(x1, x2, p, copies=0):
-    """With the upstream gradient that .sum() gives, which must never be materialised."""
+    """With the grad_output that .sum() gives, which must never be materialised."""
     device, allowed = x1.device.type, limits().workspace_bytes + copies
     peak, result = peak_bytes(lambda: cdist(x1, x2, p), device)
     assert result.nbytes <= peak <= result.nbytes + allowed, f"forward, p={p}"
-    upstream = x1.new_ones(()).expand(result.shape)
-    peak, found = peak_bytes(lambda: both_passes(x1, x2, p, upstream), device)
+    grad_output = x1.new_ones(()).expand(result.shape)
+    peak, found = peak_bytes(lambda: both_passes(x1, x2, p, grad_output), device)
     assert peak <= result.nbytes + x1.nbytes + x2.nbytes + allowed, f"backward, p={p}"
     return found
 
@@ -111,34 +111,34 @@ def test_knowledge_graph_scores_take_under_300_mib(gpu):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_pdist_holds_no_square_matrix(device, dtype):
     x = torch.randn(1500, 3, device=device, dtype=dtype)
-    upstream = x.new_ones(()).expand(math.comb(1500, 2))
+    grad_output = x.new_ones(()).expand(math.comb(1500, 2))
     with limits(workspace_bytes=MIB):
-        peak, (result, _, _) = peak_bytes(lambda: pdist_passes(x, 2, upstream), device)
+        peak, (result, _, _) = peak_bytes(lambda: pdist_passes(x, 2, grad_output), device)
     assert peak <= result.nbytes + 3 * x.nbytes + MIB
 
 
 @pytest.mark.parametrize("p", [1.5, 2.0])
 @pytest.mark.parametrize("shapes", [((300, 40), (301, 40)), ((9, 1, 20, 64), (7, 30, 64)), ((400, 8),)], ids=str)
-def test_pushes_and_pulls_keep_to_the_workspace(device, shapes, p):
+def test_jvps_and_vjps_keep_to_the_workspace(device, shapes, p):
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     distances = cdist(*inputs, p) if len(inputs) == 2 else pdist(*inputs, p)
     x, along = ([*sides, None][:2] for sides in (inputs, [x.unsqueeze(-3) for x in inputs]))
-    ops, upstream = torch.ops.torch_cdist_safe, distances.new_ones(()).expand(distances.shape)
-    push = functools.partial(ops._push, *x, distances, *along, p, True, False)
-    pull = functools.partial(ops._pull, upstream, *x, distances, p, True, False, True, len(inputs) == 2, *along)
+    ops, grad_output = torch.ops.torch_cdist_safe, distances.new_ones(()).expand(distances.shape)
+    jvp = functools.partial(ops._push, *x, distances, *along, p, True, False)
+    vjp = functools.partial(ops._pull, grad_output, *x, distances, p, True, False, True, len(inputs) == 2, *along)
     with limits(workspace_bytes=MIB):
-        push()  # cuBLAS takes scratch of its own on first use
-        assert peak_bytes(push, device)[0] <= distances.nbytes + MIB
-        assert peak_bytes(pull, device)[0] <= sum(x.nbytes for x in inputs) + MIB
+        jvp()  # cuBLAS takes scratch of its own on first use
+        assert peak_bytes(jvp, device)[0] <= distances.nbytes + MIB
+        assert peak_bytes(vjp, device)[0] <= sum(x.nbytes for x in inputs) + MIB
 
 
 def check_penalty_memory(x1, x2, p):
-    upstream, directions = x1.new_ones(()).expand(len(x1), len(x2)), (torch.randn_like(x1), torch.randn_like(x2))
+    grad_output, directions = x1.new_ones(()).expand(len(x1), len(x2)), (torch.randn_like(x1), torch.randn_like(x2))
     function = functools.partial(cdist, p=p)
-    peak, found = peak_bytes(lambda: formula.second_order(function, (x1, x2), upstream, directions), x1.device.type)
+    peak, found = peak_bytes(lambda: formula.second_order(function, (x1, x2), grad_output, directions), x1.device.type)
     assert peak <= 5 * found[0].nbytes + 4 * (x1.nbytes + x2.nbytes) + limits().workspace_bytes
     rows = [0, len(x1) // 2, len(x1) - 1]
-    sample = formula.in_float64(((x1[rows], x2), upstream[rows], (directions[0][rows], directions[1])))
+    sample = formula.in_float64(((x1[rows], x2), grad_output[rows], (directions[0][rows], directions[1])))
     expected = formula.second_order(functools.partial(formula.cdist, p=p), *sample)
     formula.assert_matches([x[rows] for x in found[:2]], expected[:2], torch.float32)
 
@@ -161,8 +161,8 @@ def check_search_memory(x1, x2, k, copies=0):
     device, allowed = x1.device.type, limits().workspace_bytes + copies
     peak, found = peak_bytes(lambda: knn(x1, x2, k), device)
     assert peak <= found.distances.nbytes + found.indices.nbytes + allowed, "forward"
-    upstream = x1.new_ones(()).expand(found.indices.shape)
-    peak, gradients = peak_bytes(lambda: torch.autograd.grad(found.distances, (x1, x2), upstream), device)
+    grad_output = x1.new_ones(()).expand(found.indices.shape)
+    peak, gradients = peak_bytes(lambda: torch.autograd.grad(found.distances, (x1, x2), grad_output), device)
     assert peak <= x1.nbytes + x2.nbytes + allowed, "backward"
     return found, gradients
 

@@ -12,9 +12,9 @@ from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import cdist, explain, knn, limits, pdist
 
 
-def assert_right(x1, x2, p, result, upstream, gradients):
+def assert_right(x1, x2, p, result, grad_output, gradients):
     oracle.assert_values(result, x1, x2, p)
-    oracle.assert_gradients(gradients, x1, x2, upstream, p)
+    oracle.assert_gradients(gradients, x1, x2, grad_output, p)
 
 
 @pytest.mark.parametrize("regime", FAMILIES)
@@ -35,12 +35,12 @@ def test_side_stream(gpu, regime):
 @pytest.mark.parametrize("regime", ["narrow-shifted-stores", "few-rows", "long-rows"])
 def test_graph_replays_on_new_data(gpu, regime, dtype, p):
     x1, x2 = regime_points(regime, gpu, dtype)
-    upstream = torch.randn_like(cdist(x1, x2))
+    grad_output = torch.randn_like(cdist(x1, x2))
     graph = torch.cuda.CUDAGraph()
     with tiny_limits():
-        both_passes(x1, x2, p, upstream)
+        both_passes(x1, x2, p, grad_output)
         with torch.cuda.graph(graph):
-            found = both_passes(x1, x2, p, upstream)
+            found = both_passes(x1, x2, p, grad_output)
     # Data that needs rescaling shows that the choice is made on the device, at each replay.
     for scale in (1, 1e-25 if dtype == torch.float32 else 3):
         for x in (x1, x2):
@@ -57,12 +57,12 @@ def test_overlapping_launches_all_end_before_later_work(gpu, shape):
     # Pairs of these rows are redone, which makes the last blocks of the last launch but one the slowest.
     x1[-400:-270] *= 1e-25
     x2[::64] *= 1e-25
-    upstream, graph = torch.randn(shape[:2], device=gpu), torch.cuda.CUDAGraph()
+    grad_output, graph = torch.randn(shape[:2], device=gpu), torch.cuda.CUDAGraph()
     with limits(launch_ms=2):
         assert "overlapping" in str(explain(x1, x2, 3))
-        eager = both_passes(x1, x2, 3, upstream)
+        eager = both_passes(x1, x2, 3, grad_output)
         with torch.cuda.graph(graph):
-            captured = both_passes(x1, x2, 3, upstream)
+            captured = both_passes(x1, x2, 3, grad_output)
     graph.replay()
     assert_sample(x1, x2, 3, *eager)
     assert all(map(torch.equal, (eager[0], *eager[2]), (captured[0], *captured[2])))
@@ -87,12 +87,12 @@ def test_graph_captures_second_derivatives(gpu, ours, reference, sides, p):
 @pytest.mark.parametrize("k", [5, 140])
 def test_graph_replays_a_search_on_new_lengths(gpu, k):
     x1, x2 = points(gpu, 70, 301, 3, batch=(2,))
-    lengths, upstream = torch.tensor([301, 301], device=gpu), torch.randn(2, 70, k, device=gpu)
+    lengths, grad_output = torch.tensor([301, 301], device=gpu), torch.randn(2, 70, k, device=gpu)
 
     def run():
         leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
         found = knn(*leaves, k, lengths2=lengths)
-        return found, torch.autograd.grad(found.distances, leaves, upstream)
+        return found, torch.autograd.grad(found.distances, leaves, grad_output)
 
     run()
     graph = torch.cuda.CUDAGraph()
@@ -102,7 +102,7 @@ def test_graph_replays_a_search_on_new_lengths(gpu, k):
     lengths.copy_(torch.tensor([3, 200]))
     graph.replay()
     assert_neighbours(found, x1, x2, k, lengths2=lengths)
-    assert_chosen_gradients(gradients, x1, x2, (upstream, found.indices))
+    assert_chosen_gradients(gradients, x1, x2, (grad_output, found.indices))
 
 
 def test_inputs_on_another_gpu(gpu):

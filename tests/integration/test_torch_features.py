@@ -29,9 +29,9 @@ def test_autocast_computes_in_float32(device, function):
         with torch.autocast(device):
             result = function(x1, x2)
         oracle.assert_values(result, x1.float(), x2.float())
-        upstream = torch.randn_like(result)
-        result.backward(upstream)
-        for x, expected in zip((x1, x2), oracle.gradients(x1, x2, upstream), strict=True):
+        grad_output = torch.randn_like(result)
+        result.backward(grad_output)
+        for x, expected in zip((x1, x2), oracle.gradients(x1, x2, grad_output), strict=True):
             oracle.assert_gradient(x.grad, expected)
     with torch.autocast(device):
         check(*points(device, 30, 31, 20, torch.float64), function=function)
@@ -50,10 +50,10 @@ def test_autocast_shows_the_kernels_one_view_as_one_tensor(device, function, dty
         result = function(x1, x2)
     assert copied_bytes(made) == (x.float().nbytes,)
     oracle.assert_values(result, x.float(), x.float())
-    upstream, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
-    gradients = torch.autograd.grad(result, (x1, x2), upstream, create_graph=True)
-    oracle.assert_gradients(gradients, x1, x2, upstream)
-    expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), upstream, directions)))
+    grad_output, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
+    gradients = torch.autograd.grad(result, (x1, x2), grad_output, create_graph=True)
+    oracle.assert_gradients(gradients, x1, x2, grad_output)
+    expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), grad_output, directions)))
     formula.assert_matches(torch.autograd.grad(gradients, (x1, x2), directions), expected[1:], dtype)
     with torch.autocast(device), recorded_allocations() as made:
         tangent = torch.func.jvp(cdist, (x, x.detach()), directions)[1]
@@ -131,9 +131,9 @@ def test_inference_mode_and_no_grad(device):
 def test_checkpoint(device, reentrant):
     x1, x2 = (x.requires_grad_() for x in points(device, 5, 6, 3))
     result = checkpoint(cdist, x1, x2, use_reentrant=reentrant)
-    upstream = torch.randn_like(result)
-    result.backward(upstream)
-    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, upstream)
+    grad_output = torch.randn_like(result)
+    result.backward(grad_output)
+    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, grad_output)
 
 
 def test_second_derivatives_through_a_checkpoint(device):
