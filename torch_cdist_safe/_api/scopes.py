@@ -3,7 +3,7 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,9 +48,25 @@ class Scope(abc.ABC):
                 except BaseException as error:
                     resume, given = generator.throw, error
 
+        async def generate_and_wait(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            generator = function(*args, **kwargs)
+            resume, given = generator.asend, None
+            while True:
+                try:
+                    with self:
+                        item = await resume(given)
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, given = generator.asend, (yield item)
+                except BaseException as error:
+                    resume, given = generator.athrow, error
+
         wrapper: Callable[..., Any] = call
         if inspect.isgeneratorfunction(function):
             wrapper = generate
+        elif inspect.isasyncgenfunction(function):
+            wrapper = generate_and_wait
         elif inspect.iscoroutinefunction(function):
             wrapper = call_and_wait
         return cast(Function, functools.wraps(function)(wrapper))
