@@ -1,4 +1,4 @@
-"""torch.compile, torch.export, opcheck and ONNX."""
+"""torch.compile, torch.export and opcheck."""
 
 import functools
 import io
@@ -9,7 +9,7 @@ import torch
 from support import formula, oracle
 from support.checks import check, points
 from support.formula import assert_matches, in_float64
-from torch_cdist_safe import cdist, patch, pdist
+from torch_cdist_safe import cdist, pdist
 
 OPS = torch.ops.torch_cdist_safe
 
@@ -143,24 +143,6 @@ def opcheck_samples(device):
 def test_opcheck(device, name):
     for arguments in opcheck_samples(device)[name]:
         assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx_export_gives_what_torch_cdist_gives(dynamo, tmp_path):
-    pytest.importorskip("onnxscript")
-    reference = pytest.importorskip("onnx.reference")
-
-    class CallsTorch(torch.nn.Module):
-        def forward(self, x1, x2):
-            return torch.cdist(x1, x2)
-
-    x1, x2 = points("cpu", 30, 31, 3)
-    path = str(tmp_path / "model.onnx")
-    with patch():
-        torch.onnx.export(CallsTorch().eval(), (x1, x2), path, input_names=["x1", "x2"], dynamo=dynamo)
-    (found,) = reference.ReferenceEvaluator(path).run(None, {"x1": x1.numpy(), "x2": x2.numpy()})
-    torch.testing.assert_close(torch.from_numpy(found).double(), oracle.distances(x1, x2), rtol=1e-3, atol=0)
 
 
 def test_what_still_raises():

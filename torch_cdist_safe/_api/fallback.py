@@ -1,13 +1,17 @@
 """torch's own functions, for devices without kernels here and for ONNX export."""
 
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from .. import _checks
 from .._native import limits_in_force, widened
-from .._ops.define import is_exporting_onnx
+from .._ops.define import NAMESPACE, is_exporting_onnx
 from .arguments import NO_MM
 
 # Bound now, since patch() rebinds the names in torch.
@@ -22,13 +26,32 @@ def is_needed(x: Tensor) -> bool:
     return device_type not in DEVICES_WITH_KERNELS or is_exporting_onnx()
 
 
+def _in_callers_scope(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function from a frame that has the variables of this package's caller.
+
+    jit.trace, and so the legacy ONNX exporter, names a value after the variable that holds it two frames above its
+    first use. Without this, a model's inputs would be named after our own variables.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == NAMESPACE:
+        frame = frame.f_back
+    tensors = {name: x for name, x in frame.f_locals.items() if isinstance(x, Tensor)} if frame else {}
+    return eval("__function(*__args)", {"__function": function, "__args": args}, tensors)
+
+
+def _keep_names(*inputs: Tensor | None) -> None:
+    if is_tracing():
+        _in_callers_scope(lambda: [*map(Tensor.detach, (x for x in inputs if x is not None))])
+
+
 def _direct(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
     if not is_exporting_onnx():
         return cdist(x1, x2, p, NO_MM, squared)
     # The exporters have no form of torch.cdist that is exact, or that takes every p.
     sizes = (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs()
     if p == math.inf:
-        return sizes.amax(-1)
+        # ONNX's maximum may drop a NaN, which a sum keeps.
+        return sizes.amax(-1).masked_fill(sizes.sum(-1).isnan(), math.nan)
     if p == 0:
         return sizes.sign().sum(-1)
     sums = sizes.pow(p).sum(-1)
@@ -37,12 +60,14 @@ def _direct(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
 
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) -> Tensor:
     _checks.check_metric(p, squared)
-    distances = torch_cdist(x1, x2, p, compute_mode)
+    args = x1, x2, p, compute_mode
+    distances = _in_callers_scope(torch_cdist, *args) if is_tracing() else torch_cdist(*args)
     return distances.square() if squared else distances
 
 
 def pdist(x: Tensor, p: float) -> Tensor:
     _checks.check_metric(p, squared=False)
+    _keep_names(x)
     _checks.check_rank(x.shape)
     if x.dim() == 2 and not is_exporting_onnx():
         return torch_pdist(x, p)
@@ -59,7 +84,9 @@ def _nearest(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Numbers come first, then NaN, then the pairs that are absent."""
     is_nan = matrix.isnan()
     classes = torch.where(absent, 2.0, is_nan.float())
-    matrix, classes = torch.nn.functional.pad(matrix, (0, k)), torch.nn.functional.pad(classes, (0, k), value=2.0)
+    spare = (*matrix.shape[:-1], k)
+    matrix = torch.cat((matrix, matrix.new_zeros(spare)), -1)
+    classes = torch.cat((classes, classes.new_full(spare, 2)), -1)
     by_distance = _ordered(matrix.detach().masked_fill(classes > 0, 0))
     indices = by_distance.gather(-1, _ordered(classes.gather(-1, by_distance))[..., :k])
     empty = classes.gather(-1, indices) == 2
@@ -78,6 +105,7 @@ def knn(
 ) -> tuple[Tensor, Tensor]:
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
+    _keep_names(x1, x2, lengths1, lengths2)
     chunks = [slice(None)]
     if not is_exporting_onnx():
         *batch, m, n = _checks.search_shape(x1, x2, lengths1, lengths2)
