@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.checks import points, tiny_limits
+from support.allocations import allocating_with
+from support.checks import HALF_TYPES, kernels_of, points, switch_planner, tiny_limits
 from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import cdist, knn, limits
 
@@ -47,3 +48,36 @@ def test_threads_and_streams_at_once(device, function, setting):
             torch.cuda.synchronize()
         with ThreadPoolExecutor(THREADS) as pool:
             assert list(pool.map(call_all, range(THREADS))) == [[]] * THREADS
+
+
+def test_threads_that_launch_one_kernel_with_different_shared_memory(gpu, request):
+    """How much shared memory a kernel may have is set for the process, and not for one launch."""
+    threads, rounds = 6, 60
+    switch_planner(prefers_gemm=True)
+    request.addfinalizer(switch_planner)
+
+    def backward_of(dtype, width):
+        leaves = [x.requires_grad_() for x in points(gpu, 1100, 1200, width, dtype)]
+        result = cdist(*leaves)
+        return functools.partial(torch.autograd.grad, result, leaves, torch.randn_like(result), retain_graph=True)
+
+    cases = [(dtype, width) for width in (256, 64, 200, 512) for dtype in (torch.float32, *HALF_TYPES)]
+    calls, start = [[backward_of(*case) for case in cases] for _ in range(threads)], threading.Barrier(threads)
+
+    def call_all(thread):
+        differs = torch.zeros(len(cases), dtype=torch.bool, device=gpu)
+        # Otherwise one thread of autograd's would make every launch.
+        with torch.autograd.set_multithreading_enabled(False):
+            start.wait(60)
+            for step in range(rounds * len(cases)):
+                index = (step + thread) % len(cases)
+                for found, wanted in zip(calls[thread][index](), expected[thread][index], strict=True):
+                    differs[index] |= (found != wanted).any()
+        return [case for case, is_wrong in zip(cases, differs.tolist(), strict=True) if is_wrong]
+
+    # The poison is written in Python, whose lock would keep the threads apart.
+    with allocating_with(None), ThreadPoolExecutor(threads) as pool:
+        expected = [[call() for call in own] for own in calls]
+        assert list(pool.map(call_all, range(threads))) == [[]] * threads
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "gradient_gemm" in kernels_of(calls[0][0])
