@@ -5,12 +5,21 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from support import oracle
 from support.checks import NO_MM, check, points
-from torch_cdist_safe import cdist, knn
+from support.neighbours import check_knn, check_nearest_both
+from torch_cdist_safe import cdist, cdist_chunks, explain, knn, nearest_both, pdist
 
 OP = torch.ops.torch_cdist_safe.cdist
+
+
+def pdist_of_both(x1, x2, **options):
+    return pdist(x1, **options), pdist(x2, **options)
+
+
+every_function = pytest.mark.parametrize("function", [cdist, pdist_of_both, cdist_chunks, knn, nearest_both, explain])
 
 
 def test_by_position_and_by_keyword(device):
@@ -99,3 +108,53 @@ def test_sparse_inputs_are_refused_by_name(device, function):
     x = torch.eye(3, device=device)
     with pytest.raises(RuntimeError, match=r"must be dense.*sparse_coo"):
         function(x, x.to_sparse())
+
+
+@every_function
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_a_p_that_needs_a_derivative_is_refused(function):
+    x, p = torch.randn(4, 3), torch.tensor(3.0)
+
+    def call(p):
+        function(x, x, p=p)
+        return p
+
+    def with_dual_tensor():
+        with forward_ad.dual_level():
+            call(forward_ad.make_dual(p, p))
+
+    for route in (
+        lambda: call(p.clone().requires_grad_()),
+        lambda: call(torch.nn.Parameter(p)),
+        lambda: torch.func.grad(call)(p),
+        lambda: torch.func.jvp(call, (p,), (p,)),
+        with_dual_tensor,
+    ):
+        with pytest.raises(TypeError, match=r"p\.detach"):
+            route()
+
+
+@every_function
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*prototype")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_nested_tensors_are_refused_with_the_way_out(device, function, layout, requires_grad):
+    clouds = list(points(device, 4, 5, 3))
+    nested = torch.nested.nested_tensor(clouds, layout=layout, requires_grad=requires_grad)
+    dense = torch.zeros(2, 5, 3, device=device)
+    for pair in ((nested, nested), (nested, dense), (dense, nested)):
+        for autocast in (False, True):
+            with torch.autocast(device, enabled=autocast), pytest.raises(RuntimeError, match=r"nested tensor.*lengths"):
+                function(*pair)
+
+
+@pytest.mark.parametrize("dtype2", [torch.int32, torch.int64], ids=str)
+def test_int32_lengths(device, dtype2):
+    x1, x2 = points(device, 6, 150, 3, batch=(2, 4))
+    # Neither is contiguous, and one of them broadcasts.
+    lengths1 = torch.tensor([[6, 0], [-1, 3], [2**31 - 1, 1], [2, 5]], device=device, dtype=torch.int32).T
+    lengths2 = torch.tensor([150, 9, 0, 9, 3, 9, 141, 9], device=device, dtype=dtype2)[::2]
+    x1[1, 1, 3:] = x2[:, 2, 3:] = math.nan
+    for k in (2, 140):
+        check_knn(x1, x2, k, lengths1=lengths1, lengths2=lengths2)
+    check_nearest_both(x2, x1, lengths1=lengths2, lengths2=lengths1)

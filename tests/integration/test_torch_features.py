@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from support import formula, oracle
 from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, check, points
-from torch_cdist_safe import cdist
+from torch_cdist_safe import cdist, knn, nearest_both, pdist
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -151,3 +151,18 @@ def test_jit_trace_survives_saving_and_new_shapes(device, requires_grad):
     torch.jit.save(traced, file)
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     check(*points(device, 31, 7, 4), function=lambda x1, x2, *_, **__: loaded(x1, x2))
+
+
+def test_symbolic_trace_records_every_function(device):
+    def model(x1, x2, lengths):
+        near, both = knn(x1, x2, 3, 1, lengths2=lengths), nearest_both(x1, x2, squared=True, lengths1=lengths)
+        distances, indices = knn(x1, x1, k=x2.shape[0], exclude_self=True)
+        return near.distances, near.indices, both.distances2, both[1], distances, indices, cdist(x1, x2, 3), pdist(x1)
+
+    traced = torch.fx.symbolic_trace(model)
+    assert {cdist, pdist, knn, nearest_both} <= {node.target for node in traced.graph.nodes}
+    inputs = *points(device, 5, 6, 3, batch=(2,)), torch.tensor([2, 4], device=device)
+    file = io.BytesIO()
+    torch.save(traced, file)
+    for module in (traced, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        torch.testing.assert_close(module(*inputs), model(*inputs), rtol=0, atol=0)
