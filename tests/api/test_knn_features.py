@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from support import formula
 from support.checks import HALF_TYPES, points
 from support.neighbours import assert_chosen_gradients, assert_neighbours, check_knn, check_nearest_both
-from torch_cdist_safe import knn, nearest_both
+from torch_cdist_safe import knn, limits, nearest_both
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -118,6 +118,18 @@ def test_a_device_without_kernels_gets_torch_cdist(without_kernels, dtype):
         check_knn(x1, x2, k, exclude_self=True, lengths2=lengths)
     found, _ = check_nearest_both(x1, x2, lengths1=lengths, lengths2=lengths)
     assert "NearestBoth" not in found.distances1.grad_fn.name()
+
+
+def test_a_device_without_kernels_searches_in_chunks(without_kernels, monkeypatch):
+    rows = []
+    monkeypatch.setattr(
+        "torch_cdist_safe._api.fallback.torch_cdist",
+        lambda x1, *rest: rows.append(x1.shape[-2]) or torch.cdist(x1, *rest),
+    )
+    x1, x2 = points("cpu", 150, 160, 3, batch=(2,))
+    with limits(workspace_bytes=2**20):
+        check_knn(x1, x2, 3, exclude_self=True, lengths1=torch.tensor([150, 70]))
+    assert max(rows) < sum(rows) == 150
 
 
 class Model(torch.nn.Module):
