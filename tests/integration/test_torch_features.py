@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from support import formula, oracle
 from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, check, points
-from torch_cdist_safe import cdist
+from torch_cdist_safe import cdist, knn, nearest_both, pdist
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -29,9 +29,9 @@ def test_autocast_computes_in_float32(device, function):
         with torch.autocast(device):
             result = function(x1, x2)
         oracle.assert_values(result, x1.float(), x2.float())
-        upstream = torch.randn_like(result)
-        result.backward(upstream)
-        for x, expected in zip((x1, x2), oracle.gradients(x1, x2, upstream), strict=True):
+        grad_output = torch.randn_like(result)
+        result.backward(grad_output)
+        for x, expected in zip((x1, x2), oracle.gradients(x1, x2, grad_output), strict=True):
             oracle.assert_gradient(x.grad, expected)
     with torch.autocast(device):
         check(*points(device, 30, 31, 20, torch.float64), function=function)
@@ -50,10 +50,10 @@ def test_autocast_shows_the_kernels_one_view_as_one_tensor(device, function, dty
         result = function(x1, x2)
     assert copied_bytes(made) == (x.float().nbytes,)
     oracle.assert_values(result, x.float(), x.float())
-    upstream, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
-    gradients = torch.autograd.grad(result, (x1, x2), upstream, create_graph=True)
-    oracle.assert_gradients(gradients, x1, x2, upstream)
-    expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), upstream, directions)))
+    grad_output, directions = torch.randn_like(result), points(device, 30, 30, 20, dtype)
+    gradients = torch.autograd.grad(result, (x1, x2), grad_output, create_graph=True)
+    oracle.assert_gradients(gradients, x1, x2, grad_output)
+    expected = formula.second_order(formula.cdist, *formula.in_float64(((x1, x2), grad_output, directions)))
     formula.assert_matches(torch.autograd.grad(gradients, (x1, x2), directions), expected[1:], dtype)
     with torch.autocast(device), recorded_allocations() as made:
         tangent = torch.func.jvp(cdist, (x, x.detach()), directions)[1]
@@ -131,9 +131,9 @@ def test_inference_mode_and_no_grad(device):
 def test_checkpoint(device, reentrant):
     x1, x2 = (x.requires_grad_() for x in points(device, 5, 6, 3))
     result = checkpoint(cdist, x1, x2, use_reentrant=reentrant)
-    upstream = torch.randn_like(result)
-    result.backward(upstream)
-    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, upstream)
+    grad_output = torch.randn_like(result)
+    result.backward(grad_output)
+    oracle.assert_gradients((x1.grad, x2.grad), x1, x2, grad_output)
 
 
 def test_second_derivatives_through_a_checkpoint(device):
@@ -151,3 +151,18 @@ def test_jit_trace_survives_saving_and_new_shapes(device, requires_grad):
     torch.jit.save(traced, file)
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     check(*points(device, 31, 7, 4), function=lambda x1, x2, *_, **__: loaded(x1, x2))
+
+
+def test_symbolic_trace_records_every_function(device):
+    def model(x1, x2, lengths):
+        near, both = knn(x1, x2, 3, 1, lengths2=lengths), nearest_both(x1, x2, squared=True, lengths1=lengths)
+        distances, indices = knn(x1, x1, k=x2.shape[0], exclude_self=True)
+        return near.distances, near.indices, both.distances2, both[1], distances, indices, cdist(x1, x2, 3), pdist(x1)
+
+    traced = torch.fx.symbolic_trace(model)
+    assert {cdist, pdist, knn, nearest_both} <= {node.target for node in traced.graph.nodes}
+    inputs = *points(device, 5, 6, 3, batch=(2,)), torch.tensor([2, 4], device=device)
+    file = io.BytesIO()
+    torch.save(traced, file)
+    for module in (traced, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        torch.testing.assert_close(module(*inputs), model(*inputs), rtol=0, atol=0)
