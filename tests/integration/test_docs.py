@@ -1,4 +1,4 @@
-"""The manual's samples run, its links lead somewhere, and its signatures are the real ones."""
+"""The manual's samples run, its links and file names lead somewhere, and its signatures are the real ones."""
 
 import inspect
 import re
@@ -51,6 +51,21 @@ def test_links():
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert anchor in anchors, f"{page} links to {path}#{anchor}"
     assert all(f"]({page})" in text_of("README.md") for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_named_files_exist(page):
+    """A page may leave out the first folders of a path."""
+    folders = ("torch_cdist_safe", "csrc", "tests", "bench", "examples")
+    paths = [f"/{path.relative_to(ROOT).as_posix()}" for folder in folders for path in (ROOT / folder).rglob("*")]
+    names = re.findall(r"`([\w/]+(?:/|\.(?:py|h|cpp|cuh|cu)))`", text_of(page))
+    paths += [f"/{folder}" for folder in folders]
+    assert [name for name in names if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)] == []
+
+
+def test_every_public_name_is_documented():
+    for name in (*torch_cdist_safe.__all__, "__version__"):
+        assert re.search(rf"`{name}`|^## {name}$", text_of("docs/api.md"), re.MULTILINE), name
 
 
 def test_every_public_function_is_listed_with_its_parameters():

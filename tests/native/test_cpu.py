@@ -1,6 +1,7 @@
 """What is particular to the CPU kernels: instruction sets, threads, storage formats and the condensed layout."""
 
 import functools
+import itertools
 import math
 import os
 import subprocess
@@ -103,7 +104,7 @@ class TestKernels:
     def test_every_search_schedule_is_right(self, name, dtype):
         x1, x2 = random_case(name, dtype)
         x2[..., -1, :], x2[..., 1, 0] = x2[..., 0, :], math.nan
-        for p, k in zip(NORMS, (3, 1, 128, 10, 2, 33), strict=True):
+        for p, k in zip(NORMS, itertools.cycle((3, 1, 128, 10, 2, 33))):
             assert_neighbours(knn(x1, x2, k, p), x1, x2, k, p)
 
     @pytest.mark.parametrize("k", [7, 130])
