@@ -29,10 +29,10 @@ def check_search(x1, x2, cut, k, p=2.0, **options):
         assert_neighbours(found, x1, x2, k, p, **options)
         assert torch.equal(found.indices, knn(x1, x2, k, p, **options).indices)
         if found.distances[found.indices >= 0].isfinite().all():
-            upstream = torch.randn_like(found.distances).masked_fill(found.indices < 0, math.nan)
-            grad1, grad2 = torch.autograd.grad(found.distances, leaves, upstream)
+            grad_output = torch.randn_like(found.distances).masked_fill(found.indices < 0, math.nan)
+            grad1, grad2 = torch.autograd.grad(found.distances, leaves, grad_output)
             dist.all_reduce(grad2)
-            assert_chosen_gradients((grad1, grad2), x1, x2, (upstream, found.indices), None, p, **options)
+            assert_chosen_gradients((grad1, grad2), x1, x2, (grad_output, found.indices), None, p, **options)
         return found
 
 
@@ -47,7 +47,7 @@ def case_uneven_and_empty_shards(device):
     check_search(*points(device, 3, 400, 5), 170, 200)
 
 
-def case_every_norm_and_type(device):
+def case_every_metric_and_type(device):
     for dtype in (*FULL_TYPES, *HALF_TYPES):
         x1, x2 = points(device, 9, 23, 5, dtype)
         for p in NORMS:
@@ -89,19 +89,19 @@ def case_nan_and_inf(device):
 
 
 def case_second_derivatives(device):
-    (x1, x2), (along1, along2) = (points(device, 9, 23, 5, torch.float64) for _ in range(2))
+    (x1, x2), (direction1, direction2) = (points(device, 9, 23, 5, torch.float64) for _ in range(2))
     rows, indices = own_rows(23, 8), knn(x1, x2, 4, 3).indices
-    upstream = torch.randn(9, 4, device=device, dtype=torch.float64)
+    grad_output = torch.randn(9, 4, device=device, dtype=torch.float64)
 
-    # Squaring makes the upstream gradient of the search depend on its result.
+    # Squaring makes grad_output of the search depend on its result.
     def sharded(a, b):
         return distributed.knn(a, b, 4, 3).distances.square()
 
     def whole(a, b):
         return formula.cdist(a, b, 3).gather(-1, indices).square()
 
-    found = formula.second_order(sharded, (x1, x2[rows]), upstream, (along1, along2[rows]))
-    *expected, of_x2 = formula.second_order(whole, (x1, x2), upstream, (along1, along2))
+    found = formula.second_order(sharded, (x1, x2[rows]), grad_output, (direction1, direction2[rows]))
+    *expected, of_x2 = formula.second_order(whole, (x1, x2), grad_output, (direction1, direction2))
     formula.assert_matches(found, (*expected, of_x2[rows]), torch.float64)
 
 
@@ -109,7 +109,7 @@ def case_second_derivatives(device):
     "case",
     [
         case_uneven_and_empty_shards,
-        case_every_norm_and_type,
+        case_every_metric_and_type,
         case_batches_and_blocks,
         case_ties,
         case_half_types_are_ordered_before_rounding,

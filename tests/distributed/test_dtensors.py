@@ -35,10 +35,10 @@ def check_sharded(x1, x2, placements1, placements2, expected, p=2.0, mesh=None, 
         result = cdist(*leaves, p, **options)
         assert result.placements == expected
         oracle.assert_values(result.full_tensor(), x1, x2, p, **options)
-        upstream = torch.randn(result.shape, device=x1.device, dtype=x1.dtype)
-        gradients = torch.autograd.grad(result, leaves, spread(upstream, *expected, mesh=mesh))
+        grad_output = torch.randn(result.shape, device=x1.device, dtype=x1.dtype)
+        gradients = torch.autograd.grad(result, leaves, spread(grad_output, *expected, mesh=mesh))
         assert [gradient.placements for gradient in gradients] == [leaf.placements for leaf in leaves]
-        oracle.assert_gradients([gradient.full_tensor() for gradient in gradients], x1, x2, upstream, p, **options)
+        oracle.assert_gradients([gradient.full_tensor() for gradient in gradients], x1, x2, grad_output, p, **options)
 
 
 # The shape and placement of x1, those of x2, and the placement of the result. Two ranks split an odd size unevenly,
@@ -99,9 +99,9 @@ def case_collectives(device):
         )
         with CommDebugMode() as forward:
             result = cdist(*leaves)
-        upstream = torch.ones_like(result)
+        grad_output = torch.ones_like(result)
         with CommDebugMode() as backward:
-            result.backward(upstream)
+            result.backward(grad_output)
         assert (forward.get_total_counts(), backward.get_total_counts()) == (0, sums), name
 
 
@@ -135,10 +135,10 @@ def case_second_derivatives(device):
     for name in ("rows", "columns", "rows-of-both"):
         shape1, placement1, shape2, placement2, expected = SHARDINGS[name]
         inputs, directions = (points(device, shape1[0], shape2[0], 5, torch.float64) for _ in range(2))
-        upstream = torch.randn_like(cdist(*inputs))
+        grad_output = torch.randn_like(cdist(*inputs))
         sharded = [(spread(a, placement1), spread(b, placement2)) for a, b in (inputs, directions)]
-        found = formula.second_order(cdist, sharded[0], spread(upstream, expected), sharded[1])
-        true = formula.second_order(formula.cdist, inputs, upstream, directions)
+        found = formula.second_order(cdist, sharded[0], spread(grad_output, expected), sharded[1])
+        true = formula.second_order(formula.cdist, inputs, grad_output, directions)
         formula.assert_matches([x.full_tensor() for x in found], true, torch.float64)
 
 

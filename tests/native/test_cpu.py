@@ -21,13 +21,13 @@ VARIABLE = "TORCH_CDIST_SAFE_CPU"
 
 # One pair of shapes for each way in which a call is cut up. The sizes are odd, so that every tile has a tail.
 SHAPES = {
-    "narrow": ((107, 3), (531, 3)),
+    "low dim": ((107, 3), (531, 3)),
     "several runs": ((27, 301), (41, 301)),
     "one query": ((1, 1031), (301, 1031)),
     "few columns": ((1301, 5), (3, 5)),
-    "sliced sweeps": ((3, 20001), (5, 20001)),
-    "sliced tiles": ((5, 8201), (13, 8201)),
-    "split walk": ((2, 7), (30011, 7)),
+    "split-K skinny": ((3, 20001), (5, 20001)),
+    "split-K tiles": ((5, 8201), (13, 8201)),
+    "split-K gradient": ((2, 7), (30011, 7)),
     "tiny batches": ((701, 5, 2), (701, 7, 2)),
     "broadcast": ((5, 1, 13, 17), (7, 35, 17)),
 }
@@ -37,9 +37,9 @@ def random_case(name, dtype):
     return [torch.randn(shape, dtype=dtype) for shape in SHAPES[name]]
 
 
-def gradient_of_x1(x1, x2, upstream, distances, p):
+def gradient_of_x1(x1, x2, grad_output, distances, p):
     """Without x2, that of pdist."""
-    return UNTRACED_OPS.pairwise_backward(upstream, x1, x2, distances, p, True, False, True, False)[0]
+    return UNTRACED_OPS.pairwise_backward(grad_output, x1, x2, distances, p, True, False, True, False)[0]
 
 
 def assert_identical(actual, expected):
@@ -65,7 +65,7 @@ class TestKernels:
         check(x1, x2, p)
 
     @pytest.mark.parametrize("p", [2, 3])
-    @pytest.mark.parametrize("name", ["narrow", "one query", "sliced sweeps", "sliced tiles"])
+    @pytest.mark.parametrize("name", ["low dim", "one query", "split-K skinny", "split-K tiles"])
     def test_a_sum_that_underflows_to_zero_is_told_from_equal_rows(self, name, p):
         x1, x2 = (torch.zeros(shape) for shape in SHAPES[name])
         x2[-1, -1] = 1e-30
@@ -73,8 +73,8 @@ class TestKernels:
 
     @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
     @pytest.mark.parametrize("p", NORMS)
-    @pytest.mark.parametrize("name", ["several runs", "sliced sweeps"])
-    def test_nan_and_inf_survive_folds_and_merges(self, name, p, dtype):
+    @pytest.mark.parametrize("name", ["several runs", "split-K skinny"])
+    def test_nan_and_inf_survive_compensation_and_split_k(self, name, p, dtype):
         x1, x2 = random_case(name, dtype)
         x1[0, 1], x2[1, 2] = math.nan, math.inf
         oracle.assert_values(cdist(x1, x2, p), x1, x2, p)
@@ -91,13 +91,13 @@ class TestKernels:
     def test_bits_do_not_depend_on_the_number_of_threads(self, name, p, request):
         request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
         x1, x2 = random_case(name, torch.float32)
-        upstream = torch.randn_like(cdist(x1, x2))
-        upstream.view(-1)[::997] = 2.0**-149  # no quick form serves this, so some blocks take the full form
+        grad_output = torch.randn_like(cdist(x1, x2))
+        grad_output.view(-1)[::997] = 2.0**-149  # no quick form serves this, so some blocks take the full form
         torch.set_num_threads(1)
-        alone = both_passes(x1, x2, p, upstream)
+        alone = both_passes(x1, x2, p, grad_output)
         for threads in (2, 7):
             torch.set_num_threads(threads)
-            assert_identical(both_passes(x1, x2, p, upstream), alone)
+            assert_identical(both_passes(x1, x2, p, grad_output), alone)
 
     @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
     @pytest.mark.parametrize("name", SHAPES)
@@ -126,7 +126,7 @@ class TestKernels:
     def test_half_types_convert_as_torch_does(self, dtype):
         every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[:, None]
         ones, zero = torch.ones(len(every), 1), torch.zeros(1, 1)
-        # With p=1 and a positive difference, the gradient is the upstream gradient.
+        # With p=1 and a positive difference, the gradient is grad_output.
         assert_identical(gradient_of_x1(ones, zero, every, None, 1), every.float())
         ties = every.float() / 2 + every.float().roll(1) / 2
         for values in (every.float(), ties, ties.nextafter(zero), ties.nextafter(ties * 2), every.float() * 1.0003):
@@ -148,10 +148,10 @@ class TestKernels:
         expected = oracle.distances(x, x, p)[..., i, j]
         oracle.assert_distances(pdist(stored, p), expected, p)
 
-        upstream = torch.randn(*pairs, 2, dtype=dtype)[..., 0]
+        grad_output = torch.randn(*pairs, 2, dtype=dtype)[..., 0]
         square = x.new_zeros(*shape[:-1], shape[-2])
-        square[..., i, j] = square[..., j, i] = upstream.to(x.dtype)
-        gradient = gradient_of_x1(stored, None, upstream, pdist(x, p), p)
+        square[..., i, j] = square[..., j, i] = grad_output.to(x.dtype)
+        gradient = gradient_of_x1(stored, None, grad_output, pdist(x, p), p)
         oracle.assert_gradient(gradient, oracle.gradients(x, x, square, p)[0], p)
 
 

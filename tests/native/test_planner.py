@@ -74,13 +74,13 @@ class Call(NamedTuple):
 
 
 @st.composite
-def calls(draw, most_bits):
+def calls(draw, max_bits):
     """The four sizes share a budget of bits, so that each of them is sometimes huge."""
     sizes = []
     for _ in range(4):
-        bits = draw(st.integers(0, min(most_bits, 34)))
+        bits = draw(st.integers(0, min(max_bits, 34)))
         sizes.append(draw(st.integers(max(1, 2**bits // 2), 2**bits)))
-        most_bits -= bits
+        max_bits -= bits
     batch, rows, cols, features = draw(st.permutations(sizes))
     return Call(
         *draw(st.sampled_from([(batch, batch), (batch, 1), (1, batch)])),
@@ -96,7 +96,7 @@ def calls(draw, most_bits):
     )
 
 
-def is_combining(step, launch):
+def is_reducing(step, launch):
     return launch["kernel"] != step["kernel"] and launch["kernel"].startswith("reduce")
 
 
@@ -104,12 +104,12 @@ def is_selecting(launch):
     return launch["kernel"] in ("select_nearest", "merge_lists")
 
 
-def is_preparing(step, launch):
-    return launch["kernel"] != step["kernel"] and not is_combining(step, launch)
+def is_packing(step, launch):
+    return launch["kernel"] != step["kernel"] and not is_reducing(step, launch)
 
 
 @seeded
-@given(calls(most_bits=56), st.sampled_from([1, 10, 33, 128, 1000]))
+@given(calls(max_bits=56), st.sampled_from([1, 10, 33, 128, 1000]))
 def test_no_launch_passes_a_limit(call, k):
     for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()):
         assert plan["workspace_bytes"] <= call.workspace_bytes
@@ -131,14 +131,14 @@ def test_no_launch_passes_a_limit(call, k):
 
 
 @seeded
-@given(calls(most_bits=56))
+@given(calls(max_bits=56))
 def test_estimates_never_beat_the_cards_peak(call):
     for step in call.passes(max_launches=4):
         launch = step["launches"][0]
         if step["kernel"].startswith("reduce") or step["kernel"].endswith("gemm"):
             continue
-        depth = min(step["k_size"], step["split_length"] * launch["splits"])
-        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_low_dim" else depth)
+        k_size = min(step["k_size"], step["split_length"] * launch["splits"])
+        terms = math.prod(launch["size"]) * (call.features if step["kernel"] == "gradient_low_dim" else k_size)
         share = (launch["end_block"] - launch["first_block"]) / math.prod(launch["grid"][:2])
         assert launch["worst_ms"] >= 2 * terms * share / call.card.instructions_per_ms(call.dtype)
 
@@ -146,11 +146,11 @@ def test_estimates_never_beat_the_cards_peak(call):
 def blocks_needed(step, launch):
     """The grid that the kernel needs to reach all of the launch's box."""
     batches, rows, cols = launch["size"]
-    _, tile_rows, tile_cols = (1, 1, 1) if is_combining(step, launch) else step["tile"]
+    _, tile_rows, tile_cols = (1, 1, 1) if is_reducing(step, launch) else step["tile"]
     if launch["lanes"]:
         items = batches * math.ceil(rows / tile_rows) * math.ceil(cols / tile_cols)
-        slices = 1 if is_combining(step, launch) else launch["splits"]
-        return math.ceil(items * launch["lanes"] / launch["threads"]), slices, 1
+        splits = 1 if is_reducing(step, launch) else launch["splits"]
+        return math.ceil(items * launch["lanes"] / launch["threads"]), splits, 1
     phases = step["row_phases"]
     across = math.ceil((cols + phases - 1) / tile_cols)
     return across * launch["splits"], math.ceil(rows / (tile_rows * phases)) * phases, batches
@@ -191,12 +191,12 @@ def corners(boxes):
 
 
 @seeded
-@given(calls(most_bits=38))
-def test_each_entry_and_slice_is_covered_once(call):
+@given(calls(max_bits=38))
+def test_each_entry_and_split_is_covered_once(call):
     for step in call.passes():
         launches = step["launches"]
         assert len(launches) == min(step["launch_count"], LISTED)
-        launches = [launch for launch in launches if not is_preparing(step, launch)]
+        launches = [launch for launch in launches if not is_packing(step, launch)]
         assert (step["splits"] - 1) * step["split_length"] < max(step["k_size"], 1)
         assert step["splits"] * step["split_length"] >= step["k_size"]
         for launch in launches:
@@ -209,7 +209,7 @@ def test_each_entry_and_slice_is_covered_once(call):
 
 
 @seeded
-@given(calls(most_bits=56))
+@given(calls(max_bits=56))
 def test_passes_span_the_results(call):
     forward, backward = call.plans(max_launches=1)
     batch = max(call.batch1, call.batch2)
@@ -251,8 +251,8 @@ def test_grids_spill_from_y_and_z_into_more_launches():
 
 def test_slow_float64_takes_more_launches():
     call = Call(1, 1, 8192, 8192, 512, p=1, dtype=torch.float64, card=RTX_4090, launch_ms=5)
-    quick = call._replace(card=RTX_4090._replace(float64_slowdown=2))
-    assert call.passes()[0]["launch_count"] > 16 * quick.passes()[0]["launch_count"]
+    fast = call._replace(card=RTX_4090._replace(float64_slowdown=2))
+    assert call.passes()[0]["launch_count"] > 16 * fast.passes()[0]["launch_count"]
 
 
 @pytest.mark.parametrize(
@@ -286,7 +286,7 @@ def test_the_miniatures_reach_all_that_the_regimes_do():
             for step in Call(b, b, m, n, d, p, dtype, card).passes():
                 kernel = step["kernel"]
                 found.add((dtype, kernel, step["tile"] if kernel == "distance_tiles" else None))
-                found |= {(kernel, "sliced", step["splits"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
+                found |= {(kernel, "split-K", step["splits"] > 1), (dtype, "shifted", step["row_phases"] > 1)}
         return found
 
     metrics = (torch.float32, 1), (torch.float32, 2), (torch.float64, 2), (torch.float64, 3)
@@ -296,7 +296,7 @@ def test_the_miniatures_reach_all_that_the_regimes_do():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-def test_wide_euclidean_rows_get_the_product_where_it_is_allowed(dtype):
+def test_wide_euclidean_rows_get_the_gemm_where_it_is_allowed(dtype):
     def kernels(call):
         return {step["kernel"] for step in call.passes()}
 
@@ -308,7 +308,7 @@ def test_wide_euclidean_rows_get_the_product_where_it_is_allowed(dtype):
 
 @seeded
 @given(st.integers(1, 6), st.integers(500, 9000), st.integers(500, 9000), st.integers(64, 900), st.integers(20, 28))
-def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, workspace_bits):
+def test_the_gemm_finds_its_operands_packed(batch, rows, cols, features, workspace_bits):
     call = Call(batch, batch, rows, cols, features, workspace_bytes=2**workspace_bits, launch_ms=5, allow_mm=True)
     for step in call.passes():
         holds = {}
@@ -318,14 +318,14 @@ def test_the_product_finds_its_operands_prepared(batch, rows, cols, features, wo
             needs = {"find_centres": (b, batches), "pack_x": (b, batches, i, m), "pack_y": of_y}
             if step["kernel"] == "gradient_gemm":
                 needs["transpose_y"] = of_y
-            if is_preparing(step, launch):
+            if is_packing(step, launch):
                 holds[launch["kernel"]] = needs[launch["kernel"]]
             elif launch["kernel"].endswith("gemm"):
                 assert holds == needs
 
 
 @seeded
-@given(calls(most_bits=36), st.sampled_from([1, 10, 128]))
+@given(calls(max_bits=36), st.sampled_from([1, 10, 128]))
 def test_a_search_selects_from_each_chunk_once(call, k):
     for step in call.search_plan(k)["passes"]:
         assert len(step["launches"]) == min(step["launch_count"], LISTED)

@@ -87,17 +87,17 @@ def test_counts_past_the_integers_of_float32(device):
 def test_a_million_gradient_terms_of_one_sign(device, p):
     for width in (1, 3, 17) if device == "cuda" else (2,):
         far, crowd = torch.full((1, width), 5.0, device=device), torch.rand(10**6, width, device=device)
-        upstream = torch.full((1, 10**6), 0.1, device=device)
-        check(far, crowd, p, upstream)
-        check(crowd, far, p, upstream.mT)
-        check(far, crowd.view(-1, 2, width), p, upstream.view(-1, 1, 2), needs=(True, False))
+        grad_output = torch.full((1, 10**6), 0.1, device=device)
+        check(far, crowd, p, grad_output)
+        check(crowd, far, p, grad_output.mT)
+        check(far, crowd.view(-1, 2, width), p, grad_output.view(-1, 1, 2), needs=(True, False))
 
 
 @pytest.mark.parametrize("width", [3, 17])
 def test_one_large_gradient_term_and_many_tiny_ones(device, width):
     m, n = (4100, 10007) if device == "cuda" else (9, 10007)
     x1, x2 = torch.ones(m, width, device=device), torch.zeros(n, width, device=device)
-    upstream = torch.full((m, n), 0.49 * torch.finfo(torch.float32).eps, device=device)
-    upstream[0] = upstream[:, 0] = 1
+    grad_output = torch.full((m, n), 0.49 * torch.finfo(torch.float32).eps, device=device)
+    grad_output[0] = grad_output[:, 0] = 1
     for p in (1, 2):
-        check_sample(x1, x2, p, upstream)
+        check_sample(x1, x2, p, grad_output)

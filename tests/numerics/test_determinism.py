@@ -15,9 +15,9 @@ from torch_cdist_safe import cdist
 def test_repeated_calls_give_the_same_bits(device, regime):
     x1, x2 = regime_points(regime, device)
     for p in (1, 2, 3, math.inf):
-        first, upstream, gradients = both_passes(x1, x2, p)
+        first, grad_output, gradients = both_passes(x1, x2, p)
         for _ in range(3):
-            again, _, gradients_again = both_passes(x1.clone(), x2.clone(), p, upstream)
+            again, _, gradients_again = both_passes(x1.clone(), x2.clone(), p, grad_output)
             assert torch.equal(again, first), f"p={p}"
             assert all(map(torch.equal, gradients_again, gradients)), f"p={p}"
 
@@ -58,8 +58,8 @@ def test_one_tensor_on_both_sides_gets_both_gradients(device, p):
     for shape in square_shapes(device):
         x = torch.randn(shape, device=device, requires_grad=True)
         result = cdist(x, x, p)
-        upstream = torch.randn_like(result)
-        result.backward(upstream)
+        grad_output = torch.randn_like(result)
+        result.backward(grad_output)
         oracle.assert_values(result, x, x, p)
-        first, second = oracle.gradients(x, x, upstream, p)
+        first, second = oracle.gradients(x, x, grad_output, p)
         oracle.assert_gradient(x.grad, oracle.Gradient(first.value + second.value, first.size + second.size), p)

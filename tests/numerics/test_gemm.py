@@ -26,7 +26,7 @@ GUARD = 0.25
 
 
 @pytest.fixture(autouse=True)
-def _prefer_the_product(gpu):
+def _prefer_the_gemm(gpu):
     """Left alone, the planner would give these small inputs to the direct kernels."""
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the product needs sm_80")
@@ -43,10 +43,10 @@ def unguarded():
     switch_planner(prefers_gemm=True)
 
 
-def check_product(x1, x2, upstream=None):
+def check_gemm(x1, x2, grad_output=None):
     assert "distance_gemm" in str(explain(x1, x2))
     with described(str(x1.dtype)):
-        return check(x1, x2, 2, upstream)
+        return check(x1, x2, 2, grad_output)
 
 
 def pairs_at(ratios, d, device, dtype, positive=False):
@@ -82,9 +82,9 @@ def test_both_passes_reach_the_tensor_cores_unless_forbidden(gpu, dtype, squared
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_width(gpu, dtype):
     for d in (17, 31, 32, 33, 64, 65, 127, 129, 257, 768, 2049, 4096):
-        check_product(*points(gpu, 131, 203, d, dtype))
+        check_gemm(*points(gpu, 131, 203, d, dtype))
     if dtype != torch.float64:
-        check_product(*points(gpu, 70, 130, 16384, dtype))
+        check_gemm(*points(gpu, 70, 130, 16384, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -94,7 +94,7 @@ def test_every_ratio_of_distance_to_norm(gpu, dtype, positive):
     for d in (17, 128, 1000, 4096):
         x1, x2 = pairs_at(ratios, d, gpu, dtype, positive)
         # Only the partners pull, so that no other terms dilute their error.
-        check_product(x1, x2, torch.eye(len(x1), device=gpu, dtype=dtype))
+        check_gemm(x1, x2, torch.eye(len(x1), device=gpu, dtype=dtype))
         oracle.assert_values(cdist(x1, x2, squared=True), x1, x2, squared=True)
 
 
@@ -107,14 +107,14 @@ def test_sums_whose_errors_all_lean_one_way(gpu, d):
     spiked[:, ::16] = sizes
     for rows in (flat, spiked):
         x1, x2 = (torch.cat([factor * rows, rows.new_zeros(200, d)]) for factor in (1, 2.22))
-        check_product(x1, x2, torch.ones(len(x1), len(x2), device=gpu))
+        check_gemm(x1, x2, torch.ones(len(x1), len(x2), device=gpu))
         oracle.assert_values(cdist(x1, x2, squared=True), x1, x2, squared=True)
 
 
-def test_long_walks_of_like_terms(gpu):
+def test_long_sums_of_like_terms(gpu):
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         x1, x2 = points(gpu, 8, 200_003, 130, dtype)
-        check_product(x1 + 3, x2.abs(), torch.ones(8, 1, device=gpu, dtype=dtype).expand(8, len(x2)))
+        check_gemm(x1 + 3, x2.abs(), torch.ones(8, 1, device=gpu, dtype=dtype).expand(8, len(x2)))
 
 
 HARD_DATA = {
@@ -134,14 +134,14 @@ HARD_DATA = {
 def test_hard_data(gpu, kind):
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         x = HARD_DATA[kind](torch.randn(700, 150, device=gpu, dtype=dtype))
-        check_product(x[:300], x[250:])
+        check_gemm(x[:300], x[250:])
 
 
 @pytest.mark.parametrize("count", [2, 10, 40, 300])
-def test_any_share_of_pairs_in_doubt(gpu, count):
+def test_any_share_of_pairs_that_fail_the_guard(gpu, count):
     for dtype in DTYPES:
         x = clusters(count, 1100, 140, gpu, dtype)
-        check_product(x[:500], x[500:])
+        check_gemm(x[:500], x[500:])
         check(x[:500], x[500:], squared=True)
 
 
@@ -151,25 +151,25 @@ def test_a_bad_row_spoils_only_its_own_entries(gpu, bad):
     x1[5, 3] = x2[15, 7] = bad  # both rows are among those that choose the centre
     oracle.assert_values(cdist(x1, x2), x1, x2)
     x2[15, 7] = 0
-    _, upstream, (gradient, _) = both_passes(x1, x2)
+    _, grad_output, (gradient, _) = both_passes(x1, x2)
     good = torch.arange(320, device=gpu) != 5
-    oracle.assert_gradients((gradient[good], None), x1[good], x2, upstream[good])
+    oracle.assert_gradients((gradient[good], None), x1[good], x2, grad_output[good])
 
 
-def test_upstream_gradients_of_any_size(gpu):
+def test_grad_outputs_of_any_size(gpu):
     for dtype in (torch.float32, torch.float64, torch.bfloat16):
         x1, x2 = points(gpu, 300, 333, 136, dtype)
         plain = torch.randn(300, 333, device=gpu, dtype=dtype)
         mixed = torch.where(torch.rand_like(plain) < 0.01, 1e20, 1e-25).to(dtype)
         by_row = torch.logspace(-30, 30, 300, device=gpu, dtype=dtype)[:, None]
         for factor in (1e-25, 1e20, mixed, by_row, torch.exp(-cdist(x1, x2).square() / 3)):
-            check_product(x1, x2, plain * factor)
+            check_gemm(x1, x2, plain * factor)
 
 
 def test_equal_rows_pass_no_gradient_even_from_nan(gpu):
     x = torch.randn(300, 64, device=gpu)
-    upstream = torch.randn(300, 300, device=gpu).fill_diagonal_(math.nan)
-    check_product(x, x, upstream)
+    grad_output = torch.randn(300, 300, device=gpu).fill_diagonal_(math.nan)
+    check_gemm(x, x, grad_output)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -189,30 +189,30 @@ def test_batches_and_broadcasting(gpu, batch1, batch2):
         x1, x2 = (
             torch.randn(*batch, rows, 133, device=gpu, dtype=dtype) for batch, rows in ((batch1, 150), (batch2, 141))
         )
-        check_product(x1, x2)
+        check_gemm(x1, x2)
         with tiny_limits():
             check(x1, x2)
 
 
 def test_any_layout(gpu):
     x1, x2 = torch.randn(301, 99, device=gpu)[1:, 1:71], torch.randn(70, 410, device=gpu).T
-    for upstream in (torch.randn(410, 300, device=gpu).T, torch.randn(600, 830, device=gpu)[::2, 1:821:2]):
-        check_product(x1, x2, upstream)
+    for grad_output in (torch.randn(410, 300, device=gpu).T, torch.randn(600, 830, device=gpu)[::2, 1:821:2]):
+        check_gemm(x1, x2, grad_output)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_chunks_of_a_small_workspace(gpu, dtype):
     x = clusters(200, 5000, 150, gpu, dtype)
     with tiny_limits():
-        check_product(x[:2100], x[2100:])
+        check_gemm(x[:2100], x[2100:])
 
 
 def test_same_bits_on_every_run_and_in_a_graph(gpu):
     x = clusters(30, 3000, 200, gpu)
-    upstream = torch.randn(1400, 1600, device=gpu)
+    grad_output = torch.randn(1400, 1600, device=gpu)
 
     def run():
-        result, _, gradients = both_passes(x[:1400], x[1400:], upstream=upstream)
+        result, _, gradients = both_passes(x[:1400], x[1400:], upstream=grad_output)
         return result, *gradients
 
     first, graph = run(), torch.cuda.CUDAGraph()
@@ -239,28 +239,28 @@ REAL_DATA = {
 def test_real_data(gpu, name):
     for dtype in DTYPES:
         x = REAL_DATA[name]().to(gpu, dtype)
-        check_product(x, x)
-        check_product(x[::2], x[1::2])
+        check_gemm(x, x)
+        check_gemm(x[::2], x[1::2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_close_pairs_break_the_product_without_its_guard(gpu, dtype):
+def test_close_pairs_break_the_gemm_without_its_guard(gpu, dtype):
     ratios = torch.logspace(-14, -1, 80)
     x1, x2 = (x[: len(ratios)] for x in pairs_at(ratios, 160, gpu, dtype))
-    upstream = torch.eye(len(x1), device=gpu, dtype=dtype)
+    grad_output = torch.eye(len(x1), device=gpu, dtype=dtype)
     with unguarded(), pytest.raises(AssertionError, match="distances"):
         oracle.assert_values(cdist(x1, x2), x1, x2)
 
     leaf = x1.clone().requires_grad_()
     result = cdist(leaf, x2)
     with unguarded():
-        (gradient,) = torch.autograd.grad(result, leaf, upstream)
+        (gradient,) = torch.autograd.grad(result, leaf, grad_output)
     with pytest.raises(AssertionError, match="gradient"):
-        oracle.assert_gradients((gradient, None), x1, x2, upstream)
+        oracle.assert_gradients((gradient, None), x1, x2, grad_output)
 
 
 @pytest.mark.parametrize("name", ["breast-cancer", "photo-patches"])
-def test_real_data_breaks_the_product_without_its_guard(gpu, name):
+def test_real_data_breaks_the_gemm_without_its_guard(gpu, name):
     x = REAL_DATA[name]().to(gpu, torch.float32)
     with unguarded(), pytest.raises(AssertionError, match="distances"):
         oracle.assert_values(cdist(x[::2], x[1::2]), x[::2], x[1::2])
@@ -271,5 +271,5 @@ def test_real_data_breaks_the_product_without_its_guard(gpu, name):
 def test_sample_of_every_path(gpu, dtype):
     x = clusters(40, 290, 270, gpu, dtype)
     x[-40:] = x[0]
-    check_product(x[:131], x[131:])
+    check_gemm(x[:131], x[131:])
     oracle.assert_values(cdist(x, x), x, x)

@@ -60,10 +60,10 @@ def test_rows_past_31_bits(gpu):
     require_gpu_memory(32 * GIB)
     rows = 2**31 + 77
     x1, x2 = torch.rand(rows, 1, device=gpu), torch.full((1, 1), 2.0, device=gpu)
-    result, upstream, (grad1, grad2) = both_passes(x1, x2, 1, x1.new_ones(()).expand(rows, 1))
-    assert_sample(x1, x2, 1, result, upstream, (grad1, None))
-    every_row_pulls = torch.full((1, 1), rows, dtype=torch.float64)
-    oracle.assert_gradient(grad2, oracle.Gradient(every_row_pulls, every_row_pulls), 1)
+    result, grad_output, (grad1, grad2) = both_passes(x1, x2, 1, x1.new_ones(()).expand(rows, 1))
+    assert_sample(x1, x2, 1, result, grad_output, (grad1, None))
+    sum_over_rows = torch.full((1, 1), rows, dtype=torch.float64)
+    oracle.assert_gradient(grad2, oracle.Gradient(sum_over_rows, sum_over_rows), 1)
 
 
 def test_strides_past_32_bits_on_the_cpu():

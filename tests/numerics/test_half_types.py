@@ -12,7 +12,7 @@ pytestmark = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 
 
 @pytest.mark.parametrize("regime", FAMILIES)
-def test_every_norm(device, regime, dtype):
+def test_every_metric(device, regime, dtype):
     x1, x2 = regime_points(regime, device, dtype)
     for p in NORMS:
         check(x1, x2, p)

@@ -11,7 +11,7 @@ from support.regimes import FAMILIES, FEW_SMS, MINIATURES, REGIMES, regime_point
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize("regime", REGIMES)
-def test_every_norm(device, regime, dtype):
+def test_every_metric(device, regime, dtype):
     x1, x2 = regime_points(regime, device, dtype)
     for p in NORMS:
         check(x1, x2, p)

@@ -17,7 +17,7 @@ LIMITS = pytest.mark.parametrize("limited", [contextlib.nullcontext, tiny_limits
 
 @pytest.mark.parametrize("dtype", FULL_TYPES + HALF_TYPES, ids=str)
 @pytest.mark.parametrize("p", NORMS)
-def test_every_norm_and_dtype(device, p, dtype):
+def test_every_metric_and_dtype(device, p, dtype):
     x1, x2 = points(device, 37, 171, 5, dtype, (2,))
     for k in SHORT_AND_LONG:
         check_knn(x1, x2, k, p)
@@ -254,8 +254,8 @@ def test_one_direction_and_one_gradient(device, direction, needs):
 
 def test_directions_that_each_overflow_float16_may_cancel(device):
     leaves = [torch.full((1, 1), x, device=device, dtype=torch.float16, requires_grad=True) for x in (1, 0)]
-    upstream = [leaves[0].new_full((1,), x) for x in (40960, -40928)]
-    gradients = torch.autograd.grad(nearest_both(*leaves, squared=True)[::2], leaves, upstream)
+    grad_output = [leaves[0].new_full((1,), x) for x in (40960, -40928)]
+    gradients = torch.autograd.grad(nearest_both(*leaves, squared=True)[::2], leaves, grad_output)
     assert [gradient.item() for gradient in gradients] == [64, -64]
 
 

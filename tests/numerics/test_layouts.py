@@ -1,4 +1,4 @@
-"""Broadcast batches, and any strides of the inputs and of the upstream gradient."""
+"""Broadcast batches, and any strides of the inputs and of grad_output."""
 
 import math
 
@@ -82,14 +82,14 @@ def test_inputs_that_share_their_start_but_not_their_shape(device):
 
 
 def test_lazily_negated_views(device):
-    x1, x2, upstream = (torch.randn(5, n, dtype=torch.complex64, device=device).conj().imag for n in (1, 1, 5))
+    x1, x2, grad_output = (torch.randn(5, n, dtype=torch.complex64, device=device).conj().imag for n in (1, 1, 5))
     assert x1.is_neg()
-    check(x1, x2.resolve_neg(), 2, upstream)
+    check(x1, x2.resolve_neg(), 2, grad_output)
 
 
 @pytest.mark.parametrize("regime", FAMILIES)
-def test_strided_upstream_gradients(device, regime):
+def test_strided_grad_outputs(device, regime):
     x1, x2 = (x if x.dim() > 2 else x[None] for x in regime_points(regime, device))
-    for upstream in layouts_of(torch.randn_like(cdist(x1, x2))):
+    for grad_output in layouts_of(torch.randn_like(cdist(x1, x2))):
         for p in (1, 2):
-            check(x1, x2, p, upstream)
+            check(x1, x2, p, grad_output)

@@ -18,10 +18,10 @@ def test_oracle_matches_the_plain_formula_across_blocks(device, p, monkeypatch):
     x1 = torch.randn(2, 1, 7, 4, dtype=torch.float64, device=device, requires_grad=True)
     x2 = torch.randn(3, 5, 4, dtype=torch.float64, device=device, requires_grad=True)
     plain = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
-    upstream = torch.randn_like(plain)
+    grad_output = torch.randn_like(plain)
     torch.testing.assert_close(oracle.distances(x1, x2, p), plain, rtol=1e-14, atol=0)
-    expected = torch.autograd.grad(plain, (x1, x2), upstream) if p else (0 * x1, 0 * x2)
-    found = [gradient.value for gradient in oracle.gradients(x1, x2, upstream, p)]
+    expected = torch.autograd.grad(plain, (x1, x2), grad_output) if p else (0 * x1, 0 * x2)
+    found = [gradient.value for gradient in oracle.gradients(x1, x2, grad_output, p)]
     torch.testing.assert_close(found, list(expected), rtol=1e-12, atol=1e-12)
 
 
@@ -91,17 +91,17 @@ def test_special_values_pass_only_where_expected():
 @pytest.mark.parametrize("dtype", FULL_TYPES + HALF_TYPES, ids=str)
 def test_one_bad_entry_is_rejected(dtype):
     x1, x2 = points("cpu", 4, 5, 3, dtype)
-    upstream = torch.randn(4, 5, dtype=dtype)
+    grad_output = torch.randn(4, 5, dtype=dtype)
     values = oracle.distances(x1, x2).to(dtype)
-    gradients = [gradient.value.to(dtype) for gradient in oracle.gradients(x1, x2, upstream)]
+    gradients = [gradient.value.to(dtype) for gradient in oracle.gradients(x1, x2, grad_output)]
     oracle.assert_values(values, x1, x2)
-    oracle.assert_gradients(gradients, x1, x2, upstream)
+    oracle.assert_gradients(gradients, x1, x2, grad_output)
     for bad in (NAN, INF, 100):
         values[-1, -1] = gradients[1][-1, -1] = bad
         with pytest.raises(AssertionError):
             oracle.assert_values(values, x1, x2)
         with pytest.raises(AssertionError):
-            oracle.assert_gradients(gradients, x1, x2, upstream)
+            oracle.assert_gradients(gradients, x1, x2, grad_output)
 
 
 def test_wrong_shapes_and_inexact_zeros_are_rejected():

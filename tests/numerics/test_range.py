@@ -50,7 +50,7 @@ def test_manhattan_terms_are_whole_however_close_the_coordinates(device, weight)
     """Each case has one size of coordinate on each side, and every sum is exact."""
     m, n, d = (517, 650, 131) if device == "cuda" else (17, 19, 5)
     assert device == "cpu" or "gradient_tiles" in str(explain(*points(device, m, n, d), 1))
-    upstream = torch.randint(-1, 2, (m, n), device=device) * float(weight)
+    grad_output = torch.randint(-1, 2, (m, n), device=device) * float(weight)
 
     def coordinates(rows, exponent):
         nearby = 1 + torch.randint(3, (rows, d), device=device) * 2.0**-23
@@ -59,8 +59,8 @@ def test_manhattan_terms_are_whole_however_close_the_coordinates(device, weight)
     sizes = (-140, -100, -58, -57, -56, 0, 26, 27, 28, 29, 100)
     for first, second in (*zip(sizes, sizes, strict=True), (0, -100), (0, -140), (26, 100), (26, 28)):
         x1, x2 = coordinates(m, first), coordinates(n, second)
-        terms = upstream[..., None] * (x1[:, None].double() - x2.double()).sign()
-        grad1, grad2 = both_passes(x1, x2, 1, upstream)[2]
+        terms = grad_output[..., None] * (x1[:, None].double() - x2.double()).sign()
+        grad1, grad2 = both_passes(x1, x2, 1, grad_output)[2]
         assert torch.equal(grad1.double(), terms.sum(1)), (first, second)
         assert torch.equal(grad2.double(), -terms.sum(0)), (first, second)
 
@@ -101,13 +101,13 @@ def test_exponent_near_zero(device, dtype):
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize("width", [3, 20])
-def test_huge_and_tiny_upstream_gradients(device, width, dtype):
+def test_huge_and_tiny_grad_outputs(device, width, dtype):
     """Upstream over distance leaves the range, though no term of the gradient does."""
     m, n = (301, 333) if device == "cuda" else (37, 41)
     x1, x2 = points(device, m, n, width, dtype)
-    upstream = torch.randn(m, n, device=device, dtype=dtype)
+    grad_output = torch.randn(m, n, device=device, dtype=dtype)
     choices = (*EXTREMES[dtype], 1, 0)
-    for scaled in (upstream * scales_for_rows(x1, choices), upstream * scales_for_rows(x2, choices).mT):
+    for scaled in (grad_output * scales_for_rows(x1, choices), grad_output * scales_for_rows(x2, choices).mT):
         for scale in choices[:3]:
             for p in (1, 2, 3, math.inf):
                 check(x1 * scale, x2 * scale, p, scaled)

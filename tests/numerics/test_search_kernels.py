@@ -12,7 +12,7 @@ from torch_cdist_safe import knn, limits
 
 
 @pytest.fixture
-def minima(gpu):
+def group_min(gpu):
     """Left alone, the planner would write the distances themselves for these small inputs."""
     switch_planner(prefers_gemm=True)
     yield gpu
@@ -20,10 +20,10 @@ def minima(gpu):
 
 
 @pytest.fixture
-def product(minima):
+def gemm(group_min):
     if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the product needs sm_80")
-    return minima
+        pytest.skip("the GEMM needs sm_80")
+    return group_min
 
 
 def hard_cases(device, d, dtype, m=130, n=2100):
@@ -50,17 +50,17 @@ def hard_cases(device, d, dtype, m=130, n=2100):
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize("p", NORMS)
-def test_minima_of_tiles(minima, dtype, p):
+def test_group_min_tiles(group_min, dtype, p):
     for m, n, d, k in [(131, 3001, 3, 1), (70, 9001, 9, 17), (200, 1300, 16, 4), (33, 20000, 2, 128)]:
-        x1, x2 = points(minima, m, n, d, dtype)
+        x1, x2 = points(group_min, m, n, d, dtype)
         assert "group_min_tiles" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k, p))
         check_knn(x1, x2, k, p)
     if p != 2:
-        check_knn(*points(minima, 131, 1500, 301, dtype), 3, p)
+        check_knn(*points(group_min, 131, 1500, 301, dtype), 3, p)
 
 
 @pytest.mark.parametrize("dtype", [*FULL_TYPES, torch.bfloat16], ids=str)
-def test_minima_of_the_product(product, dtype):
+def test_group_min_gemm(gemm, dtype):
     for m, n, d, k in [
         (131, 3001, 17, 1),
         (300, 1001, 129, 10),
@@ -68,7 +68,7 @@ def test_minima_of_the_product(product, dtype):
         (40, 700, 2100, 33),
         (5, 3, 64, 4),
     ]:
-        x1, x2 = points(product, m, n, d, dtype)
+        x1, x2 = points(gemm, m, n, d, dtype)
         assert "group_min_gemm" in kernels_of(lambda x1=x1, x2=x2, k=k: knn(x1, x2, k))
         check_knn(x1, x2, k)
         check_knn(x1, x2, k, squared=True)
@@ -76,8 +76,8 @@ def test_minima_of_the_product(product, dtype):
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize(("d", "p"), [(3, 2), (7, 2), (5, 3), (6, 100), (40, 1), (48, 2), (200, 2)])
-def test_hard_data(minima, dtype, d, p):
-    for name, (x1, x2) in hard_cases(minima, d, dtype):
+def test_hard_data(group_min, dtype, d, p):
+    for name, (x1, x2) in hard_cases(group_min, d, dtype):
         for k in (1, 9, 40):
             try:
                 assert_neighbours(knn(x1, x2, k, p), x1, x2, k, p)
@@ -86,7 +86,7 @@ def test_hard_data(minima, dtype, d, p):
 
 
 @pytest.mark.parametrize("d", [3, 64])
-def test_the_keys_do_not_change_the_result(gpu, d):
+def test_group_bounds_do_not_change_the_result(gpu, d):
     """A group's least distance has the same bits as its rescan, or a tie could go to the wrong row."""
     x1, x2 = points(gpu, 3000, 5000, d)
     x2[2500:] = x2[:2500]
@@ -100,23 +100,23 @@ def test_the_keys_do_not_change_the_result(gpu, d):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("d", [3, 11, 40])
-def test_lengths_and_exclude_self(minima, d):
-    x = torch.randn(3, 700, d, device=minima)
-    lengths = torch.tensor([700, 0, 391], device=minima)
+def test_lengths_and_exclude_self(group_min, d):
+    x = torch.randn(3, 700, d, device=group_min)
+    lengths = torch.tensor([700, 0, 391], device=group_min)
     x[1], x[2, 391:] = math.nan, math.nan
     check_knn(x, x, 2, exclude_self=True, lengths1=lengths, lengths2=lengths)
     check_nearest_both(x, x.flip(-1), lengths1=lengths, lengths2=lengths)
 
 
 @pytest.mark.sanitize
-def test_rows_that_give_up_are_redone_directly(product):
-    x1, x2 = points(product, 260, 900, 32)
+def test_rows_that_give_up_are_recomputed_directly(gemm):
+    x1, x2 = points(gemm, 260, 900, 32)
     x1[130:140], x2[::2] = 1 + 1e-5 * x1[130:140], 1 + 1e-5 * x2[::2]
     check_knn(x1, x2, 3)
 
 
 @pytest.mark.sanitize
-def test_slices_of_one_row_are_merged(gpu):
+def test_splits_of_one_row_are_merged(gpu):
     x1, x2 = points(gpu, 2, 40000, 2)
     check_knn(x1, x2.round(decimals=1), 40)
 
@@ -125,18 +125,18 @@ def test_slices_of_one_row_are_merged(gpu):
     ("m", "n", "d", "k"), [(700, 30001, 3, 5), (600, 9001, 70, 3), (3, 400001, 5, 7), (9, 11, 300001, 4)]
 )
 @pytest.mark.parametrize("preferred", [False, True])
-def test_lists_continue_from_chunk_to_chunk(minima, preferred, m, n, d, k):
+def test_lists_continue_from_chunk_to_chunk(group_min, preferred, m, n, d, k):
     switch_planner(prefers_gemm=preferred)
-    x1, x2 = points(minima, m, n, d)
+    x1, x2 = points(group_min, m, n, d)
     x2[-(n // 3) :] = x2[: n // 3]
     x2[n // 2 :: 2], x1[::200] = 5 + 1e-5 * x2[n // 2 :: 2], 5
     with tiny_limits():
         check_knn(x1, x2, k)
 
 
-def test_the_product_misses_neighbours_without_its_error_bound(product):
-    x1, x2 = points(product, 500, 4000, 64)
-    x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=product))
+def test_the_gemm_misses_neighbours_without_its_error_bound(gemm):
+    x1, x2 = points(gemm, 500, 4000, 64)
+    x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=gemm))
     x2[400:] *= 2
     check_knn(x1, x2, 1)
     switch_planner(prefers_gemm=True, unguarded=True)
@@ -175,17 +175,18 @@ def test_these_cases_reach_their_kernels(gpu):
 
 @pytest.mark.parametrize(("d", "k"), [(3, 1), (3, 5), (40, 5), (40, 140)])
 @pytest.mark.parametrize("preferred", [False, True])
-def test_padding_changes_no_workspace(minima, preferred, d, k):
+def test_padding_changes_no_workspace(group_min, preferred, d, k):
     """A kernel that read the padding would leave its traces in the centre, the packed rows or the distances."""
     switch_planner(prefers_gemm=preferred)
-    x1, x2 = points(minima, 300, 900, d, batch=(3,))
-    lengths1, lengths2 = torch.tensor([[300, 10, 131], [70, 900, 0]], device=minima)
+    x1, x2 = points(group_min, 300, 900, d, batch=(3,))
+    lengths1, lengths2 = torch.tensor([[300, 10, 131], [70, 900, 0]], device=group_min)
 
     def all_memory(padding):
         arrays = []
         sides = ((x1, lengths1), (x2, lengths2))
         padded = [
-            x.masked_fill((torch.arange(x.shape[1], device=minima) >= n[:, None])[..., None], padding) for x, n in sides
+            x.masked_fill((torch.arange(x.shape[1], device=group_min) >= n[:, None])[..., None], padding)
+            for x, n in sides
         ]
         with allocating_with(lambda *args: arrays.append(poisoned(*args)) or arrays[-1]):
             knn(*padded, k, lengths1=lengths1, lengths2=lengths2)

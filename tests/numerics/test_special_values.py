@@ -12,14 +12,14 @@ from torch_cdist_safe import cdist
 
 
 @pytest.mark.parametrize("regime", FAMILIES)
-def test_zero_distance_passes_no_gradient_whatever_the_upstream(device, regime):
+def test_zero_distance_passes_no_gradient_whatever_grad_output_holds(device, regime):
     x1, x2 = regime_points(regime, device)
     x2[..., 0, :] = x2[..., -1, :] = x1[..., -1, :]
-    upstream = torch.randn_like(cdist(x1, x2))
-    upstream[..., -1, 0], upstream[..., -1, -1] = math.nan, math.inf
+    grad_output = torch.randn_like(cdist(x1, x2))
+    grad_output[..., -1, 0], grad_output[..., -1, -1] = math.nan, math.inf
     for p in NORMS:
-        check(x1, x2, p, upstream)
-    check(x1, x2, 2, upstream, squared=True)
+        check(x1, x2, p, grad_output)
+    check(x1, x2, 2, grad_output, squared=True)
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES + HALF_TYPES, ids=str)
@@ -53,10 +53,10 @@ def test_special_coordinate_spoils_only_its_own_row(device, regime, special):
     spoilt[..., 0, 0] = spoilt[..., -1, -1] = special
     for p in NORMS:
         oracle.assert_values(cdist(clean, spoilt, p), clean, spoilt, p)
-        result, upstream, (gradient, _) = both_passes(spoilt, clean, p)
+        result, grad_output, (gradient, _) = both_passes(spoilt, clean, p)
         oracle.assert_values(result, spoilt, clean, p)
         others = (..., slice(1, -1), slice(None))
-        oracle.assert_gradients((gradient[others], None), spoilt[others], clean, upstream[others], p)
+        oracle.assert_gradients((gradient[others], None), spoilt[others], clean, grad_output[others], p)
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES + HALF_TYPES, ids=str)
@@ -69,12 +69,12 @@ def test_nan_wins_over_inf_and_inf_minus_inf_is_nan(device, dtype):
 
 
 @pytest.mark.parametrize("width", [3, 40])
-def test_nan_upstream_reaches_its_own_pair_and_no_other(device, width):
+def test_nan_grad_output_reaches_its_own_pair_and_no_other(device, width):
     x1, x2 = torch.randn(2, 35, width, device=device)
-    upstream = torch.randn(35, 35, device=device)
-    upstream[0, 0] = math.nan
+    grad_output = torch.randn(35, 35, device=device)
+    grad_output[0, 0] = math.nan
     for p in NORMS[1:]:
-        _, _, gradients = both_passes(x1, x2, p, upstream)
-        for gradient, expected in zip(gradients, oracle.gradients(x1, x2, upstream, p), strict=True):
+        _, _, gradients = both_passes(x1, x2, p, grad_output)
+        for gradient, expected in zip(gradients, oracle.gradients(x1, x2, grad_output, p), strict=True):
             assert gradient[0].isnan().any(), f"p={p}"
             oracle.assert_gradient(gradient[1:], oracle.Gradient(expected.value[1:], expected.size[1:]), p)

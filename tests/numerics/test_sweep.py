@@ -10,8 +10,8 @@ from support.checks import FULL_TYPES, HALF_TYPES, MIB, MODES, NORMS, check, che
 from support.neighbours import check_knn, check_nearest_both
 from torch_cdist_safe import limits
 
-MOST_WORK = {"cpu": 2**16, "cuda": 2**24}  # B x M x N x D, which the oracle must walk
-MOST_PAIRS = 2**21
+MAX_WORK = {"cpu": 2**16, "cuda": 2**24}  # B x M x N x D, which the oracle must walk
+MAX_PAIRS = 2**21
 SCALES = {
     torch.float16: (1e-3, 30),
     torch.bfloat16: (1e-25, 1e-12, 1e12, 1e20),
@@ -45,11 +45,11 @@ LAYOUTS = {
 class Draw:
     """All the random choices of one call, which it notes for the message of a failure."""
 
-    def __init__(self, seed, device, for_product):
-        self.random, self.device, self.for_product, self.notes = random.Random(seed), device, for_product, {}
+    def __init__(self, seed, device, for_gemm):
+        self.random, self.device, self.for_gemm, self.notes = random.Random(seed), device, for_gemm, {}
         torch.manual_seed(self.random.getrandbits(32))
         self.dtype = self.pick("dtype", (torch.float32, *FULL_TYPES, *HALF_TYPES))
-        self.p = self.pick("p", (2,) if for_product else (*NORMS, 2, 2, 100, round(self.random.uniform(0.5, 8), 2)))
+        self.p = self.pick("p", (2,) if for_gemm else (*NORMS, 2, 2, 100, round(self.random.uniform(0.5, 8), 2)))
 
     def pick(self, name, choices):
         self.notes[name] = self.random.choice(choices)
@@ -58,29 +58,29 @@ class Draw:
     def squared(self):
         return self.p == 2 and self.pick("squared", (False, False, True))
 
-    def size(self, least, most):
+    def size(self, minimum, maximum):
         """Evenly spread in its logarithm, and often at the edge of a tile."""
-        if least == 1 and self.random.random() < 0.02:
+        if minimum == 1 and self.random.random() < 0.02:
             return 0
-        size = least * max(1, most / least) ** self.random.random()
+        size = minimum * max(1, maximum / minimum) ** self.random.random()
         if self.random.random() < 0.3:
             size = 2 ** round(math.log2(size)) + self.random.choice((-1, 0, 1))
-        return max(least, round(size))
+        return max(minimum, round(size))
 
     def sizes(self, same):
         """The batch, M, N and D."""
-        least = {"b": 1, "m": 1, "n": 1, "d": 17 if self.for_product else 1}
-        most = {
+        minimum = {"b": 1, "m": 1, "n": 1, "d": 17 if self.for_gemm else 1}
+        maximum = {
             "b": self.random.choice((1, 1, 6, 5000)),
             "m": 40000,
             "n": 40000,
-            "d": 4096 if self.for_product else 70000,
+            "d": 4096 if self.for_gemm else 70000,
         }
         while True:
-            b, m, n, d = (self.size(least[name], most[name]) for name in "bmnd")
+            b, m, n, d = (self.size(minimum[name], maximum[name]) for name in "bmnd")
             n = m if same else n
             b1, m1, n1, d1 = (max(1, size) for size in (b, m, n, d))
-            if b1 * m1 * n1 <= MOST_PAIRS and b1 * m1 * n1 * d1 <= MOST_WORK[self.device]:
+            if b1 * m1 * n1 <= MAX_PAIRS and b1 * m1 * n1 * d1 <= MAX_WORK[self.device]:
                 return self.random.choice(([b], [b], [2, b // 2]) if b > 1 else ([], [], [b])), m, n, d
 
     def laid_out(self, name, x):
@@ -111,10 +111,10 @@ class Draw:
 def call_cdist(draw):
     x1, x2 = draw.points()
     shape = (*torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2])
-    upstream = draw.laid_out("upstream", torch.randn(shape, device=x1.device, dtype=x1.dtype))
+    grad_output = draw.laid_out("grad_output", torch.randn(shape, device=x1.device, dtype=x1.dtype))
     needs = draw.pick("needs", ((True, True), (True, True), (True, False), (False, True)))
-    mode = draw.pick("mode", MODES[: 2 if draw.for_product else 3])
-    result, _, _ = check(x1, x2, draw.p, upstream, needs=needs, squared=draw.squared(), compute_mode=mode)
+    mode = draw.pick("mode", MODES[: 2 if draw.for_gemm else 3])
+    result, _, _ = check(x1, x2, draw.p, grad_output, needs=needs, squared=draw.squared(), compute_mode=mode)
     assert x2 is not x1 or torch.equal(result, result.mT), "the result is not symmetric"
 
 
@@ -125,8 +125,8 @@ def call_pdist(draw):
 def call_knn(draw):
     x1, x2 = draw.points()
     features_of_queries = math.prod(torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])) * math.prod(x1.shape[-2:])
-    most = MOST_PAIRS / max(1, features_of_queries)
-    k = draw.pick("k", (1, draw.size(1, min(most, 32)), draw.size(1, min(most, 200))))
+    maximum = MAX_PAIRS / max(1, features_of_queries)
+    k = draw.pick("k", (1, draw.size(1, min(maximum, 32)), draw.size(1, min(maximum, 200))))
     exclude_self = draw.pick("exclude_self", (False, True))
     check_knn(x1, x2, k, draw.p, squared=draw.squared(), exclude_self=exclude_self, **draw.lengths(x1, x2))
 
@@ -145,8 +145,8 @@ def sweep():
         """On a GPU, every third call prefers the matrix product. All wrong calls are reported, not just the first."""
         failures = []
         for number in numbers:
-            draw = Draw(f"{name} {number}", device, for_product=device == "cuda" and number % 3 == 0)
-            switch_planner(prefers_gemm=draw.for_product)
+            draw = Draw(f"{name} {number}", device, for_gemm=device == "cuda" and number % 3 == 0)
+            switch_planner(prefers_gemm=draw.for_gemm)
             launch_ms, workspace = draw.pick("limits", ((100, 256 * MIB), (1, MIB), (1, 256 * MIB), (100, 3 * MIB)))
             try:
                 with limits(launch_ms=launch_ms, workspace_bytes=workspace):

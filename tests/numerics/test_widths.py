@@ -24,7 +24,7 @@ def test_every_width_with_unaligned_rows(device, p):
 
 
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
-def test_every_narrow_width_on_large_tiles(gpu, dtype):
+def test_every_low_dim_width_on_large_tiles(gpu, dtype):
     for width in range(1, 19):
         x1, x2 = unaligned(1155, width, gpu, dtype), unaligned(2051 + width, width, gpu, dtype)
         check(x1, x2)

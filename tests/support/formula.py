@@ -61,27 +61,27 @@ def assert_matches(actual, expected, dtype):
         torch.testing.assert_close(found.double(), true, rtol=0, atol=allowed)
 
 
-def second_order(function, points, upstream, directions):
+def second_order(function, points, grad_output, directions):
     """By double backward: the derivative along the directions, then the Hessian's product with them."""
-    leaves = [x.detach().requires_grad_() for x in (upstream, *points)]
+    leaves = [x.detach().requires_grad_() for x in (grad_output, *points)]
     gradients = torch.autograd.grad(function(*leaves[1:]), leaves[1:], leaves[0], create_graph=True)
     return torch.autograd.grad(gradients, leaves, directions, materialize_grads=True)
 
 
-def second_order_forward(function, points, upstream, directions):
+def second_order_forward(function, points, grad_output, directions):
     """The same, by forward mode over backward."""
 
     def both_passes(*inputs):
-        result, pull_back = torch.func.vjp(function, *inputs)
-        return result, *pull_back(upstream)
+        result, vjp = torch.func.vjp(function, *inputs)
+        return result, *vjp(grad_output)
 
     return torch.func.jvp(both_passes, tuple(points), tuple(directions))[1]
 
 
-def check_second_order(ours, reference, points, upstream=None, directions=None):
-    if upstream is None:
-        upstream = torch.randn_like(ours(*points))
-    arguments = points, upstream, directions or [torch.randn_like(x) for x in points]
+def check_second_order(ours, reference, points, grad_output=None, directions=None):
+    if grad_output is None:
+        grad_output = torch.randn_like(ours(*points))
+    arguments = points, grad_output, directions or [torch.randn_like(x) for x in points]
     expected = second_order(reference, *in_float64(arguments))
     for route in (second_order, second_order_forward):
         assert_matches(route(ours, *arguments), expected, points[0].dtype)

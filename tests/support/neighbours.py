@@ -55,20 +55,20 @@ def _assert_ties_in_order(distances, indices, allowed, x2):
     assert not (twin_is_due & ((twin_places == 0) | (twin_places > places))).any(), "equal rows go to the lowest index"
 
 
-def _assert_nearest_first(chosen, expected, allowed, indices, dtype, p):
+def _assert_nearest_first(of_edges, expected, allowed, indices, dtype, p):
     """Holds the true distances to the tolerance of the computing type, since the order is decided before rounding."""
     computing = torch.finfo(torch.promote_types(dtype, torch.float32))
     tolerance = 1e-12 if dtype == torch.float64 else 1e-5 / p if 0 < p < 1 else 1e-5
     filled = indices >= 0
     omitted = allowed & ~spread(filled, indices, expected.shape[-1])
 
-    is_nan = chosen.isnan() & filled
+    is_nan = of_edges.isnan() & filled
     assert not (is_nan[..., :-1] & ~is_nan[..., 1:] & filled[..., 1:]).any(), "NaN must follow all numbers"
     assert not (is_nan.any(-1) & (omitted & ~expected.isnan()).any(-1)).any(), "a number was omitted for a NaN"
 
-    farthest = chosen.masked_fill(is_nan | ~filled, 0).clamp(max=computing.max).cummax(-1).values
+    farthest = of_edges.masked_fill(is_nan | ~filled, 0).clamp(max=computing.max).cummax(-1).values
     floor = farthest * (1 - tolerance) - computing.smallest_normal
-    assert not ((chosen < floor) & filled).any(), "the lists are not nearest first"
+    assert not ((of_edges < floor) & filled).any(), "the lists are not nearest first"
     missed = omitted & (expected < floor[..., -1:])
     assert not missed.any(), f"{missed.sum()} nearer rows were omitted, the first at {missed.nonzero()[0].tolist()}"
 
@@ -91,11 +91,11 @@ def assert_neighbours(found, x1, x2, k, p=2.0, *, squared=False, dtype=None, **c
     assert spread(filled, indices, x2.shape[-2]).sum() == filled.sum(), "a row was chosen twice"
 
     expected = oracle.distances(x1, x2, p, squared=squared)
-    chosen = expected.gather(-1, indices.clamp(min=0)).masked_fill(~filled, math.inf)
-    oracle.assert_distances(distances, chosen, p)
-    assert not distances[chosen == 0].any(), "equal rows must give exactly 0"
+    of_edges = expected.gather(-1, indices.clamp(min=0)).masked_fill(~filled, math.inf)
+    oracle.assert_distances(distances, of_edges, p)
+    assert not distances[of_edges == 0].any(), "equal rows must give exactly 0"
     assert not (distances[..., :-1] > distances[..., 1:]).any(), "the distances are not sorted"
-    _assert_nearest_first(chosen, expected, allowed, indices, x1.dtype, p)
+    _assert_nearest_first(of_edges, expected, allowed, indices, x1.dtype, p)
     _assert_ties_in_order(distances, indices, allowed, x2)
 
 
@@ -107,7 +107,7 @@ def assert_sampled_neighbours(found, x1, x2, k, p=2.0):
 
 
 def assert_chosen_gradients(gradients, x1, x2, lists1, lists2=None, p=2.0, *, squared=False):
-    """Each of the lists is a pair of an upstream gradient and indices, of shape (..., rows, k), or None."""
+    """Each of the lists is a pair of a grad_output and indices, of shape (..., rows, k), or None."""
     weights = x1.new_zeros(candidates(x1, x2).shape, dtype=torch.float64)
     sizes = weights.clone()
     for lists, transposed in ((lists1, False), (lists2, True)):
@@ -129,7 +129,7 @@ def _leaves(x1, x2):
     return x1.detach().requires_grad_(), x2.detach().requires_grad_()
 
 
-def _hostile_upstream(distances, indices):
+def _hostile_grad_output(distances, indices):
     """Random, with NaN where no gradient may pass."""
     return torch.randn_like(distances).masked_fill(indices < 0, math.nan)
 
@@ -140,9 +140,9 @@ def check_knn(x1, x2, k, p=2.0, *, squared=False, **choice):
         leaves = _leaves(x1, x2)
         found = knn(*leaves, k, p, squared=squared, **choice)
         assert_neighbours(found, x1, x2, k, p, squared=squared, **choice)
-        upstream = _hostile_upstream(*found)
-        gradients = torch.autograd.grad(found.distances, leaves, upstream)
-        assert_chosen_gradients(gradients, x1, x2, (upstream, found.indices), None, p, squared=squared)
+        grad_output = _hostile_grad_output(*found)
+        gradients = torch.autograd.grad(found.distances, leaves, grad_output)
+        assert_chosen_gradients(gradients, x1, x2, (grad_output, found.indices), None, p, squared=squared)
     return found, gradients
 
 
@@ -153,7 +153,9 @@ def check_nearest_both(x1, x2, p=2.0, *, squared=False, lengths1=None, lengths2=
         of_x1, of_x2 = ([tensor.unsqueeze(-1) for tensor in side] for side in (found[:2], found[2:]))
         assert_neighbours(of_x1, x1, x2, 1, p, squared=squared, lengths1=lengths1, lengths2=lengths2)
         assert_neighbours(of_x2, x2, x1, 1, p, squared=squared, lengths1=lengths2, lengths2=lengths1)
-        upstream = _hostile_upstream(*of_x1), _hostile_upstream(*of_x2)
-        gradients = torch.autograd.grad((of_x1[0], of_x2[0]), leaves, upstream)
-        assert_chosen_gradients(gradients, x1, x2, (upstream[0], of_x1[1]), (upstream[1], of_x2[1]), p, squared=squared)
+        grad_output = _hostile_grad_output(*of_x1), _hostile_grad_output(*of_x2)
+        gradients = torch.autograd.grad((of_x1[0], of_x2[0]), leaves, grad_output)
+        assert_chosen_gradients(
+            gradients, x1, x2, (grad_output[0], of_x1[1]), (grad_output[1], of_x2[1]), p, squared=squared
+        )
     return found, gradients

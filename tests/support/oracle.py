@@ -69,7 +69,7 @@ def distances(x1, x2, p=2.0, *, squared=False):
     return result
 
 
-def gradients(x1, x2, upstream, p=2.0, *, squared=False):
+def gradients(x1, x2, grad_output, p=2.0, *, squared=False):
     """The Gradient of x1 and that of x2."""
     *batch, m, n = _pair_shape(x1, x2)
     value1, size1, value2, size2 = (
@@ -78,7 +78,7 @@ def gradients(x1, x2, upstream, p=2.0, *, squared=False):
     # Ties for the largest difference are judged in the computing type.
     dtype = torch.float32 if p == math.inf and x1.dtype != torch.float64 else torch.float64
     for rows, t in _differences(x1, x2, dtype):
-        weights = upstream.detach()[..., rows, :, None].to(x1.device, torch.float64)
+        weights = grad_output.detach()[..., rows, :, None].to(x1.device, torch.float64)
         slopes = _slopes(t, p, squared)
         terms = (weights * slopes).masked_fill_(slopes == 0, 0)
         lengths = _norm(terms, 2)
@@ -134,10 +134,10 @@ def assert_values(actual, x1, x2, p=2.0, *, squared=False):
     assert not actual.detach().to(expected.device).masked_fill(expected != 0, 0).any(), "equal rows must give exactly 0"
 
 
-def assert_gradients(actual, x1, x2, upstream, p=2.0, *, squared=False):
+def assert_gradients(actual, x1, x2, grad_output, p=2.0, *, squared=False):
     """`actual` is the pair of gradients of cdist(x1, x2). One of the two may be None."""
     assert any(gradient is not None for gradient in actual)
-    expected = gradients(x1, x2, upstream, p, squared=squared)
+    expected = gradients(x1, x2, grad_output, p, squared=squared)
     for name, gradient, reference in zip(("gradient of x1", "gradient of x2"), actual, expected, strict=True):
         if gradient is not None:
             assert gradient.dtype == x1.dtype

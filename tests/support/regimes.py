@@ -43,7 +43,7 @@ MINIATURES = {
     "short-shifted-stores": (1, 130, 518, 9),
     "medium-tiles": (2, 61, 120, 37),
     "medium-narrow": (3, 75, 83, 16),
-    "folded-sums": (1, 61, 70, 300),
+    "compensated-sums": (1, 61, 70, 300),
     "few-rows": (1, 13, 1009, 21),
     "few-columns": (1, 1009, 13, 21),
     "few-rows-narrow": (1, 7, 1011, 2),
@@ -59,13 +59,13 @@ MINIATURES = {
     "one-pair": (1, 1, 1, 10003),
 }
 
-_MOST_CPU_WORK = 150_000
+_MAX_CPU_WORK = 150_000
 
 
 def regime_shape(name, device, shapes=REGIMES):
     """On a CPU the largest sizes shrink until the oracle is quick."""
     shape = list(shapes[name])
-    while device == "cpu" and math.prod(shape) > _MOST_CPU_WORK:
+    while device == "cpu" and math.prod(shape) > _MAX_CPU_WORK:
         shape[shape.index(max(shape))] = max(shape) * 2 // 3 | 1
     return shape
 

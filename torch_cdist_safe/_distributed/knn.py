@@ -62,7 +62,7 @@ class _OfEdges(torch.autograd.Function):
         return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 4
 
 
-def _measured_again(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
     """The distances of the lists, from calls whose shapes all ranks share.
 
     The last bits of the search's own distances depend on the size of the shard, so equal rows would not tie.
@@ -72,16 +72,16 @@ def _measured_again(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squared: 
     if x2.shape[-2] > 0:
         capacity = limits_in_force().workspace_bytes // (k * (features * x1.element_size() + 16))
         for *batch, rows in blocks(indices.shape[:-1], capacity):
-            chosen = indices[(*batch, rows)].clamp(min=0)
-            source = block_of(x2, (*batch, slice(None), slice(None))).expand(*chosen.shape[:-2], -1, -1)
-            others = source.gather(-2, chosen.flatten(-2).unsqueeze(-1).expand(*source.shape[:-2], -1, features))
+            neighbours = indices[(*batch, rows)].clamp(min=0)
+            source = block_of(x2, (*batch, slice(None), slice(None))).expand(*neighbours.shape[:-2], -1, -1)
+            others = source.gather(-2, neighbours.flatten(-2).unsqueeze(-1).expand(*source.shape[:-2], -1, features))
             own = block_of(x1, (*batch, rows, slice(None))).unsqueeze(-2)
-            block = cdist(own, others.view(*chosen.shape, features), p, arguments.NO_MM, squared=squared)
+            block = cdist(own, others.view(*neighbours.shape, features), p, arguments.NO_MM, squared=squared)
             distances[(*batch, rows)] = block.squeeze(-2)
     return distances.masked_fill_(indices < 0, math.inf)
 
 
-def _keys(distances: Tensor, indices: Tensor) -> Tensor:
+def _sort_keys(distances: Tensor, indices: Tensor) -> Tensor:
     """Integers in the order of the slots: numbers, whose bits rise as they do, then NaN, then empty slots."""
     bits = distances.double().view(torch.int64)
     return bits.masked_fill(distances.isnan(), _LAST_KEY - 1).masked_fill_(indices < 0, _LAST_KEY)
@@ -128,8 +128,8 @@ def knn(
 
     # Stable sorts of lists that start in order of index, and are joined in order of rank, give ties to the lowest.
     indices = found.indices.sort().values
-    distances = _measured_again(x1.detach(), x2_shard.detach(), indices, *metric)
-    keys, order = _keys(distances, indices).sort(stable=True)
+    distances = _recomputed_distances(x1.detach(), x2_shard.detach(), indices, *metric)
+    keys, order = _sort_keys(distances, indices).sort(stable=True)
     distances, indices = distances.gather(-1, order), indices.gather(-1, order)
     first_row = _gathered(indices.new_full((1,), x2_shard.shape[-2]), group)[:rank].sum()
     all_keys, all_indices = _gathered(torch.stack([keys, indices.where(indices < 0, indices + first_row)]), group)

@@ -110,12 +110,12 @@ def vjp_tangents(site: Site, weights: Tensor, stacked: Changes, tangents: Change
     vjps = [(weights, changed) for changed in _with_each_changed(directions, stacked, tangents[4:])]
     new_weights = [] if tangents[0] is None else [widened(tangents[0])]
     if site.rate(order) and any_given(tangents[1:4]):
-        scaled, motion = site.scaled(weights, order), filled(tangents[1:3], site.points)
+        scaled, point_tangents = site.scaled(weights, order), filled(tangents[1:3], site.points)
         if any_given(tangents[1:3]):
-            vjps.append((scaled, [*directions, motion]))
-        growth = site.jvp([motion]) if site.recomputed else tangents[3]
-        if growth is not None and site.distances is not None:
-            new_weights.append(-scaled * growth)
+            vjps.append((scaled, [*directions, point_tangents]))
+        distance_tangents = site.jvp([point_tangents]) if site.recomputed else tangents[3]
+        if distance_tangents is not None and site.distances is not None:
+            new_weights.append(-scaled * distance_tangents)
     if new_weights:
         vjps.append((_total(new_weights), directions))
     return _added([site.vjp(*vjp, sides) for vjp in vjps]) if vjps else filled((None, None), site.points)

@@ -68,16 +68,16 @@ def _operand(first: Tensor, second: Tensor, centres: tuple[Tensor, Tensor], dot_
     return operand
 
 
-def _finalize(terms: Terms, out: Tensor, block: Block, sums: Tensor, lengths: Tensor) -> bool:
+def _finalize(terms: Terms, out: Tensor, block: Block, sums: Tensor, row_norms: Tensor) -> bool:
     values = allocate(out, sums.shape) if terms.condensed else out[block]
     if terms.distances is None:
         torch.mul(sums, 2, out=values)
     else:
         distances = terms.read(terms.distances, block)
         # Only a CPU can look without waiting for a device. On a GPU, pairs lost in the noise count as equal points.
-        if out.is_cpu and ((distances > 0) & (distances < (lengths * _ACCURATE_ABOVE).float())).any():
+        if out.is_cpu and ((distances > 0) & (distances < (row_norms * _ACCURATE_ABOVE).float())).any():
             return False
-        torch.div(sums, distances, out=values).masked_fill_(distances <= (lengths * _NOISE_BELOW).float(), 0)
+        torch.div(sums, distances, out=values).masked_fill_(distances <= (row_norms * _NOISE_BELOW).float(), 0)
     if terms.condensed:
         condensed.write(out, terms.x1.shape[-2], block, values)
     return True
@@ -95,16 +95,16 @@ def try_jvp(terms: Terms, out: Tensor) -> bool:
         return False
     for batch in blocks(batch_shape, matrices):
         x, y, centre = _centred(terms.points, batch)
-        a, b, drift = _centred(terms.directions[0], batch)
+        a, b, direction_centre = _centred(terms.directions[0], batch)
         for (rows,) in blocks((m,), max_rows):
-            left = _operand(x[..., rows, :], a[..., rows, :], (centre, drift), dot_at=0).neg_()
-            lengths = torch.linalg.vector_norm(left[..., :width], dim=-1, keepdim=True)
+            left = _operand(x[..., rows, :], a[..., rows, :], (centre, direction_centre), dot_at=0).neg_()
+            row_norms = torch.linalg.vector_norm(left[..., :width], dim=-1, keepdim=True)
             for (cols,) in blocks((n,), max_cols):
                 block = (*batch, rows, cols)
                 if terms.condensed and not condensed.holds_any(block):
                     continue
-                right = _operand(b[..., cols, :], y[..., cols, :], (drift, centre), dot_at=1)
-                if not _finalize(terms, out, block, left @ right.mT, lengths):
+                right = _operand(b[..., cols, :], y[..., cols, :], (direction_centre, centre), dot_at=1)
+                if not _finalize(terms, out, block, left @ right.mT, row_norms):
                     return False
                 del right
             del left

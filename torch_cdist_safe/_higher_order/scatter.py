@@ -52,8 +52,10 @@ def _subtract_part(terms: Terms, weights: Tensor, total: Tensor, region: Block, 
         rows = terms.indices[block[:-1]] - first_row
         matrices = block_of(starts, (*local_batch, slice(None), slice(None)))
         rows = (rows + matrices).masked_fill_((rows < 0) | (rows >= count), -1)
-        choosers = math.prod(rows.shape[:-1]) // matrices.numel()
-        _subtract_rows(total.view(-1, width)[:, features], rows.flatten(), evaluate(block).flatten(0, -2), choosers)
+        max_in_degree = math.prod(rows.shape[:-1]) // matrices.numel()
+        _subtract_rows(
+            total.view(-1, width)[:, features], rows.flatten(), evaluate(block).flatten(0, -2), max_in_degree
+        )
 
 
 def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
@@ -62,8 +64,8 @@ def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
     gradient = block_of(gradient, (slice(None),) * (len(sizes) - 1))
     *batch, count, width = gradient.shape
     capacity, whole = term_sums.capacity(terms) // 2, tuple(slice(0, size) for size in sizes)
-    walked = zip(sizes, next(blocks(sizes, capacity)), (*batch, 1, 1), strict=False)
-    roundings = math.prod(math.ceil(size / cut.stop) for size, cut, kept in walked if kept == 1)
+    dims = zip(sizes, next(blocks(sizes, capacity)), (*batch, 1, 1), strict=False)
+    roundings = math.prod(math.ceil(size / cut.stop) for size, cut, kept in dims if kept == 1)
     max_totals = limits_in_force().workspace_bytes // 2 // 16  # each may be a matrix, with an int64 start
     if roundings <= _MAX_ROUNDINGS[gradient.dtype] and math.prod(batch) <= max_totals:
         _subtract_part(terms, weights, gradient, whole, 0, capacity)

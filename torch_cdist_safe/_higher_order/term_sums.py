@@ -14,21 +14,21 @@ from .terms import Terms
 _CACHED_TERMS = 2**18  # larger blocks only leave a CPU's cache
 _OPERATIONS_PER_TERM = 256  # of the slowest step, a power
 _ADJACENT_FEATURES = 1024
-_SURE_LANES = 16  # a quarter of the narrowest SM, since torch's kernels need not reach the peak
+_ASSUMED_LANES = 16  # a quarter of the narrowest SM, since torch's kernels need not reach the peak
 SORT_BYTES = 64  # the most scratch that sorting takes for one edge
 
 
 def float64_operations(gpu: torch.device) -> float:
     """How many of them one of torch's own kernels may be given, to end within launch_ms."""
     properties = C.device_properties(gpu.index)
-    lanes = torch.cuda.get_device_properties(gpu).multi_processor_count * _SURE_LANES
+    lanes = torch.cuda.get_device_properties(gpu).multi_processor_count * _ASSUMED_LANES
     return limits_in_force().launch_ms * 1e6 * properties.clock_ghz * lanes / properties.float64_slowdown
 
 
 def max_elements(device: torch.device, element_bytes: int) -> int:
     """How many elements, with this much scratch each, torch's own kernels may be given at once."""
-    most = _CACHED_TERMS if device.type == "cpu" else float64_operations(device) / _OPERATIONS_PER_TERM
-    return int(min(most, limits_in_force().workspace_bytes // element_bytes))
+    maximum = _CACHED_TERMS if device.type == "cpu" else float64_operations(device) / _OPERATIONS_PER_TERM
+    return int(min(maximum, limits_in_force().workspace_bytes // element_bytes))
 
 
 def capacity(terms: Terms) -> int:
@@ -86,17 +86,17 @@ def _sums(
     evaluate: Callable[[Block], Tensor],
     sizes: Sequence[int],
     kept: Sequence[int],
-    most: int,
+    max_terms: int,
     wanted: Callable[[Block], bool] = lambda block: True,
 ) -> Iterator[tuple[Block, Tensor]]:
     """Sums terms of shape `sizes` down to the shape `kept`, and yields the result in blocks."""
-    walk = [size if keep == 1 else 1 for size, keep in zip(sizes, kept, strict=True)]
+    reduced_sizes = [size if keep == 1 else 1 for size, keep in zip(sizes, kept, strict=True)]
     summed = [dim for dim, keep in enumerate(kept) if keep == 1]
-    steps = min(math.prod(walk), max(1, most // min(kept[-1], _ADJACENT_FEATURES)))
-    for owned in filter(wanted, blocks(kept, most // steps)):
+    steps = min(math.prod(reduced_sizes), max(1, max_terms // min(kept[-1], _ADJACENT_FEATURES)))
+    for owned in filter(wanted, blocks(kept, max_terms // steps)):
         total = None
-        for walked in blocks(walk, steps):
-            block = tuple(a if keep == 1 else b for a, b, keep in zip(walked, owned, kept, strict=True))
+        for reduced in blocks(reduced_sizes, steps):
+            block = tuple(a if keep == 1 else b for a, b, keep in zip(reduced, owned, kept, strict=True))
             part = evaluate(block).sum(summed, keepdim=True)
             total = part if total is None else total.double().add_(part)
         assert total is not None

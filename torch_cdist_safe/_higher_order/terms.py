@@ -61,9 +61,9 @@ class Terms(NamedTuple):
         first = block_of(sides[0], (*batch, rows, features)).unsqueeze(-2)
         if self.indices is None:
             return first - block_of(sides[1], (*batch, cols, features)).unsqueeze(-3)
-        chosen = self.indices[block[:-1]].clamp(min=0).unsqueeze(-1)
+        neighbours = self.indices[block[:-1]].clamp(min=0).unsqueeze(-1)
         second = block_of(sides[1], (*batch, slice(None), features)).unsqueeze(-3)
-        second = second.expand(*chosen.shape[:-2], -1, -1).gather(
-            -2, chosen.expand(*chosen.shape[:-1], first.shape[-1])
+        second = second.expand(*neighbours.shape[:-2], -1, -1).gather(
+            -2, neighbours.expand(*neighbours.shape[:-1], first.shape[-1])
         )
         return second.neg_().add_(first)
