@@ -1,4 +1,4 @@
-"""Finds the point with the least mean distance to all others, from a matrix that is too large to hold."""
+"""Finds the point with the smallest mean distance to all others, from a matrix that is too large to hold."""
 
 import argparse
 

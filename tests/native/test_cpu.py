@@ -92,7 +92,7 @@ class TestKernels:
         request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
         x1, x2 = random_case(name, torch.float32)
         grad_output = torch.randn_like(cdist(x1, x2))
-        grad_output.view(-1)[::997] = 2.0**-149  # no quick form serves this, so some blocks take the full form
+        grad_output.view(-1)[::997] = 2.0**-149  # invalid for the fast path, so some blocks take the full form
         torch.set_num_threads(1)
         alone = both_passes(x1, x2, p, grad_output)
         for threads in (2, 7):

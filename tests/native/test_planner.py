@@ -157,7 +157,7 @@ def blocks_needed(step, launch):
 
 
 def boxes_computed(step, launch):
-    """Boxes as ranges over batches, rows, columns and slices. A launch that idles some blocks has several."""
+    """Boxes as ranges over batches, rows, columns and splits. A launch that idles some blocks has several."""
     box = [(start, start + size) for start, size in zip(launch["origin"], launch["size"], strict=True)]
     box.append((launch["first_split"], launch["first_split"] + launch["splits"]))
     across, down, _ = launch["grid"]

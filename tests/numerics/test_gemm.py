@@ -29,7 +29,7 @@ GUARD = 0.25
 def _prefer_the_gemm(gpu):
     """Left alone, the planner would give these small inputs to the direct kernels."""
     if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the product needs sm_80")
+        pytest.skip("the GEMM needs sm_80")
 
     switch_planner(prefers_gemm=True)
     yield
@@ -93,7 +93,7 @@ def test_every_ratio_of_distance_to_norm(gpu, dtype, positive):
     ratios = torch.cat([torch.logspace(-14, 0.3, 40), GUARD * (1 + torch.linspace(-0.01, 0.05, 40))])
     for d in (17, 128, 1000, 4096):
         x1, x2 = pairs_at(ratios, d, gpu, dtype, positive)
-        # Only the partners pull, so that no other terms dilute their error.
+        # Only the partners have a grad_output, so that no other terms dilute their error.
         check_gemm(x1, x2, torch.eye(len(x1), device=gpu, dtype=dtype))
         oracle.assert_values(cdist(x1, x2, squared=True), x1, x2, squared=True)
 

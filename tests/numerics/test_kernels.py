@@ -1,4 +1,4 @@
-"""Every kernel is right for every norm and type, whole and cut into chunks."""
+"""Every kernel is right for every metric and type, whole and cut into chunks."""
 
 import math
 

@@ -11,7 +11,7 @@ from support.neighbours import assert_chosen_gradients, assert_neighbours, check
 from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import knn, nearest_both
 
-SHORT_AND_LONG = (5, 140)  # the native search, and blocks of the matrix
+SHORT_AND_LONG = (5, 140)  # on a GPU, these take different kernels
 LIMITS = pytest.mark.parametrize("limited", [contextlib.nullcontext, tiny_limits], ids=["default", "tiny"])
 
 

@@ -102,7 +102,7 @@ def test_exponent_near_zero(device, dtype):
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize("width", [3, 20])
 def test_huge_and_tiny_grad_outputs(device, width, dtype):
-    """Upstream over distance leaves the range, though no term of the gradient does."""
+    """grad_output / distance leaves the range, though no term of the gradient does."""
     m, n = (301, 333) if device == "cuda" else (37, 41)
     x1, x2 = points(device, m, n, width, dtype)
     grad_output = torch.randn(m, n, device=device, dtype=dtype)

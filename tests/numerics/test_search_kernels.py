@@ -1,4 +1,4 @@
-"""Each way in which the GPU makes a search's keys, on data that tries to make it rule out a true neighbour."""
+"""Each way in which the GPU makes a search's group bounds, on data that tries to make it rule out a true neighbour."""
 
 import math
 
@@ -87,7 +87,7 @@ def test_hard_data(group_min, dtype, d, p):
 
 @pytest.mark.parametrize("d", [3, 64])
 def test_group_bounds_do_not_change_the_result(gpu, d):
-    """A group's least distance has the same bits as its rescan, or a tie could go to the wrong row."""
+    """A group's bound has the same bits as its refined distance, or a tie could go to the wrong row."""
     x1, x2 = points(gpu, 3000, 5000, d)
     x2[2500:] = x2[:2500]
     plain = knn(x1, x2, 5, p=1)

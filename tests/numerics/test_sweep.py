@@ -10,7 +10,7 @@ from support.checks import FULL_TYPES, HALF_TYPES, MIB, MODES, NORMS, check, che
 from support.neighbours import check_knn, check_nearest_both
 from torch_cdist_safe import limits
 
-MAX_WORK = {"cpu": 2**16, "cuda": 2**24}  # B x M x N x D, which the oracle must walk
+MAX_WORK = {"cpu": 2**16, "cuda": 2**24}  # B x M x N x D, which the oracle must compute
 MAX_PAIRS = 2**21
 SCALES = {
     torch.float16: (1e-3, 30),
@@ -142,7 +142,7 @@ CALLS = {"cdist": call_cdist, "pdist": call_pdist, "knn": call_knn, "nearest_bot
 @pytest.fixture
 def sweep():
     def run(name, device, numbers):
-        """On a GPU, every third call prefers the matrix product. All wrong calls are reported, not just the first."""
+        """On a GPU, every third call prefers the GEMM. All wrong calls are reported, not just the first."""
         failures = []
         for number in numbers:
             draw = Draw(f"{name} {number}", device, for_gemm=device == "cuda" and number % 3 == 0)

@@ -29,7 +29,7 @@ def test_every_low_dim_width_on_large_tiles(gpu, dtype):
         x1, x2 = unaligned(1155, width, gpu, dtype), unaligned(2051 + width, width, gpu, dtype)
         check(x1, x2)
         if width % 3 == 1:
-            x1[::100] *= 1e-15 if dtype == torch.float32 else 1e-150  # too small for the quick terms
+            x1[::100] *= 1e-15 if dtype == torch.float32 else 1e-150  # too small for the fast path
             check(x1, x2)
 
 

@@ -31,7 +31,7 @@ def points(device, m, n, d, dtype=torch.float32, batch=()):
 
 
 def both_passes(x1, x2, p=2.0, upstream=None, *, needs=(True, True), function=cdist, **options):
-    """Returns the distances, the upstream gradient (random unless given) and the pair of gradients."""
+    """Returns the distances, grad_output (random unless given) and the pair of gradients."""
     inputs = [x.detach().requires_grad_(need) for x, need in zip((x1, x2), needs, strict=True)]
     result = function(*inputs, p, **options)
     if upstream is None:

@@ -1,4 +1,4 @@
-"""Shapes that between them reach every kernel, each with ragged edges."""
+"""Shapes that between them reach every kernel, each with partial tiles at its edges."""
 
 import math
 
@@ -33,7 +33,7 @@ REGIMES = {
 # One of each family, for tests that vary something else.
 FAMILIES = ("narrow-shifted-stores", "medium-tiles", "few-rows", "one-row", "tiny-batches", "long-rows")
 
-# Planned for so few multiprocessors, these reach the same kernels and tiles, with work that racecheck can follow.
+# Planned for so few SMs, these reach the same kernels and tiles, with work that racecheck can follow.
 FEW_SMS = 2
 MINIATURES = {
     "large-tiles": (1, 250, 255, 35),

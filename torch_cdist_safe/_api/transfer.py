@@ -13,7 +13,7 @@ _PIECES_IN_FLIGHT = 2
 
 
 def _uploaded_in_pieces(x: Tensor, gpu: torch.device) -> Tensor:
-    """The driver stages pageable memory on one thread. Here all of torch's stage a piece while the last one travels."""
+    """Pins each piece with all of torch's threads while the previous one is copied. The driver would use one."""
     result = torch.empty(x.shape, dtype=x.dtype, device=gpu)
     stream = torch.cuda.current_stream(gpu)
     arrivals: collections.deque[torch.cuda.Event] = collections.deque()

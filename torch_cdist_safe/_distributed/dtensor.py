@@ -1,4 +1,4 @@
-"""cdist of DTensors. Each rank computes its own block of the matrix: inputs may travel, but the matrix never does."""
+"""cdist of DTensors. Each rank computes its own block of the matrix: inputs may be sent, but the matrix never is."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
 
 
 def _layout_if_unedited(ctx: Any) -> _Layout:
-    """Editing a DTensor in place leaves the version of its local tensor as it was, so the kernels' op cannot tell."""
+    """Editing a DTensor in place leaves the version of its local tensor as it was, so the local op cannot tell."""
     _ = ctx.saved_tensors
     return ctx.layout
 

@@ -20,7 +20,7 @@ _LAST_KEY = torch.iinfo(torch.int64).max
 
 
 class _Shared(torch.autograd.Function):
-    """A tensor that all ranks hold, of which each makes its own use. This and _Summed are each other's backward."""
+    """A tensor that all ranks hold, and each uses separately. This and _Summed are each other's backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -82,13 +82,13 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squ
 
 
 def _sort_keys(distances: Tensor, indices: Tensor) -> Tensor:
-    """Integers in the order of the slots: numbers, whose bits rise as they do, then NaN, then empty slots."""
+    """Integers that sort numbers first, then NaN, then empty slots. A distance's bits have its order."""
     bits = distances.double().view(torch.int64)
     return bits.masked_fill(distances.isnan(), _LAST_KEY - 1).masked_fill_(indices < 0, _LAST_KEY)
 
 
 def _gathered(x: Tensor, group: Group) -> Tensor:
-    """Those of all ranks, one after another along the last dimension."""
+    """The x of every rank, concatenated along the last dimension."""
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, x, group=group)
     return torch.cat(parts, -1)

@@ -34,7 +34,7 @@ def needed(sides: Changes, needs: Sequence[bool]) -> Gradients:
 
 
 def _with_each_changed(directions: list[Sides], stacked: Changes, tangents: Changes) -> list[list[Sides]]:
-    """The product rule: each direction in turn gives way to its tangent."""
+    """The product rule: each direction in turn is replaced by its tangent."""
     if not any_given(tangents):
         return []
     changes = unstacked(filled(tangents, tuple(side for side in stacked if side is not None)))
@@ -44,7 +44,7 @@ def _with_each_changed(directions: list[Sides], stacked: Changes, tangents: Chan
 def _direction_gradients(
     site: Site, weights: Tensor, directions: list[Sides], count: int, needs: Sequence[bool]
 ) -> Gradients:
-    """Of the weighted sum of site.jvp(directions), by the first `count` directions."""
+    """The gradients of the weighted sum of site.jvp(directions), for the first `count` directions."""
     if not any(needs):
         return None, None
     vjps = [site.vjp(weights, replaced(directions, index), needs) for index in range(count)]
@@ -55,7 +55,7 @@ def _direction_gradients(
 def jvp_gradients(
     site: Site, stacked: Changes, output: Tensor, grad_output: Tensor, needs: Sequence[bool]
 ) -> Gradients:
-    """Of x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
+    """The gradients of x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
     directions = unstacked(stacked)
     order = len(directions)
     of_points, of_distances = filled((None, None), site.points), None
@@ -70,7 +70,7 @@ def jvp_gradients(
 
 
 def jvp_tangent(site: Site, stacked: Changes, output: Tensor, tangents: Changes) -> Tensor:
-    """From the tangents of x1, x2, the distances, directions1 and directions2."""
+    """The tangent of a jvp, from those of x1, x2, the distances, directions1 and directions2."""
     directions = unstacked(stacked)
     parts = [site.jvp(changed) for changed in _with_each_changed(directions, stacked, tangents[3:5])]
     if site.rate(len(directions)):
@@ -84,7 +84,7 @@ def jvp_tangent(site: Site, stacked: Changes, output: Tensor, tangents: Changes)
 def vjp_gradients(
     site: Site, weights: Tensor, stacked: Changes, cotangents: Changes, needs: Sequence[bool]
 ) -> Gradients:
-    """Of the weights, x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
+    """The gradients of the weights, x1, x2, the distances, directions1 and directions2, in the order of `needs`."""
     directions = [*unstacked(stacked), filled(cotangents, site.points)]
     order = len(directions)
     varies = bool(site.rate(order))
@@ -104,7 +104,7 @@ def vjp_gradients(
 
 
 def vjp_tangents(site: Site, weights: Tensor, stacked: Changes, tangents: Changes, sides: Sequence[bool]) -> Sides:
-    """From the tangents of the weights, x1, x2, the distances, directions1 and directions2."""
+    """The tangents of a vjp, from those of the weights, x1, x2, the distances, directions1 and directions2."""
     directions = unstacked(stacked)
     order = len(directions) + 1
     vjps = [(weights, changed) for changed in _with_each_changed(directions, stacked, tangents[4:])]
@@ -122,5 +122,5 @@ def vjp_tangents(site: Site, weights: Tensor, stacked: Changes, tangents: Change
 
 
 def as_vjp_results(sides: Changes, x1: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
-    """As a vjp returns them: in the dtype of its points, and empty where they are not needed."""
+    """Gradients as a vjp op returns them: in the dtype of its points, and empty where they are not needed."""
     return tuple(x1.new_zeros(0) if side is None else side.to(x1.dtype) for side in needed(sides, needs))

@@ -1,4 +1,4 @@
-"""The first-order jvp for p=2 and float32, as a float64 matrix product.
+"""The first-order jvp for p=2 and float32, as a float64 GEMM.
 
     (x - y) . (a - b) = -[x, a, x . a, -1] . [b, y, -1, y . b]
 
@@ -23,7 +23,7 @@ _WHOLE_TILES = 128
 _PAIR_BYTES = 32
 _FEATURE_BYTES = 32
 
-# Distances, as a share of a row's length.
+# Distances, relative to a row's norm.
 _ACCURATE_ABOVE = 2.0**-32
 _NOISE_BELOW = 2.0**-48
 
@@ -47,9 +47,9 @@ def _block_sizes(terms: Terms) -> tuple[int, int, int]:
 
 
 def _centred(pair: tuple[Tensor, Tensor], batch: Block) -> tuple[Tensor, Tensor, Tensor]:
-    """These matrices of each side, and their centre.
+    """Returns these matrices of each side, and their centre.
 
-    That is the point of their bounding box nearest the origin. Unlike a mean, it makes no coordinate larger.
+    The centre is the point of their bounding box nearest the origin. Unlike a mean, it makes no coordinate larger.
     """
     first, second = (block_of(x, (*batch, slice(None), slice(None))) for x in pair)
     low = torch.minimum(first.amin(-2, keepdim=True), second.amin(-2, keepdim=True))
@@ -74,7 +74,7 @@ def _finalize(terms: Terms, out: Tensor, block: Block, sums: Tensor, row_norms: 
         torch.mul(sums, 2, out=values)
     else:
         distances = terms.read(terms.distances, block)
-        # Only a CPU can look without waiting for a device. On a GPU, pairs lost in the noise count as equal points.
+        # This check would synchronise a GPU, so there pairs below the rounding error count as equal points.
         if out.is_cpu and ((distances > 0) & (distances < (row_norms * _ACCURATE_ABOVE).float())).any():
             return False
         torch.div(sums, distances, out=values).masked_fill_(distances <= (row_norms * _NOISE_BELOW).float(), 0)
@@ -84,7 +84,7 @@ def _finalize(terms: Terms, out: Tensor, block: Block, sums: Tensor, row_norms: 
 
 
 def try_jvp(terms: Terms, out: Tensor) -> bool:
-    """Fills `out` and returns True, unless the direct formula must do it or would be as quick."""
+    """Fills `out` and returns True, unless the direct formula must do it or would be as fast."""
     *batch_shape, m, n = shape = terms.square_shape
     width = terms.x1.shape[-1]
     applies = terms.p == 2 and terms.allow_mm and len(terms.directions) == 1 and out.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""The part of a higher-order vjp that goes to the rows that a search chose. Any number of edges may meet in a row.
+"""The part of a higher-order vjp that goes to the neighbours that a search found. Any number of edges may meet in a row.
 
 Atomic additions would come in no fixed order, and one running sum would lose the error bound. So the terms of a block
 are sorted by row and added pairwise.
@@ -15,12 +15,12 @@ from . import term_sums
 from .blocks import Block, block_of, blocks
 from .terms import Terms
 
-# How often a row of the gradient may be rounded to its own dtype before a float64 total has to stand in for it.
+# How often a row of the gradient may be rounded to its own dtype before a float64 total must be used instead.
 _MAX_ROUNDINGS = {torch.float64: math.inf, torch.float32: 32}
 
 
 def _subtract_rows(total: Tensor, rows: Tensor, values: Tensor, max_repeats: int) -> None:
-    """total[rows[i]] -= values[i] for each i. Row -1 is none, and only it may repeat more than `max_repeats` times."""
+    """total[rows[i]] -= values[i] for each i. Row -1 is skipped, and only it may repeat more than `max_repeats` times."""
     rows, order = rows.sort(stable=True)
     sums = values.index_select(0, order).masked_fill_(rows[:, None] < 0, 0)
     del order, values
@@ -70,7 +70,7 @@ def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
     if roundings <= _MAX_ROUNDINGS[gradient.dtype] and math.prod(batch) <= max_totals:
         _subtract_part(terms, weights, gradient, whole, 0, capacity)
         return
-    # Rows are cut last, since each cut of them must walk all the pairs again.
+    # Rows are cut last, since each cut of them must visit all the edges again.
     for *matrices, features, rows in blocks((*batch, width, count), max_totals):
         part = gradient[(*matrices, rows, features)]
         total = allocate(part, part.shape, torch.float64).copy_(part)

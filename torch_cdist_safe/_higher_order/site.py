@@ -14,7 +14,7 @@ Changes = Sequence[Tensor | None]  # tangents or cotangents, None for zero
 
 
 def padded(sides: Changes) -> tuple[Any, Any]:
-    """As the ops take them."""
+    """Two sides, as the ops take them. The second is None for pdist."""
     return sides[0], sides[1] if len(sides) > 1 else None
 
 
@@ -73,7 +73,7 @@ class Site(NamedTuple):
         return OPS._pull(*arguments)[: len(self.points)]
 
     def rate(self, order: int) -> float:
-        """0 where the terms of this order are piecewise constant."""
+        """The factor p - order of the power rule, or 0 where the terms of this order are piecewise constant."""
         p = self.options[0]
         return 0 if p in (0, math.inf) else p - order
 
@@ -83,7 +83,7 @@ class Site(NamedTuple):
             equal = self.distances == 0
             if self.indices is not None:
                 equal = equal | (self.indices < 0)  # an empty slot passes nothing either
-            # Backward through a division by 0 would give NaN, but without a graph that pass can be saved.
+            # Backward through a division by 0 would give NaN, but without a graph the masking can be skipped.
             divisors = torch.where(equal, 1, self.distances) if torch.is_grad_enabled() else self.distances
             pairs = (pairs / divisors).masked_fill_(equal, 0)
         rate = self.rate(order)

@@ -11,15 +11,15 @@ from . import condensed
 from .blocks import Block, block_of, blocks
 from .terms import Terms
 
-_CACHED_TERMS = 2**18  # larger blocks only leave a CPU's cache
+_CACHED_TERMS = 2**18  # larger blocks would not fit a CPU's cache
 _OPERATIONS_PER_TERM = 256  # of the slowest step, a power
 _ADJACENT_FEATURES = 1024
-_ASSUMED_LANES = 16  # a quarter of the narrowest SM, since torch's kernels need not reach the peak
+_ASSUMED_LANES = 16  # a quarter of the smallest SM, since torch's kernels need not reach the peak
 SORT_BYTES = 64  # the most scratch that sorting takes for one edge
 
 
 def float64_operations(gpu: torch.device) -> float:
-    """How many of them one of torch's own kernels may be given, to end within launch_ms."""
+    """How many float64 operations one of torch's own kernels may be given, to end within launch_ms."""
     properties = C.device_properties(gpu.index)
     lanes = torch.cuda.get_device_properties(gpu).multi_processor_count * _ASSUMED_LANES
     return limits_in_force().launch_ms * 1e6 * properties.clock_ghz * lanes / properties.float64_slowdown

@@ -4,7 +4,7 @@ With t = x1[i, k] - x2[j, k], u = t / distances[i, j] and some directions (a, b)
 
     sign(u)^n |u|^(p - n) * product over the directions of (a[i, k] - b[j, k]).
 
-A jvp has n directions and sums over k. A vjp has n - 1, weighs each pair, and sums over j for x1, and negated over i
+A jvp has n directions and sums over k. A vjp has n - 1, weights each pair, and sums over j for x1, and negated over i
 for x2. The first-order jvp is forward mode, and the first-order vjp is backward. A term is 0 where t is 0, unless its
 power of u is the constant 1. Squared distances have u = t and a factor of 2. At p=inf the power keeps only the largest
 differences.
@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     p: float
     allow_mm: bool
     squared: bool
-    indices: Tensor | None = None  # (..., M, k): each row's chosen j, or -1. Pair matrices then have this shape
+    indices: Tensor | None = None  # (..., M, k): each row's neighbours j, or -1. Pair matrices then have this shape
 
     @property
     def condensed(self) -> bool:
