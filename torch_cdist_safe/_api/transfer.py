@@ -32,9 +32,10 @@ def moved(x: Tensor, device: torch.device | None) -> Tensor:
     if not x.is_cpu or device.type != "cuda":
         return x.to(device)
     # The pieces are copied in place, which only an ordinary tensor outside all graphs allows.
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.func.debug_unwrap(x) is not x
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    is_transformed = not is_traced and torch.func.debug_unwrap(x) is not x
     needs_derivatives = is_in_dual_level() or (x.requires_grad and torch.is_grad_enabled())
-    is_plain = type(x) is Tensor and not is_traced and not needs_derivatives
+    is_plain = type(x) is Tensor and not (is_traced or is_transformed or needs_derivatives)
     if is_plain and x.nbytes > _PIECES_IN_FLIGHT * _PIECE_BYTES and not x.is_pinned():
         return _uploaded_in_pieces(x, device)
     return x.to(device, non_blocking=True)  # waiting for each copy would leave the GPU idle between blocks

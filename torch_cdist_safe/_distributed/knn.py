@@ -82,7 +82,7 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squ
 
 
 def _sort_keys(distances: Tensor, indices: Tensor) -> Tensor:
-    """Integers that sort numbers first, then NaN, then empty slots. A distance's bits have its order."""
+    """Integers that sort numbers first, then NaN, then empty slots. Distances sort as their bits do."""
     bits = distances.double().view(torch.int64)
     return bits.masked_fill(distances.isnan(), _LAST_KEY - 1).masked_fill_(indices < 0, _LAST_KEY)
 

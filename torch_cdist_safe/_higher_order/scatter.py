@@ -1,4 +1,4 @@
-"""The part of a higher-order vjp that goes to the neighbours that a search found. Any number of edges may meet in a row.
+"""The part of a higher-order vjp that goes to the neighbours of a search. Any number of edges may meet in a row.
 
 Atomic additions would come in no fixed order, and one running sum would lose the error bound. So the terms of a block
 are sorted by row and added pairwise.
@@ -20,7 +20,7 @@ _MAX_ROUNDINGS = {torch.float64: math.inf, torch.float32: 32}
 
 
 def _subtract_rows(total: Tensor, rows: Tensor, values: Tensor, max_repeats: int) -> None:
-    """total[rows[i]] -= values[i] for each i. Row -1 is skipped, and only it may repeat more than `max_repeats` times."""
+    """total[rows[i]] -= values[i] for each i. Row -1 is skipped. Only it may repeat more than `max_repeats` times."""
     rows, order = rows.sort(stable=True)
     sums = values.index_select(0, order).masked_fill_(rows[:, None] < 0, 0)
     del order, values
@@ -53,9 +53,8 @@ def _subtract_part(terms: Terms, weights: Tensor, total: Tensor, region: Block, 
         matrices = block_of(starts, (*local_batch, slice(None), slice(None)))
         rows = (rows + matrices).masked_fill_((rows < 0) | (rows >= count), -1)
         max_in_degree = math.prod(rows.shape[:-1]) // matrices.numel()
-        _subtract_rows(
-            total.view(-1, width)[:, features], rows.flatten(), evaluate(block).flatten(0, -2), max_in_degree
-        )
+        columns = total.view(-1, width)[:, features]
+        _subtract_rows(columns, rows.flatten(), evaluate(block).flatten(0, -2), max_in_degree)
 
 
 def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
