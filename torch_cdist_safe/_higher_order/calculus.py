@@ -34,7 +34,7 @@ def needed(sides: Changes, needs: Sequence[bool]) -> Gradients:
 
 
 def _with_each_changed(directions: list[Sides], stacked: Changes, tangents: Changes) -> list[list[Sides]]:
-    """The product rule: each direction in turn gives way to its tangent."""
+    """The product rule: each direction in turn is replaced by its tangent."""
     if not any_given(tangents):
         return []
     changes = unstacked(filled(tangents, tuple(side for side in stacked if side is not None)))
@@ -44,7 +44,7 @@ def _with_each_changed(directions: list[Sides], stacked: Changes, tangents: Chan
 def _direction_gradients(
     site: Site, weights: Tensor, directions: list[Sides], count: int, needs: Sequence[bool]
 ) -> Gradients:
-    """Of the weighted sum of site.jvp(directions), by the first `count` directions."""
+    """The gradients of the weighted sum of site.jvp(directions), for the first `count` directions."""
     if not any(needs):
         return None, None
     vjps = [site.vjp(weights, replaced(directions, index), needs) for index in range(count)]
@@ -55,7 +55,7 @@ def _direction_gradients(
 def jvp_gradients(
     site: Site, stacked: Changes, output: Tensor, grad_output: Tensor, needs: Sequence[bool]
 ) -> Gradients:
-    """Of x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
+    """The gradients of x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
     directions = unstacked(stacked)
     order = len(directions)
     of_points, of_distances = filled((None, None), site.points), None
@@ -70,7 +70,7 @@ def jvp_gradients(
 
 
 def jvp_tangent(site: Site, stacked: Changes, output: Tensor, tangents: Changes) -> Tensor:
-    """From the tangents of x1, x2, the distances, directions1 and directions2."""
+    """The tangent of a jvp, from those of x1, x2, the distances, directions1 and directions2."""
     directions = unstacked(stacked)
     parts = [site.jvp(changed) for changed in _with_each_changed(directions, stacked, tangents[3:5])]
     if site.rate(len(directions)):
@@ -84,7 +84,7 @@ def jvp_tangent(site: Site, stacked: Changes, output: Tensor, tangents: Changes)
 def vjp_gradients(
     site: Site, weights: Tensor, stacked: Changes, cotangents: Changes, needs: Sequence[bool]
 ) -> Gradients:
-    """Of the weights, x1, x2, the distances, directions1 and directions2, which is also the order of `needs`."""
+    """The gradients of the weights, x1, x2, the distances, directions1 and directions2, in the order of `needs`."""
     directions = [*unstacked(stacked), filled(cotangents, site.points)]
     order = len(directions)
     varies = bool(site.rate(order))
@@ -104,23 +104,23 @@ def vjp_gradients(
 
 
 def vjp_tangents(site: Site, weights: Tensor, stacked: Changes, tangents: Changes, sides: Sequence[bool]) -> Sides:
-    """From the tangents of the weights, x1, x2, the distances, directions1 and directions2."""
+    """The tangents of a vjp, from those of the weights, x1, x2, the distances, directions1 and directions2."""
     directions = unstacked(stacked)
     order = len(directions) + 1
     vjps = [(weights, changed) for changed in _with_each_changed(directions, stacked, tangents[4:])]
     new_weights = [] if tangents[0] is None else [widened(tangents[0])]
     if site.rate(order) and any_given(tangents[1:4]):
-        scaled, motion = site.scaled(weights, order), filled(tangents[1:3], site.points)
+        scaled, point_tangents = site.scaled(weights, order), filled(tangents[1:3], site.points)
         if any_given(tangents[1:3]):
-            vjps.append((scaled, [*directions, motion]))
-        growth = site.jvp([motion]) if site.recomputed else tangents[3]
-        if growth is not None and site.distances is not None:
-            new_weights.append(-scaled * growth)
+            vjps.append((scaled, [*directions, point_tangents]))
+        distance_tangents = site.jvp([point_tangents]) if site.recomputed else tangents[3]
+        if distance_tangents is not None and site.distances is not None:
+            new_weights.append(-scaled * distance_tangents)
     if new_weights:
         vjps.append((_total(new_weights), directions))
     return _added([site.vjp(*vjp, sides) for vjp in vjps]) if vjps else filled((None, None), site.points)
 
 
 def as_vjp_results(sides: Changes, x1: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
-    """As a vjp returns them: in the dtype of its points, and empty where they are not needed."""
+    """Gradients as a vjp op returns them: in the dtype of its points, and empty where they are not needed."""
     return tuple(x1.new_zeros(0) if side is None else side.to(x1.dtype) for side in needed(sides, needs))

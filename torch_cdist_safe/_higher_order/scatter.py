@@ -1,4 +1,4 @@
-"""The part of a higher-order vjp that goes to the rows that a search chose. Any number of edges may meet in a row.
+"""The part of a higher-order vjp that goes to the neighbours of a search. Any number of edges may meet in a row.
 
 Atomic additions would come in no fixed order, and one running sum would lose the error bound. So the terms of a block
 are sorted by row and added pairwise.
@@ -15,12 +15,12 @@ from . import term_sums
 from .blocks import Block, block_of, blocks
 from .terms import Terms
 
-# How often a row of the gradient may be rounded to its own dtype before a float64 total has to stand in for it.
+# How often a row of the gradient may be rounded to its own dtype before a float64 total must be used instead.
 _MAX_ROUNDINGS = {torch.float64: math.inf, torch.float32: 32}
 
 
 def _subtract_rows(total: Tensor, rows: Tensor, values: Tensor, max_repeats: int) -> None:
-    """total[rows[i]] -= values[i] for each i. Row -1 is none, and only it may repeat more than `max_repeats` times."""
+    """total[rows[i]] -= values[i] for each i. Row -1 is skipped. Only it may repeat more than `max_repeats` times."""
     rows, order = rows.sort(stable=True)
     sums = values.index_select(0, order).masked_fill_(rows[:, None] < 0, 0)
     del order, values
@@ -52,8 +52,9 @@ def _subtract_part(terms: Terms, weights: Tensor, total: Tensor, region: Block, 
         rows = terms.indices[block[:-1]] - first_row
         matrices = block_of(starts, (*local_batch, slice(None), slice(None)))
         rows = (rows + matrices).masked_fill_((rows < 0) | (rows >= count), -1)
-        choosers = math.prod(rows.shape[:-1]) // matrices.numel()
-        _subtract_rows(total.view(-1, width)[:, features], rows.flatten(), evaluate(block).flatten(0, -2), choosers)
+        max_in_degree = math.prod(rows.shape[:-1]) // matrices.numel()
+        columns = total.view(-1, width)[:, features]
+        _subtract_rows(columns, rows.flatten(), evaluate(block).flatten(0, -2), max_in_degree)
 
 
 def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
@@ -62,13 +63,13 @@ def subtract(terms: Terms, weights: Tensor, gradient: Tensor) -> None:
     gradient = block_of(gradient, (slice(None),) * (len(sizes) - 1))
     *batch, count, width = gradient.shape
     capacity, whole = term_sums.capacity(terms) // 2, tuple(slice(0, size) for size in sizes)
-    walked = zip(sizes, next(blocks(sizes, capacity)), (*batch, 1, 1), strict=False)
-    roundings = math.prod(math.ceil(size / cut.stop) for size, cut, kept in walked if kept == 1)
+    dims = zip(sizes, next(blocks(sizes, capacity)), (*batch, 1, 1), strict=False)
+    roundings = math.prod(math.ceil(size / cut.stop) for size, cut, kept in dims if kept == 1)
     max_totals = limits_in_force().workspace_bytes // 2 // 16  # each may be a matrix, with an int64 start
     if roundings <= _MAX_ROUNDINGS[gradient.dtype] and math.prod(batch) <= max_totals:
         _subtract_part(terms, weights, gradient, whole, 0, capacity)
         return
-    # Rows are cut last, since each cut of them must walk all the pairs again.
+    # Rows are cut last, since each cut of them must visit all the edges again.
     for *matrices, features, rows in blocks((*batch, width, count), max_totals):
         part = gradient[(*matrices, rows, features)]
         total = allocate(part, part.shape, torch.float64).copy_(part)
