@@ -246,6 +246,13 @@ std::tuple<Tensor, Tensor> search_backward(const Tensor& x1, const Tensor& x2, c
   }));
 }
 
+Tensor rounded(const Tensor& distances, ScalarType type) {
+  Call call(distances);
+  return tensor_of(call.run([&](const ops::Context& context) {
+    return ops::rounded(context, call.view(distances, "the distances"), row_of(type).dtype);
+  }));
+}
+
 Tensor allocate(const Tensor& like, std::vector<int64_t> sizes, ScalarType type) {
   const DtypeRow row = row_of(type);
   require(row.dtype != Dtype::other, "no workspace has the type ", row.name);
@@ -260,6 +267,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_cdist_backward", TORCH_BOX(&cdist_backward));
   library.impl("_knn", TORCH_BOX(&knn));
   library.impl("_nearest_both", TORCH_BOX(&nearest_both));
+  library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
 }
 

@@ -39,6 +39,9 @@ Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bo
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs);
 
+// The distances of a search, in the half type of its points.
+Array rounded(const Context& context, const TensorView& distances, Dtype dtype);
+
 // What a search found for the rows of one side, as (..., rows, k) or (..., rows), and the gradient of its distances.
 struct FoundLists {
   const TensorView *grad_output, *distances, *indices;

@@ -117,4 +117,12 @@ std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInput
   return Searcher(context, inputs).nearest_both();
 }
 
+Array rounded(const Context& context, const TensorView& distances, Dtype dtype) {
+  require(distances.dtype == Dtype::float32, "the distances must be float32, but are ", distances.dtype_name);
+  require(dtype == Dtype::float16 || dtype == Dtype::bfloat16, "distances can only be rounded to a half type");
+  Array result = context.allocator.allocate(distances.sizes, dtype);
+  if (!result.is_empty()) run_copy(context, describe_copy(result, distances));
+  return result;
+}
+
 }  // namespace cdist::ops

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from support import formula
 from support.checks import HALF_TYPES, points
-from support.neighbours import assert_chosen_gradients, assert_neighbours, check_knn, check_nearest_both
+from support.neighbours import assert_edge_gradients, assert_neighbours, check_knn, check_nearest_both
 from torch_cdist_safe import knn, limits, nearest_both
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -71,7 +71,7 @@ def test_autocast_computes_in_float32(device, k):
             grad_output = torch.randn_like(found.distances)
             found.distances.backward(grad_output)
         assert_neighbours(found, x1.float(), x2.float(), k)
-        assert_chosen_gradients((x1.grad, None), x1, x2, (grad_output, found.indices))
+        assert_edge_gradients((x1.grad, None), x1, x2, (grad_output, found.indices))
     with torch.autocast(device):
         check_knn(*points(device, 9, 150, 20, torch.float64), k)
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from support import formula
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, points, tiny_limits
-from support.neighbours import assert_chosen_gradients, assert_neighbours
+from support.neighbours import assert_edge_gradients, assert_neighbours
 from torch_cdist_safe import cdist, distributed, knn, nearest_both
 
 
@@ -32,7 +32,7 @@ def check_search(x1, x2, cut, k, p=2.0, **options):
             grad_output = torch.randn_like(found.distances).masked_fill(found.indices < 0, math.nan)
             grad1, grad2 = torch.autograd.grad(found.distances, leaves, grad_output)
             dist.all_reduce(grad2)
-            assert_chosen_gradients((grad1, grad2), x1, x2, (grad_output, found.indices), None, p, **options)
+            assert_edge_gradients((grad1, grad2), x1, x2, (grad_output, found.indices), None, p, **options)
         return found
 
 

@@ -89,9 +89,7 @@ def test_eager_calls_give_float32(device, dtype, keys_dtype):
 
 @pytest.mark.parametrize("capture", [exported, exported_strictly, decomposed, traced, symbolically_traced, compiled])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
-def test_captured_without_autocast_and_run_with_it(device, capture, dtype, request):
-    if capture is decomposed and dtype == torch.bfloat16:
-        request.applymarker(pytest.mark.xfail(reason="_rounded is decomposed into a plain cast", strict=True))
+def test_captured_without_autocast_and_run_with_it(device, capture, dtype):
     model, inputs = Model().to(device, dtype), points(device, 9, 11, 4, dtype)
     captured = capture(model, inputs)
 
@@ -155,3 +153,11 @@ def test_second_derivatives_keep_float32(device, ours, reference, count, p, rout
         found = route(lambda *x: ours(*x, p=p), *arguments)
     expected = formula.second_order(lambda *x: reference(*x, p=p), *formula.in_float64(arguments))
     formula.assert_matches(found, expected, torch.float32)
+
+
+def test_a_device_without_kernels_takes_mixed_types(without_kernels):
+    x1, x2 = points("cpu", 9, 11, 4)
+    with torch.autocast("cpu"):
+        found = knn(x1.bfloat16(), x2, 3)
+    assert found.distances.dtype == torch.float32
+    assert_neighbours(found, x1.bfloat16().float(), x2, 3)

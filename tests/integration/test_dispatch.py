@@ -20,10 +20,10 @@ def test_tensors_that_share_their_data(device):
         for p in (1, 2):
             check(x1, x2, p)
         check(x1, x2, squared=True)
-        check(x1, x2, upstream=x1.new_ones(()).expand(len(x1), 40))
+        check(x1, x2, grad_output=x1.new_ones(()).expand(len(x1), 40))
         check(x1, x2, needs=(True, False))
-    check(x, y, upstream=x)
-    check(x, y, upstream=z)
+    check(x, y, grad_output=x)
+    check(x, y, grad_output=z)
 
 
 def test_views_of_tensors_without_memory(device):
@@ -53,10 +53,10 @@ def test_inference_mode_records_no_gradient_even_if_asked(device):
 
 def test_lazily_negated_views_are_resolved(device):
     x1, x2 = points(device, 5, 7, 3)
-    _, upstream, _ = check(x1, x2)
-    result, _, gradients = both_passes(x1._neg_view(), x2, upstream=upstream._neg_view())
+    _, grad_output, _ = check(x1, x2)
+    result, _, gradients = both_passes(x1._neg_view(), x2, grad_output=grad_output._neg_view())
     oracle.assert_values(result, -x1, x2)
-    oracle.assert_gradients(gradients, -x1, x2, -upstream)
+    oracle.assert_gradients(gradients, -x1, x2, -grad_output)
 
 
 def test_modes_and_the_profiler_see_the_ops(device):

@@ -7,7 +7,7 @@ import torch
 
 from support import formula, oracle
 from support.checks import assert_sample, both_passes, check, points, tiny_limits
-from support.neighbours import assert_chosen_gradients, assert_neighbours
+from support.neighbours import assert_edge_gradients, assert_neighbours
 from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import cdist, explain, knn, limits, pdist
 
@@ -102,7 +102,7 @@ def test_graph_replays_a_search_on_new_lengths(gpu, k):
     lengths.copy_(torch.tensor([3, 200]))
     graph.replay()
     assert_neighbours(found, x1, x2, k, lengths2=lengths)
-    assert_chosen_gradients(gradients, x1, x2, (grad_output, found.indices))
+    assert_edge_gradients(gradients, x1, x2, (grad_output, found.indices))
 
 
 def test_inputs_on_another_gpu(gpu):

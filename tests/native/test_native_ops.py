@@ -8,7 +8,7 @@ import torch
 from support import oracle
 from support.allocations import allocating_with, poisoned
 from support.checks import HALF_TYPES, check, check_pdist, points, tiny_limits
-from support.neighbours import assert_chosen_gradients, check_knn, check_nearest_both
+from support.neighbours import assert_edge_gradients, check_knn, check_nearest_both
 from torch_cdist_safe import cdist, knn
 from torch_cdist_safe._native import C
 
@@ -81,7 +81,7 @@ def test_an_index_out_of_range_is_no_edge(device):
     indices[0, 0], indices[1, 1], indices[2, 0] = 5, 2**62, -(2**63)
     gradients = OPS._search_backward(**{**good, "indices1": indices})
     valid = indices.where((indices >= 0) & (indices < 5), -1)
-    assert_chosen_gradients(gradients, good["x1"], good["x2"], (good["grad_output1"], valid))
+    assert_edge_gradients(gradients, good["x1"], good["x2"], (good["grad_output1"], valid))
 
 
 @pytest.mark.parametrize("shape", [(131, 67, 3), (1031, 1029, 3), (5, 7, 40003), (1, 333, 70), (3, 40003, 7)], ids=str)

@@ -212,7 +212,7 @@ def test_same_bits_on_every_run_and_in_a_graph(gpu):
     grad_output = torch.randn(1400, 1600, device=gpu)
 
     def run():
-        result, _, gradients = both_passes(x[:1400], x[1400:], upstream=grad_output)
+        result, _, gradients = both_passes(x[:1400], x[1400:], grad_output=grad_output)
         return result, *gradients
 
     first, graph = run(), torch.cuda.CUDAGraph()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, points, tiny_limits
-from support.neighbours import assert_chosen_gradients, assert_neighbours, check_knn, check_nearest_both
+from support.neighbours import assert_edge_gradients, assert_neighbours, check_knn, check_nearest_both
 from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import knn, nearest_both
 
@@ -249,7 +249,7 @@ def test_one_direction_and_one_gradient(device, direction, needs):
     lists = [None, None]
     lists[direction] = torch.ones_like(distances)[:, None], indices[:, None]
     assert [x.grad is not None for x in (x1, x2)] == list(needs)
-    assert_chosen_gradients((x1.grad, x2.grad), x1, x2, *lists)
+    assert_edge_gradients((x1.grad, x2.grad), x1, x2, *lists)
 
 
 def test_directions_that_each_overflow_float16_may_cancel(device):

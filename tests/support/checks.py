@@ -30,37 +30,37 @@ def points(device, m, n, d, dtype=torch.float32, batch=()):
     return tuple(torch.randn(*batch, rows, d, device=device, dtype=dtype) for rows in (m, n))
 
 
-def both_passes(x1, x2, p=2.0, upstream=None, *, needs=(True, True), function=cdist, **options):
+def both_passes(x1, x2, p=2.0, grad_output=None, *, needs=(True, True), function=cdist, **options):
     """Returns the distances, grad_output (random unless given) and the pair of gradients."""
     inputs = [x.detach().requires_grad_(need) for x, need in zip((x1, x2), needs, strict=True)]
     result = function(*inputs, p, **options)
-    if upstream is None:
-        upstream = torch.randn_like(result)
-    found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], upstream))
-    return result.detach(), upstream, tuple(next(found) if need else None for need in needs)
+    if grad_output is None:
+        grad_output = torch.randn_like(result)
+    found = iter(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], grad_output))
+    return result.detach(), grad_output, tuple(next(found) if need else None for need in needs)
 
 
-def check(x1, x2, p=2.0, upstream=None, *, squared=False, **options):
+def check(x1, x2, p=2.0, grad_output=None, *, squared=False, **options):
     """Holds both passes to the oracle, and returns what both_passes does."""
     with described(f"x1 {tuple(x1.shape)} by {x1.stride()}, x2 {tuple(x2.shape)} by {x2.stride()}"):
-        result, upstream, gradients = both_passes(x1, x2, p, upstream, squared=squared, **options)
+        result, grad_output, gradients = both_passes(x1, x2, p, grad_output, squared=squared, **options)
         assert result.is_contiguous()
         assert result.device == x1.device
         oracle.assert_values(result, x1, x2, p, squared=squared)
-        oracle.assert_gradients(gradients, x1, x2, upstream, p, squared=squared)
-    return result, upstream, gradients
+        oracle.assert_gradients(gradients, x1, x2, grad_output, p, squared=squared)
+    return result, grad_output, gradients
 
 
-def pdist_passes(x, p, upstream=None):
+def pdist_passes(x, p, grad_output=None):
     leaf = x.detach().requires_grad_()
     result = pdist(leaf, p)
-    upstream = torch.randn_like(result) if upstream is None else upstream
-    return result.detach(), upstream, torch.autograd.grad(result, leaf, upstream)[0]
+    grad_output = torch.randn_like(result) if grad_output is None else grad_output
+    return result.detach(), grad_output, torch.autograd.grad(result, leaf, grad_output)[0]
 
 
-def check_pdist(x, p=2.0, upstream=None):
+def check_pdist(x, p=2.0, grad_output=None):
     with described(f"x {tuple(x.shape)} by {x.stride()}"):
-        result, upstream, gradient = pdist_passes(x, p, upstream)
+        result, grad_output, gradient = pdist_passes(x, p, grad_output)
         assert (result.dtype, gradient.dtype, result.is_contiguous()) == (x.dtype, x.dtype, True)
         rows = x.shape[-2]
         i, j = torch.triu_indices(rows, rows, 1, device=x.device)
@@ -68,7 +68,7 @@ def check_pdist(x, p=2.0, upstream=None):
         oracle.assert_distances(result, expected, p)
         assert not result[expected == 0].any()
         square = x.new_zeros(*x.shape[:-1], rows)
-        square[..., i, j] = square[..., j, i] = upstream
+        square[..., i, j] = square[..., j, i] = grad_output
         oracle.assert_gradients((gradient, None), x, x, square, p)
 
 
@@ -78,10 +78,10 @@ def sample_of(count, device):
     return torch.tensor(sorted(row for row in rows if 0 <= row < count), device=device)
 
 
-def assert_sample(x1, x2, p, result, upstream, gradients, oracle_device=None):
+def assert_sample(x1, x2, p, result, grad_output, gradients, oracle_device=None):
     """For inputs too large for the oracle: no poison is left, and some rows of each side with a gradient are right."""
     assert not any(tensor.amax().isnan() for tensor in (result, *gradients) if tensor is not None)
-    sides = ((x1, x2, result, upstream), (x2, x1, result.mT, upstream.mT))
+    sides = ((x1, x2, result, grad_output), (x2, x1, result.mT, grad_output.mT))
     for (own, other, distances, weights), gradient in zip(sides, gradients, strict=True):
         if gradient is not None:
             rows = sample_of(own.shape[-2], own.device)
@@ -90,9 +90,9 @@ def assert_sample(x1, x2, p, result, upstream, gradients, oracle_device=None):
             oracle.assert_gradients((gradient[..., rows, :], None), own, other, weights[..., rows, :], p)
 
 
-def check_sample(x1, x2, p=2.0, upstream=None, *, oracle_device=None, **options):
+def check_sample(x1, x2, p=2.0, grad_output=None, *, oracle_device=None, **options):
     with described(f"x1 {tuple(x1.shape)}, x2 {tuple(x2.shape)}"):
-        assert_sample(x1, x2, p, *both_passes(x1, x2, p, upstream, **options), oracle_device)
+        assert_sample(x1, x2, p, *both_passes(x1, x2, p, grad_output, **options), oracle_device)
 
 
 @contextlib.contextmanager

@@ -106,7 +106,7 @@ def assert_sampled_neighbours(found, x1, x2, k, p=2.0):
     assert_neighbours([tensor[..., rows, :] for tensor in found], x1[..., rows, :], x2, k, p)
 
 
-def assert_chosen_gradients(gradients, x1, x2, lists1, lists2=None, p=2.0, *, squared=False):
+def assert_edge_gradients(gradients, x1, x2, lists1, lists2=None, p=2.0, *, squared=False):
     """Each of the lists is a pair of a grad_output and indices, of shape (..., rows, k), or None."""
     weights = x1.new_zeros(candidates(x1, x2).shape, dtype=torch.float64)
     sizes = weights.clone()
@@ -142,7 +142,7 @@ def check_knn(x1, x2, k, p=2.0, *, squared=False, **choice):
         assert_neighbours(found, x1, x2, k, p, squared=squared, **choice)
         grad_output = _hostile_grad_output(*found)
         gradients = torch.autograd.grad(found.distances, leaves, grad_output)
-        assert_chosen_gradients(gradients, x1, x2, (grad_output, found.indices), None, p, squared=squared)
+        assert_edge_gradients(gradients, x1, x2, (grad_output, found.indices), None, p, squared=squared)
     return found, gradients
 
 
@@ -155,7 +155,7 @@ def check_nearest_both(x1, x2, p=2.0, *, squared=False, lengths1=None, lengths2=
         assert_neighbours(of_x2, x2, x1, 1, p, squared=squared, lengths1=lengths2, lengths2=lengths1)
         grad_output = _hostile_grad_output(*of_x1), _hostile_grad_output(*of_x2)
         gradients = torch.autograd.grad((of_x1[0], of_x2[0]), leaves, grad_output)
-        assert_chosen_gradients(
+        assert_edge_gradients(
             gradients, x1, x2, (grad_output[0], of_x1[1]), (grad_output[1], of_x2[1]), p, squared=squared
         )
     return found, gradients

@@ -44,6 +44,10 @@ def _keep_names(*inputs: Tensor | None) -> None:
         _in_callers_scope(lambda: [*map(Tensor.detach, (x for x in inputs if x is not None))])
 
 
+def _has_autocast(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
 def _direct(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
     if not is_exporting_onnx():
         return cdist(x1, x2, p, NO_MM, squared)
@@ -106,6 +110,8 @@ def knn(
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
     _keep_names(x1, x2, lengths1, lengths2)
+    if _has_autocast(x1):
+        x1, x2 = widened(x1), widened(x2)
     chunks = [slice(None)]
     if not is_exporting_onnx():
         *batch, m, n = _checks.search_shape(x1, x2, lengths1, lengths2)
@@ -134,6 +140,4 @@ def nearest_both(
 
 
 def rounded(distances: Tensor, dtype: torch.dtype) -> Tensor:
-    device_type = distances.device.type
-    has_autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-    return distances if has_autocast else distances.to(dtype)
+    return distances if _has_autocast(distances) else distances.to(dtype)

@@ -76,7 +76,12 @@ def knn(
     """
     if not (type(x1) is type(x2) is Tensor and lengths1 is lengths2 is None and type(k) is int and 0 <= k < 2**63):
         if stand_ins := _stand_ins(x1, x2, k, lengths1, lengths2):
-            options = {"squared": squared, "exclude_self": exclude_self, "lengths1": lengths1, "lengths2": lengths2}
+            options: Any = {
+                "squared": squared,
+                "exclude_self": exclude_self,
+                "lengths1": lengths1,
+                "lengths2": lengths2,
+            }
             return handle_torch_function(knn, stand_ins, x1, x2, k, p, **options)
         _check_tensors(x1, x2, lengths1, lengths2)
         k = arguments.neighbour_count(k)
@@ -105,7 +110,7 @@ def nearest_both(
     """
     if not (type(x1) is type(x2) is Tensor and lengths1 is lengths2 is None):
         if stand_ins := _stand_ins(x1, x2, lengths1, lengths2):
-            options = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
+            options: Any = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
             return handle_torch_function(nearest_both, stand_ins, x1, x2, p, **options)
         _check_tensors(x1, x2, lengths1, lengths2)
     kernels: Any = fallback if fallback.is_needed(x1) else ops

@@ -71,14 +71,6 @@ def _register_above_autograd(name: str, under_transforms: Op, under_autocast: Op
         _library.impl(name, functools.partial(_without_autocast, device_type, under_autocast), key)
 
 
-def define_composite(schema: str, function: Op, under_autocast: Op) -> Op:
-    """An op made of torch's own, which a traced graph holds whole so that autocast can replace it."""
-    name, op = _declare(schema)
-    _library.impl(name, function, "CompositeImplicitAutograd")
-    _register_above_autograd(name, function, under_autocast)
-    return op
-
-
 def define(rules: Any) -> Op:
     """Registers the op that a class describes. Its static methods take all arguments in the order of `schema`.
 
@@ -101,8 +93,8 @@ def define(rules: Any) -> Op:
         with _below_autograd():
             return op(*args)
 
-    def save_for_both_modes(ctx: Any, args: tuple[Any, ...], output: Any) -> None:
-        saved = rules.save(ctx, args, output)
+    def save_for_both_modes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        saved = rules.save(ctx, inputs, output)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
 

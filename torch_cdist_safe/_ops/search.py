@@ -15,7 +15,7 @@ from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
 from .._native import computing_type, gradient_reads_distances, widened
 from .batching import Dims, aligned, mapped_first, with_rank
-from .define import Op, Saved, define, define_composite
+from .define import Op, Saved, define
 from .edges import search_backward, with_slots
 
 
@@ -132,12 +132,40 @@ class NearestBoth(Search):
         return of_x1.squeeze(-1), None, of_x2.squeeze(-1), None
 
 
+class Rounded:
+    """Gives a search's distances the half type of its points, except under autocast.
+
+    A plain cast would do the first, but a captured graph must keep an op that autocast can replace.
+    """
+
+    schema = "_rounded(Tensor distances, ScalarType dtype) -> Tensor"
+
+    @staticmethod
+    def fake(distances: Tensor, dtype: torch.dtype) -> Tensor:
+        return distances.new_empty(distances.shape, dtype=dtype)
+
+    @staticmethod
+    def save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> Saved:
+        ctx.dtypes = args[0].dtype, output.dtype
+        return ()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        return grad_output.to(ctx.dtypes[0]), None
+
+    @staticmethod
+    def jvp(ctx: Any, saved: Saved, tangents: Sequence[Tensor]) -> Tensor:
+        return tangents[0].to(ctx.dtypes[1])
+
+    @staticmethod
+    def vmap(op: Op, size: int, dims: Dims, distances: Tensor, dtype: torch.dtype) -> tuple[Tensor, int | None]:
+        return op(distances, dtype), dims[0]
+
+    @staticmethod
+    def autocast(op: Op, distances: Tensor, dtype: torch.dtype) -> Tensor:
+        return distances.clone()
+
+
 knn = define(Knn)
 nearest_both = define(NearestBoth)
-
-# Gives a search's distances the half type of its points, except under autocast.
-rounded = define_composite(
-    "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
-    lambda distances, dtype: distances.to(dtype, copy=True),
-    under_autocast=lambda distances, _: distances.clone(),
-)
+rounded = define(Rounded)
