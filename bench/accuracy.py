@@ -57,7 +57,7 @@ class SearchReference:
     """For Euclidean rows of normal random points, on which a float64 matrix product is accurate enough to judge."""
 
     def __init__(self, inputs: Inputs, workload: Workload) -> None:
-        assert workload.search and workload.p == 2 and not workload.distort and inputs.x2 is not inputs.x1
+        assert workload.search and workload.p == 2 and workload.data == "normal" and inputs.x2 is not inputs.x1
         self._inputs, self._k, self._ours = inputs, workload.search.k, searches.ours(workload)
         self._directions = [(0, 1), (1, 0)] if workload.search.both_ways else [(0, 1)]
         self._samples = []

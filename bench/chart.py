@@ -1,4 +1,4 @@
-"""Draws the cdist rows of a file from `python -m bench --json`: time and worst error, beside the peers."""
+"""Draws the cdist rows of files from `python -m bench --json`: time and worst error, beside the peers."""
 
 import argparse
 import json
@@ -53,8 +53,8 @@ def _draw_panel(axes: Axes, rows: list[Row], styles: dict[str, Any], passes: str
     axes.spines[:].set_visible(False)
 
 
-def draw(run: dict[str, Any]) -> Figure:
-    rows = [row for row in run["rows"] if row["size"] == "exact" and not row.get("search")]
+def draw(*runs: dict[str, Any]) -> Figure:
+    rows = [row for run in runs for row in run["rows"] if row["size"] == "exact" and not row.get("search")]
     ours, *peers = dict.fromkeys(label for row in rows for label in row["results"])
     styles = {ours: _OURS}
     for index, label in enumerate(peers):
@@ -69,17 +69,18 @@ def draw(run: dict[str, Any]) -> Figure:
     panels[0].set_yticks(range(len(rows)), map(_name, rows), fontsize=9)
     panels[0].set_ylim(len(rows) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(styles), frameon=False)
-    machine = ", ".join(f"{name}: {value}" for name, value in run["machine"].items())
+    machines = (", ".join(f"{name}: {value}" for name, value in run["machine"].items()) for run in runs)
+    machine = ";\n".join(dict.fromkeys(machines))
     figure.supxlabel(f"Left is better. A missing peer was not run on that row, or failed. {machine}.", fontsize=9)
     return figure
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON file")
+    parser.add_argument("results", type=Path, nargs="+", help="the JSON files")
     parser.add_argument("picture", type=Path, help="the file to write, such as docs/benchmarks.png")
     options = parser.parse_args(argv)
-    draw(json.loads(options.results.read_text())).savefig(options.picture)
+    draw(*(json.loads(path.read_text()) for path in options.results)).savefig(options.picture)
 
 
 if __name__ == "__main__":

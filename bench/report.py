@@ -14,7 +14,7 @@ from torch_cdist_safe._native import C
 
 from .measure import Result
 from .peers import OURS, PEERS
-from .workloads import Milliseconds, Speedup, Within, Workload
+from .workloads import Milliseconds, Speedup, TimesTorch, Within, Workload
 
 _COLUMNS = ("Row", "B, M, N, D", "p", "Code", "ms", "Ratio to ours", "Peak MiB", "Error", "Target")
 _NEIGHBOURHOOD_SLACK = 1.15
@@ -58,16 +58,20 @@ def _processor() -> str:
     return name[1] if name else platform.machine()
 
 
+def machine() -> dict[str, object]:
+    return {
+        "torch": torch.__version__,
+        "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        "CPU": _processor(),
+        "CPU kernels": C.instruction_set(),
+        "threads": torch.get_num_threads(),
+    }
+
+
 class Report:
     def __init__(self, json_path: Path | None) -> None:
         self._json_path = json_path
-        self._machine = {
-            "torch": torch.__version__,
-            "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
-            "CPU": _processor(),
-            "CPU kernels": C.instruction_set(),
-            "threads": torch.get_num_threads(),
-        }
+        self._machine = machine()
         self._records: list[dict[str, Any]] = []
         self._exact: dict[str, tuple[Pair, int]] = {}  # our times and the work, by row
         self._title = ""
@@ -89,6 +93,10 @@ class Report:
                 return f"{factor} x {row}", _scaled(self._exact[row][0], factor)
             case Speedup(factor, peer):
                 return f"ratio {factor:g}", _scaled(_times(results.get(PEERS[peer].label)), 1 / factor)
+            case TimesTorch():
+                theirs = _times(results.get(PEERS["torch"].label))
+                allowed = [time and time * factor for time, factor in zip(theirs, target, strict=True)]
+                return f"{_pair(target, 'g')} x torch", allowed
 
     def add(self, title: str, workload: Workload, size: str, results: dict[str, Result]) -> None:
         """`results` goes by label, and has ours first."""
@@ -128,6 +136,7 @@ class Report:
                 "shape": workload.shape,
                 "p": f"{workload.p:g}",
                 "dtype": dtype,
+                "data": workload.data,
                 "search": workload.search and workload.search._asdict(),
                 "allowed_ms": allowed,
                 "results": {

@@ -11,6 +11,7 @@ Row = dict[str, Any]
 
 _HEADING = "\n## Results\n"
 _PASSES = {"forward": "forward", "both": "forward plus backward"}
+_SUMMARY_ROWS = ("cloud", "embeddings", "photo-768", "classifier", "table", "clusters-30", "photo-768-f64", "transe")
 
 
 def _table(header: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
@@ -25,6 +26,8 @@ def _name(row: Row) -> str:
 def _problem(row: Row) -> str:
     parts = [str(size or "self") for size in row["shape"]]
     parts += [f"p={row['p']}"] * (row["p"] != "2") + [row["dtype"]] * (row["dtype"] != "float32")
+    if row.get("data", "normal") not in ("normal", row["row"]):
+        parts.append(row["data"])
     if search := row.get("search"):
         parts.append("both ways" if search["both_ways"] else f"k={search['k']}")
     return ", ".join(parts)
@@ -91,16 +94,30 @@ def markdown(runs: list[dict[str, Any]]) -> str:
     return "\n\n".join(["### Rows that a peer wins", _table(header, losses) if losses else "None.", *parts])
 
 
+def summary(runs: list[dict[str, Any]]) -> str:
+    """The README's table: ours beside torch.cdist, on those of its rows that the runs have."""
+    rows = {_name(row): row for run in runs for row in run["rows"]}
+    lines = (
+        (_problem(row).removeprefix("1, ").replace(", ", " x ", 2), *_cells(row, ("ours", "torch.cdist"), _time))
+        for name in _SUMMARY_ROWS
+        if (row := rows.get(name))
+    )
+    return _table(("M x N x D, float32", "Here", "torch.cdist"), lines)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help="the JSON files")
     parser.add_argument("page", type=Path, help="the page to update, such as docs/benchmarks.md")
+    parser.add_argument("--summary", action="store_true", help="also print the short table for the README")
     options = parser.parse_args(argv)
     method, heading, _ = options.page.read_text().partition(_HEADING)
     if not heading:
         parser.error(f"{options.page} has no heading {_HEADING.strip()!r}")
     runs = [json.loads(path.read_text()) for path in options.results]
     options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n")
+    if options.summary:
+        print(summary(runs))
 
 
 if __name__ == "__main__":

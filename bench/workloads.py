@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .datasets import DATASETS, pair
+
 DEFAULT_MODE = "use_mm_for_euclid_dist_if_necessary"
 NO_MM = "donot_use_mm_for_euclid_dist"
 
@@ -33,25 +35,21 @@ class Speedup(NamedTuple):
     peer: str = "torch"
 
 
+class TimesTorch(NamedTuple):
+    """At most so many times as long as torch.cdist in the same run."""
+
+    forward: float
+    both: float
+
+
+NO_LOSS = TimesTorch(1.1, 1.1)
+
+
 class Search(NamedTuple):
     """The row is one of knn, or of nearest_both, and not of cdist."""
 
     k: int
     both_ways: bool = False  # needs k = 1 and M = N
-
-
-def _offset(x: Tensor) -> Tensor:
-    return x + 100
-
-
-def _clustered(x: Tensor) -> Tensor:
-    centres = torch.randn(10, x.shape[-1], generator=torch.Generator().manual_seed(1)).to(x)
-    return centres[torch.randint(10, x.shape[:-1], device=x.device)] + 0.01 * x
-
-
-def _padded(x: Tensor) -> Tensor:
-    x[..., x.shape[-2] // 2 :, :] = 0
-    return x
 
 
 class Inputs(NamedTuple):
@@ -65,10 +63,10 @@ class Workload:
     name: str
     shape: tuple[int, int, int | None, int]  # B, M, N, D; an N of None means that x2 is x1
     p: float
-    target: Milliseconds | Within | Speedup
+    target: Milliseconds | Within | Speedup | TimesTorch
     dtype: torch.dtype = torch.float32
     mode: str = DEFAULT_MODE
-    distort: Callable[[Tensor], Tensor] | None = None  # applied to normal random points
+    data: str = "normal"  # a key of DATASETS
     search: Search | None = None
 
     @property
@@ -84,17 +82,18 @@ class Workload:
         b, m, n, d = self.shape
         return replace(self, shape=(resize(b), resize(m), n and resize(n), resize(d)))
 
-    def inputs(self, device: str) -> Inputs:
-        torch.manual_seed(0)
+    def inputs(self, device: str, seed: int = 0) -> Inputs:
+        torch.manual_seed(seed)
         b, m, n, d = self.sizes
         batch = (b,) if b > 1 else ()
-
-        def points(rows: int) -> Tensor:
-            x = torch.randn(*batch, rows, d, device=device, dtype=self.dtype)
-            return self.distort(x) if self.distort else x
-
-        x1 = points(m)
-        x2 = x1 if self.shape[2] is None else points(n)
+        is_self = self.shape[2] is None
+        if self.data == "normal":  # drawn in the row's dtype, so that float64 uses all its bits
+            x1 = torch.randn(*batch, m, d, device=device, dtype=self.dtype)
+            x2 = x1 if is_self else torch.randn(*batch, n, d, device=device, dtype=self.dtype)
+        else:
+            first, second = pair(DATASETS[self.data], m, 0 if is_self else n, d, device, seed, batch)
+            x1 = first.to(self.dtype)
+            x2 = x1 if is_self else second.to(self.dtype)
         shape = (*batch, m, n)
         if self.search:
             shape = (2, *batch, m) if self.search.both_ways else (1, *batch, m, self.search.k)
@@ -118,6 +117,16 @@ class Table(NamedTuple):
 
 _DESCRIPTORS = (1, 16384, 16384, 128)
 _EMBEDDINGS = (1, 16384, 16384, 768)
+_ORDINARY = (
+    Workload("photo-192", (1, 16381, 16381, 192), 2, Milliseconds(2.1, 8), data="photo patches"),
+    Workload("photo-768", (1, 16381, 16381, 768), 2, Milliseconds(4.5, 20), data="photo patches"),
+    Workload("table", (1, 16381, 16381, 30), 2, Milliseconds(1.2, 4.5), data="unscaled table"),
+    Workload("classifier", (1, 16381, 16381, 256), 2, Milliseconds(2.3, 8.5), data="classifier features"),
+    Workload("clusters-30", (1, 16381, 16381, 384), 2, Milliseconds(2.9, 11.5), data="30 clusters"),
+    Workload("clusters-200", (1, 16381, 16381, 768), 2, Milliseconds(4.5, 20), data="200 clusters"),
+    Workload("low-rank", (1, 16381, 16381, 128), 2, NO_LOSS, data="low rank"),
+    Workload("near-duplicates", (1, 16381, 16381, 128), 2, NO_LOSS, data="near-duplicates"),
+)
 
 TABLES = {
     "direct": Table(
@@ -147,13 +156,23 @@ TABLES = {
         "cuda",
         ("torch", "compile-mm", "3xtf32"),
         (
-            Workload("descriptors", _DESCRIPTORS, 2, Milliseconds(1.0, 3.1)),
-            Workload("embeddings", _EMBEDDINGS, 2, Milliseconds(4.0, 13.5)),
-            Workload("embeddings-bf16", _EMBEDDINGS, 2, Milliseconds(1.5, 5.0), torch.bfloat16),
+            Workload("descriptors", _DESCRIPTORS, 2, Milliseconds(0.75, 2.6)),
+            Workload("embeddings", _EMBEDDINGS, 2, Milliseconds(2.4, 9.5)),
+            Workload("embeddings-bf16", _EMBEDDINGS, 2, Milliseconds(1.0, 4.1), torch.bfloat16),
             Workload("wide-f64", (1, 8192, 8192, 256), 2, Milliseconds(1.5, 4.4), torch.float64),
-            Workload("offset", _DESCRIPTORS, 2, Within(1.15, "descriptors"), distort=_offset),
-            Workload("clustered", _DESCRIPTORS, 2, Within(1.35, "descriptors-no-mm"), distort=_clustered),
-            Workload("padded", _DESCRIPTORS, 2, Within(1.35, "descriptors-no-mm"), distort=_padded),
+            Workload("offset", _DESCRIPTORS, 2, Within(1.15, "descriptors"), data="offset"),
+            Workload("clustered", _DESCRIPTORS, 2, Within(1.35, "descriptors-no-mm"), data="10 tight clusters"),
+            Workload("padded", _DESCRIPTORS, 2, Within(1.35, "descriptors-no-mm"), data="padded"),
+        ),
+    ),
+    "ordinary": Table("Ordinary data", "cuda", ("torch",), _ORDINARY),
+    "ordinary-f64": Table(
+        "Ordinary data in float64",
+        "cuda",
+        ("torch",),
+        tuple(
+            replace(row, name=f"{row.name}-f64", target=TimesTorch(1.0, 1.15), dtype=torch.float64)
+            for row in _ORDINARY[:5]
         ),
     ),
     "neighbours": Table(

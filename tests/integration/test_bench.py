@@ -8,7 +8,7 @@ import torch
 
 from bench import __main__ as command
 from bench.peers import PEERS, Peer
-from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, Within, Workload
+from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, TimesTorch, Within, Workload
 
 
 @pytest.fixture
@@ -97,3 +97,14 @@ def test_one_thread_holds_for_other_measurements(monkeypatch, one_thread):
 def test_rows_have_names_of_their_own():
     names = [row.name for table in TABLES.values() for row in table.rows]
     assert len(names) == len(set(names))
+
+
+def test_targets_relative_to_torch(monkeypatch, device, tmp_path, capsys):
+    row = Workload("relative", (1, 30, 20, 5), 2, TimesTorch(1e-9, 1e9), torch.float64, data="low rank")
+    monkeypatch.setitem(TABLES, "small", Table("Small", device, ("torch",), (row,)))
+    command.main(["--tables=small", "--budget=0.001", f"--json={tmp_path / 'bench.json'}"])
+    assert "x torch: MISSED / met" in capsys.readouterr().out
+    (found,) = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    theirs = found["results"]["torch.cdist"]
+    assert found["allowed_ms"] == [1e-9 * theirs["forward"]["ms"], 1e9 * theirs["both"]["ms"]]
+    assert found["data"] == "low rank"

@@ -40,3 +40,13 @@ def test_chart_has_a_point_for_each_measurement(results, tmp_path):
     assert [len(dots.get_offsets()) for dots in both.collections] == [2, 0]
     chart.main([str(results), str(tmp_path / "chart.png")])
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ordinary_rows_of_another_run_stand_beside_the_rest(results):
+    first, second = (json.loads(results.read_text()) for _ in range(2))
+    second["rows"][0].update(row="photo-768", data="photo patches", p="2")
+    second["rows"][0]["results"]["torch.cdist"] = second["rows"][0]["results"].pop("SciPy")
+    assert "| photo-768 | 1, 30, 20, 3, photo patches |" in tables.markdown([first, second])
+    lines = tables.summary([first, second]).splitlines()
+    assert lines[2:] == ["| 30 x 20 x 3, photo patches | 2.00 / 300 | 7.00 / no backward |"]
+    assert len(chart.draw(first, second).axes[0].get_yticks()) == 4
