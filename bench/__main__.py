@@ -20,10 +20,13 @@ from .peers import OURS, PEERS
 from .penalty import PENALTY_SHAPES, report_penalty
 from .precompile import precompile
 from .report import Report
+from .sweep import report_sweep
+from .sweep_cases import random_cases
 from .widths import report_widths
 from .workloads import SIZES, TABLES, Table, Within, Workload
 
 _BUDGET_SECONDS = {"cuda": 0.05, "cpu": 0.5}
+_SWEEP_BUDGET_SECONDS = 0.02
 
 
 class Job(NamedTuple):
@@ -39,6 +42,12 @@ def _names_among(known: Collection[str]) -> Callable[[str], list[str]]:
         return text.split(",")
 
     return names
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="run backward on the calling thread, to show what waking another costs",
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the cases and data of --sweep (default: 0)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="for --sweep (default: the GPU if there is one)")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--kernels", action="store_true", help="instead list the GPU kernels of each row, with their times")
     mode("--once", action="store_true", help="instead run forward and backward once for each row, for a profiler")
@@ -66,6 +77,14 @@ def _parser() -> argparse.ArgumentParser:
     mode("--overhead", action="store_true", help="instead measure a tiny call, beside an empty Function")
     mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
     mode("--chunks", action="store_true", help="instead compare cdist_chunks from host inputs with cdist, per pair")
+    mode(
+        "--sweep",
+        type=_count,
+        nargs="?",
+        const=200,
+        metavar="COUNT",
+        help="instead compare random shapes, norms, dtypes and data with torch.cdist (default: 200 cases)",
+    )
     return parser
 
 
@@ -108,6 +127,10 @@ def _compare(jobs: list[Job], peers: list[str] | None, budget: float | None, jso
 def _run(options: argparse.Namespace, jobs: list[Job], best_device: str) -> None:
     if options.launch_limit:
         report_launch_limit(SIGNALS, "cuda")
+    elif options.sweep:
+        device = options.device or best_device
+        cases = random_cases(options.sweep, options.seed, device)
+        report_sweep(cases, options.seed, device, options.budget or _SWEEP_BUDGET_SECONDS, options.json)
     elif options.overhead:
         report_overhead(sorted({"cpu", best_device}), options.budget or 3.0)
     elif options.penalty:
@@ -136,7 +159,9 @@ def main(argv: list[str] | None = None) -> None:
     default_tables = [] if options.rows else [name for name, table in TABLES.items() if table.device == best_device]
     compares = not (options.kernels or options.once)
     jobs = _jobs(options.tables or default_tables, options.rows or [], options.sizes or ["exact"], compares)
-    devices = {job.table.device for job in jobs}
+    if options.device and not options.sweep:
+        parser.error("--device is for --sweep")
+    devices = {options.device} if options.sweep else {job.table.device for job in jobs}
     if best_device == "cpu" and ("cuda" in devices or options.launch_limit or options.widths):
         parser.error("this needs a GPU and a build with CUDA")
     if options.kernels and "cpu" in devices:

@@ -36,10 +36,15 @@ def _torch(workload: Workload) -> Cdist:
     return lambda x1, x2: torch.cdist(x1, x2, p, mode)
 
 
+def torch_uses_matmul(workload: Workload) -> bool:
+    _, m, n, _ = workload.sizes
+    return workload.p == 2 and workload.mode != NO_MM and max(m, n) > 25
+
+
 def _torch_obstacle(workload: Workload, device: str, backward: bool) -> str | None:
     """The direct CUDA kernels of torch.cdist index in 32 bits, and an overflow can take the CUDA context with it."""
     b, m, n, _ = workload.sizes
-    if device == "cpu" or (workload.p == 2 and workload.mode != NO_MM and max(m, n) > 25):
+    if device == "cpu" or torch_uses_matmul(workload):
         return None
     if b * m * n >= 2**31:
         return "would pass the grid limit"
