@@ -83,10 +83,12 @@ struct EdgeChunk {
   void* carry;
   bool is_first, is_last;
 
+  CDIST_INLINE int64_t x_row(const EdgeVjp& vjp, int64_t matrix, uint32_t number) const {
+    return vjp.sorted_edge(first_matrix + matrix, first_edge + number).x_row();
+  }
   // An edge whose row of x is outside the box sorts after all others.
-  CDIST_INLINE SortedEdge entry(const EdgeVjp& vjp, int64_t matrix, uint32_t number) const {
-    const int64_t row = vjp.sorted_edge(first_matrix + matrix, first_edge + number).x_row();
-    return {uint32_t(row >= first_row ? min(row - first_row, rows) : rows), number};
+  CDIST_INLINE SortedEdge entry(int64_t x_row, uint32_t number) const {
+    return {uint32_t(x_row >= first_row ? min(x_row - first_row, rows) : rows), number};
   }
 };
 

@@ -18,7 +18,7 @@ void sort_edges(const SortSchedule& schedule, Worker& worker, Range tasks) {
         for (int64_t n = first; n < min(first + kStep, chunk.edges); ++n) visit(uint32_t(n));
       }
     };
-    for_each_edge([&](uint32_t n) { from[n] = chunk.entry(schedule.vjp, matrix, n); });
+    for_each_edge([&](uint32_t n) { from[n] = chunk.entry(chunk.x_row(schedule.vjp, matrix, n), n); });
     for (int place = 0; place < places; ++place, std::swap(from, to)) {
       uint32_t next[kDigits + 1] = {};
       for_each_edge([&](uint32_t n) { ++next[digit_of(from[n], place) + 1]; });

@@ -154,9 +154,12 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
   const auto schedule_sums = [&](int64_t rows, double unsorted_degree) {
     // Give each warp more rows as long as the device stays full, to amortize its index arithmetic.
     int rounds = 1;
+    const bool is_mostly_zeros =
+        !config.sums_runs && chunk.is_first && chunk.is_last && unsorted_degree == 0 && chunk.edges * 1024 < rows;
+    const int max_rounds = is_mostly_zeros ? 16 * config.row_threads : config.row_threads;
     const auto may_double = [&] {
       const double blocks = tiles * double(rows) / (2 * rounds * rows_at_once * kBlockWarps);
-      return rounds < config.row_threads && blocks >= 8 * kEdgeBlocksPerSm * device.num_sms &&
+      return rounds < max_rounds && blocks >= 8 * kEdgeBlocksPerSm * device.num_sms &&
              times.slowest_block(chunk.edges, terms, 2 * rounds) <= quarter_ns(limits) &&
              fits_in_one_wave(times.unsorted(2 * rounds * (unsorted_degree + 1), rows_at_once), limits);
     };
@@ -173,11 +176,12 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
     pass.shared_worst_ms = (times.spread(terms) + times.slowest_block(chunk.edges, terms, rounds)) / kNsPerMs;
     // Each row also costs a binary search in the sorted edges and the store of its result.
     const double probes = std::log2(double(chunk.edges) + 1), entries = double(pass.tile.count());
+    const double searches = config.warp_rows > kWarp ? 1 + config.warp_rows / kWarp : 1;
     const Cost rest =
-        with_margin({{max(kFlatThreads * (300 + 20 * probes + 100 * rounds) * rates.instruction_ns,
+        with_margin({{max(kFlatThreads * (300 + 20 * probes * searches + 100 * rounds) * rates.instruction_ns,
                           (6 * entries * pass.element_bytes + double(pass.tile.rows) * kSectorBytes) * rates.memory_ns),
                       0},
-                     {(2 + probes + rounds) * kMemoryLatencyNs, 0}});
+                     {(2 + probes * searches + rounds) * kMemoryLatencyNs, 0}});
     pass.worst = times.unsorted(rounds * unsorted_degree, rows_at_once);
     pass.worst.busy.fixed += rest.busy.fixed;
     pass.worst.waiting.fixed += rest.waiting.fixed;

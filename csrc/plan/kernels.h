@@ -9,17 +9,18 @@
 
 namespace cdist::plan {
 
-#define CDIST_KERNELS(X)                                                                                   \
-  X(copy)                                                                                                  \
-  X(distance_tiles)                                                                                        \
-  X(distance_skinny)                                                                                       \
-  X(distance_gemm)                                                                                         \
-  X(gradient_tiles)                                                                                        \
-  X(gradient_small)                                                                                        \
-  X(gradient_low_dim)                                                                                      \
-  X(gradient_gemm)                                                                                         \
-  X(reduce_distances) X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) \
-      X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
+#define CDIST_KERNELS(X)                                                                                 \
+  X(copy)                                                                                                \
+  X(distance_tiles)                                                                                      \
+  X(distance_skinny)                                                                                     \
+  X(distance_gemm)                                                                                       \
+  X(gradient_tiles)                                                                                      \
+  X(gradient_small)                                                                                      \
+  X(gradient_low_dim)                                                                                    \
+  X(gradient_gemm)                                                                                       \
+  X(reduce_distances)                                                                                    \
+  X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) X(group_min_gemm) \
+      X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
 
 #define CDIST_ENUMERATOR(name) name,
 #define CDIST_NAME(name) #name,

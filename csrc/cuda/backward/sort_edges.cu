@@ -32,22 +32,37 @@ __device__ __forceinline__ int exclusive_sum(int value) {
   return sum - value;
 }
 
-// Returns how many of the entries have this thread's digit. entry_at(n) gives entry n.
-template <class EntryAt>
-__device__ __forceinline__ int count_digits(int begin, int end, int place, SortedEdge* copy, EntryAt entry_at) {
+// The lanes that have the same value, below 2^kBits. Ballots are faster than __match_any_sync when most values differ.
+template <int kBits>
+__device__ __forceinline__ unsigned lanes_with_same(int value) {
+  unsigned peers = kAllLanes;
+#pragma unroll
+  for (int bit = 0; bit < kBits; ++bit) {
+    const unsigned set = __ballot_sync(kAllLanes, value >> bit & 1);
+    peers &= value >> bit & 1 ? set : ~set;
+  }
+  return peers;
+}
+
+// Returns how many of the entries have this thread's digit. Entry n is entry_of(load(n), n), in two steps so that the
+// loads overlap.
+template <class Load, class EntryOf>
+__device__ __forceinline__ int count_digits(int begin, int end, int place, SortedEdge* copy, Load load,
+                                            EntryOf entry_of) {
   __shared__ int counts[kDigits];
   counts[threadIdx.x] = 0;
   __syncthreads();
 #pragma unroll 1
   for (int tile = begin; tile < end; tile += kSortTile) {
-    SortedEdge entries[kOwnEntries];
+    decltype(load(0)) loaded[kOwnEntries];
 #pragma unroll
-    for (int round = 0; round < kOwnEntries; ++round) entries[round] = entry_at(min(position_of(tile, round), end - 1));
+    for (int round = 0; round < kOwnEntries; ++round) loaded[round] = load(min(position_of(tile, round), end - 1));
 #pragma unroll
     for (int round = 0; round < kOwnEntries; ++round) {
       if (position_of(tile, round) >= end) break;
-      atomicAdd(&counts[digit_of(entries[round], place)], 1);
-      if (copy) copy[position_of(tile, round)] = entries[round];
+      const SortedEdge entry = entry_of(loaded[round], position_of(tile, round));
+      atomicAdd(&counts[digit_of(entry, place)], 1);
+      if (copy) copy[position_of(tile, round)] = entry;
     }
   }
   __syncthreads();
@@ -75,7 +90,7 @@ __device__ __forceinline__ void scatter(const SortedEdge* from, SortedEdge* to, 
     for (int round = 0; round < kOwnEntries; ++round) {
       const bool exists = position_of(tile, round) < end;
       const int digit = digit_of(entries[round], place);
-      const unsigned peers = __match_any_sync(kAllLanes, exists ? digit : kDigits);
+      const unsigned peers = lanes_with_same<kDigitBits + 1>(exists ? digit : kDigits);
       ranks[round] = own_starts[digit] + __popc(peers & earlier_lanes);
       __syncwarp();
       if (exists && (peers & earlier_lanes) == 0) own_starts[digit] += __popc(peers);
@@ -116,9 +131,12 @@ __global__ void __launch_bounds__(kDigits, 4)
     const int place = stage / 2;
     SortedEdge* const from = entries(place);
     if (stage % 2 == 0) {
-      count = stage == 0
-                  ? count_digits(begin, end, place, from, [&](int n) { return job.chunk.entry(job.vjp, matrix, n); })
-                  : count_digits(begin, end, place, nullptr, [&](int n) { return from[n]; });
+      count = stage == 0 ? count_digits(
+                               begin, end, place, from, [&](int n) { return job.chunk.x_row(job.vjp, matrix, n); },
+                               [&](int64_t row, int n) { return job.chunk.entry(row, n); })
+                         : count_digits(
+                               begin, end, place, nullptr, [&](int n) { return from[n]; },
+                               [](SortedEdge entry, int) { return entry; });
       if (blocks > 1) counts[block * kDigits] = count;
       continue;
     }

@@ -146,8 +146,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
         int(max<int64_t>(problem.y.segments.real_rows(item.batch, cols.first, cols.count * cols.step), 0));
     cols.count = (reach + cols.step - 1) / cols.step;
   }
-  // Lanes in the padding read nothing, but must still take part in the shuffles.
-  const bool is_real = item.row < end_row && cols.count > 0;
+  // The lanes of a span exit together, and the shuffles of other spans do not wait for them.
+  if (item.row >= end_row || cols.count <= 0) return;
   const Split split(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
   Span<T> span;
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
   for (int c = 1; c < kSkinnyCols; ++c)
     span.y[c] = span.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
-  span.features = is_real ? split.length : 0;
+  span.features = split.length;
   span.lanes = kTiny ? 1 : launch.lanes;
   span.lane = threadIdx.x & (span.lanes - 1);
 
@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 
   const int64_t base = output.base(split.index, item.batch);
   int64_t row = item.row;
-  bool exists = item.exists && is_real && span.lane == 0;
+  bool exists = item.exists && span.lane == 0;
 #pragma unroll 1
   for (int left = kTiny ? item_rows : 1; left > 0; --left) {
     T sums[kSkinnyCols] = {}, distances[kSkinnyCols];
