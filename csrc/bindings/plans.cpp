@@ -38,8 +38,8 @@ py::dict as_dict(const plan::Plan& whole, size_t max_launches) {
                            "is_fallback"_a = pass.tile_flags && !pass.gemm(), "tile"_a = as_tuple(pass.tile),
                            "row_phases"_a = pass.row_phases, "k_size"_a = pass.k_size, "splits"_a = pass.splits,
                            "split_length"_a = pass.split_length, "shared_bytes"_a = pass.shared_bytes,
-                           "workspace_bytes"_a = pass.workspace.bytes, "launch_count"_a = plan::count_launches(pass),
-                           "launches"_a = launches));
+                           "workspace_bytes"_a = pass.workspace.bytes,
+                           "launch_count"_a = plan::count_launches(pass, whole.device), "launches"_a = launches));
   }
   return py::dict("passes"_a = passes, "workspace_bytes"_a = whole.workspace_bytes);
 }
@@ -185,8 +185,10 @@ void bind_plans(py::module_& module) {
   module.def("device_properties", &cuda::device_properties, "index"_a);
   module.def(
       "switch_planner",
-      [](bool prefers_gemm, bool unguarded, int num_sms) { switches = {prefers_gemm, unguarded, num_sms}; },
-      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0);
+      [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots) {
+        switches = {prefers_gemm, unguarded, num_sms, pivots};
+      },
+      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0, "pivots"_a = py::none());
 }
 
 }  // namespace cdist::bindings

@@ -160,6 +160,13 @@ CDIST_INLINE float small_to_real(int a, float) { return static_cast<float>(a); }
 
 #ifdef __CUDACC__
 
+// One instruction, where the compiler would compare and then select.
+__device__ __forceinline__ float one_if_greater(float a, float b) {
+  asm("set.gt.f32.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ __forceinline__ float one_if_greater(double a, double b) { return a > b; }
+
 // 1 if t is nonzero, else 0. It runs on the FMA units, which have twice the throughput of comparisons.
 __device__ __forceinline__ float is_nonzero(float t) { return __saturatef(fabsf(t) * RealTraits<float>::kInfinity); }
 __device__ __forceinline__ double is_nonzero(double t) { return t != 0; }

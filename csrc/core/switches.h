@@ -1,12 +1,15 @@
 // Planner overrides for the tests, which must reach every kernel with small inputs.
 #pragma once
 
+#include <optional>
+
 namespace cdist {
 
 struct Switches {
-  bool prefers_gemm = false;  // use the GEMM, and in a search group_min_tiles, whenever they apply
-  bool unguarded = false;     // every pair passes the GEMM's guard
-  int num_sms = 0;            // if nonzero, plan for this many SMs; a small number favours large tiles
+  bool prefers_gemm = false;   // use the GEMM, and in a search group_min_tiles, whenever they apply
+  bool unguarded = false;      // every pair passes the GEMM's guard
+  int num_sms = 0;             // if nonzero, plan for this many SMs; a small number favours large tiles
+  std::optional<bool> pivots;  // if set, whether the GEMM uses sampled pivots, whatever the sizes and the data
 };
 
 inline Switches switches;

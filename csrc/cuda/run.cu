@@ -54,6 +54,12 @@ plan::Device query(int device) {
 void dispatch(const Job& job) {
   switch (job.launch.kernel) {
     case Kernel::find_centres:
+    case Kernel::compare_pivots:
+    case Kernel::assign_x:
+    case Kernel::assign_y: return launch_pivots(job);
+    case Kernel::recompute_distances: return launch_recompute_distances(job);
+    case Kernel::sum_weights: return launch_sum_weights(job);
+    case Kernel::recompute_gradient: return launch_recompute_gradient(job);
     case Kernel::pack_x:
     case Kernel::pack_y:
     case Kernel::transpose_y: return launch_packing(job);

@@ -16,13 +16,20 @@ struct Device {
   double bytes_per_ns;
 };
 
+// The thresholds of the GEMM's guards, which docs/accuracy.md derives.
+struct Guards {
+  double centre, pivots, pivots_if_squared, gradient;
+};
+
+// Tensor cores before Hopper accumulate with one bit fewer.
+inline constexpr Guards kAmpereGuards{0.4375, 0.4375, 0.6, 0.64}, kHopperGuards{0.25, 0.41, 0.41, 0.45};
+
 struct Arch {
   int first_capability;
   int lanes_per_sm;
   // Multiply-adds per SM per cycle that the GEMM kernels achieve, or 0 if they cannot run.
   double fp16_rate, fp64_rate;
-  // The guard threshold of the fp16x3 format. Tensor cores before Hopper accumulate with one bit fewer.
-  double fp16x3_guard;
+  Guards fp16x3_guards;
   // Whether a launch may start before the previous one ends. This must be off on a card that can drive a display, since
   // the display only gets the GPU between launches.
   bool overlaps_launches;
@@ -30,12 +37,12 @@ struct Arch {
 
 // Only the sm_90 rates were measured. The others are estimates from the data sheets.
 inline constexpr Arch kArchTable[] = {
-    {0, 64, 0, 0, 0.4375, false},      // Turing
-    {80, 64, 600, 50, 0.4375, false},  // A100
-    {86, 128, 220, 2, 0.4375, false},  // consumer Ampere, Orin and Ada
-    {90, 128, 3000, 100, 0.25, true},  // Hopper
-    {100, 128, 600, 50, 0.25, true},   // B200
-    {103, 128, 220, 2, 0.25, false},   // later Blackwell, with few float64 units
+    {0, 64, 0, 0, kAmpereGuards, false},        // Turing
+    {80, 64, 600, 50, kAmpereGuards, false},    // A100
+    {86, 128, 220, 2, kAmpereGuards, false},    // consumer Ampere, Orin and Ada
+    {90, 128, 3000, 100, kHopperGuards, true},  // Hopper
+    {100, 128, 600, 50, kHopperGuards, true},   // B200
+    {103, 128, 220, 2, kHopperGuards, false},   // later Blackwell, with few float64 units
 };
 
 inline const Arch& arch_row(int capability) {

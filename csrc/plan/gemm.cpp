@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/switches.h"
+#include "plan/gemm_launches.h"
 #include "plan/gemm_shapes.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
@@ -15,7 +16,9 @@ constexpr int64_t kMinFeatures = 17, kMaxFeatures = 32768;
 // The fp16 and fp64 formats sum entirely in the MMA accumulators, so their error bounds hold only up to these K.
 constexpr int64_t kMaxFp16Features = 2048, kMaxFp64Features = 4096;
 constexpr int64_t kMaxFp16Pairs = 32768, kMaxFp64Pairs = 2048;
-constexpr double kRecomputeLatencyNs = 500;
+// The share of pairs that ordinary data leaves to be recomputed even with pivots.
+constexpr double kUsualFlaggedShare = 0.004;
+constexpr int kPivotPairs = kPivots * (kPivots - 1) / 2;
 
 bool is_forward(const Pass& pass) { return pass.kernel() != Kernel::gradient_gemm; }
 
@@ -25,11 +28,33 @@ bool is_applicable(const Problem& problem, const Device& device) {
          problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
-// A pair passes the guard if its squared distance exceeds this fraction of |a|^2 + |b|^2.
-double guard_for(Format format, const Problem& problem, const Device& device) {
-  if (switches.unguarded) return -1;
-  if (format == Format::fp64) return max(0.25, double(problem.features + 128) * 0x1p-53 / 1e-12);
-  return format == Format::fp16x3 ? arch_of(device).fp16x3_guard : 0.25;
+Guards guards_for(Format format, const Problem& problem, const Device& device) {
+  if (switches.unguarded) return {-1, -1, -1, 0};
+  if (format == Format::fp16x3) return arch_of(device).fp16x3_guards;
+  if (format == Format::fp16) return kHopperGuards;
+  const double guard = (1.25 * double(problem.features) + 256) * 0x1p-53 / 1e-12;
+  return {guard, guard, guard, 0.3};
+}
+
+// Gives the GEMM pivots, and returns the time that they are expected to add on ordinary data. With pivots,
+// `rows` rows of each batch are assigned, and each of its pairs takes `pair_ns` more.
+double plan_pivots(Gemm& gemm, const Problem& problem, int64_t batches, int64_t rows, double pair_ns,
+                   double close_share, const Device& device) {
+  const Rates rates(device, problem.real);
+  const double features = double(problem.features);
+  const double pairs = double(problem.batch.count) * double(problem.rows) * double(problem.cols) / device.num_sms;
+  const double blocks = double(batches) * double(ceil_div(rows, kAssignedRows));
+  const double pivots_ns = std::ceil(blocks / device.num_sms) * assign_ns(gemm, device) + pairs * pair_ns;
+  // Scattered accesses to the matrix cost each recomputed pair as much as 192 features do.
+  const double recompute_ns = pairs * (features + 192) * size_of(problem.real) * 1.5 * rates.cache_ns;
+  const double compare_ns =
+      double(batches) * kPivotPairs * (features + 256) * 8 * rates.instruction_ns / device.num_sms;
+  if (switches.pivots == false) return 0;
+
+  // The sample is small, so the threshold stays well below the share at which tiles fall back.
+  const double share = min(pivots_ns / recompute_ns + kUsualFlaggedShare, 0.6 / kMaxRecomputedShare);
+  gemm.pivots = Pivots{close_share, switches.pivots ? 0 : int(std::ceil(share * kPivotPairs))};
+  return compare_ns + 0.7 * (pivots_ns + kUsualFlaggedShare * recompute_ns);
 }
 
 // The number of pipeline stages that fit in shared memory beside `other_bytes`, with this many blocks per SM.
@@ -60,17 +85,36 @@ void place_operands(Pass& pass) {
   Gemm& gemm = *pass.gemm();
   const Format format = gemm.format;
   const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
-  gemm.centres = take(gemm.features * pass.element_bytes);
-  gemm.x.slots = round_up(pass.chunk.rows, kGemmTile);
-  const int64_t steps = min(pass.chunk_splits * pass.split_length, pass.k_size);
-  gemm.y.slots = is_forward(pass) ? round_up(pass.chunk.cols, kGemmTile) : steps * step_rows(format);
-  for (PackedOperand* side : {&gemm.x, &gemm.y}) {
-    side->stats = take(side->slots * row_stats_bytes(format));
-    if (is_forward(pass))
-      side->packed_tiles = take(side->slots * ceil_div(gemm.features, packed_row_features(format)) * kPackedRowBytes);
+  gemm.centres = take((gemm.pivots ? kPivots : 1) * gemm.features * pass.element_bytes);
+  if (gemm.pivots) {
+    gemm.pivots->squares = take(kPivots * kPivots * sizeof(double));
+    gemm.pivots->close_pairs = take(sizeof(int));
   }
-  if (!is_forward(pass))
-    gemm.y.packed_tiles = take(steps * ceil_div(gemm.features, tile_features(format)) * kStepBytes);
+  const auto place_rows = [&](PackedOperand& side, int64_t packed_bytes) {
+    side.stats = take(side.slots * row_stats_bytes(format));
+    side.cells = take(gemm.pivots ? side.slots : 0);
+    side.packed_tiles = take(packed_bytes);
+  };
+  gemm.x.slots = round_up(pass.chunk.rows, kGemmTile);
+
+  if (auto* backward = std::get_if<GradientGemm>(&pass.config)) {
+    const int64_t steps = min(pass.chunk_splits * pass.split_length, pass.k_size);
+    const int64_t items = pass.chunk_splits * gemm.x.slots;
+    gemm.y.slots = steps * step_rows(format);
+    place_rows(gemm.y, steps * ceil_div(gemm.features, tile_features(format)) * kStepBytes);
+    backward->flag_masks = take(items * mask_pitch(pass.split_length) * sizeof(uint32_t));
+    backward->first_flagged = take(items * sizeof(int));
+    backward->pivot_weights = take(gemm.pivots ? items * kPivots * pass.element_bytes : 0);
+    return;
+  }
+  gemm.y.slots = round_up(pass.chunk.cols, kGemmTile);
+  gemm.tile_steps =
+      int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
+  for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);
+  if (auto* forward = std::get_if<DistanceGemm>(&pass.config)) {
+    forward->flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
+    forward->flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
+  }
 }
 
 // The largest count in [1, maximum] that fits, or 0. Leaves the pass configured for that count.
@@ -98,16 +142,21 @@ bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Lim
     if (pass.selection && (pass.chunk.cols > pass.selection->max_cols ||
                            double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
       return false;
-    if (pass.splits > 1 && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
+    if (!is_forward(pass) && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
     place_partials(pass);
     pass.workspace.bytes += reserved;
     place_operands(pass);
     if (pass.selection) place_selection(pass, device, limits);
     bool in_time = pass.workspace.bytes <= room;
     if (!in_time) return false;
+    // No later launch takes longer than those of the first chunk.
+    const Kernel last = pass.splits > 1    ? Kernel::reduce_sums
+                        : pass.selection   ? pass.kernel()
+                        : is_forward(pass) ? Kernel::recompute_distances
+                                           : Kernel::recompute_gradient;
     for_each_launch(pass, device, [&](const Launch& launch) {
       in_time = launch.worst_ms <= limits.launch_ms && launch.grid_x <= kMaxGridX / kGemmTile;
-      return in_time && launch.kernel != (pass.splits > 1 ? Kernel::reduce_sums : pass.kernel());
+      return in_time && launch.kernel != last;
     });
     return in_time;
   };
@@ -146,10 +195,12 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
                                ceil_div(pass.chunk.cols, pass.tile.cols) * pass.chunk_splits);
   const double idle = launches > 1 ? max(1.0, device.num_sms / blocks) : 1;
   const double y_rounds = double(chunks.cols) * groups, y_repeats = y_rounds > 1 ? double(chunks.rows) : 1;
-  const double slots = double(pass.size.rows) + double(pass.gemm()->y.slots) * y_rounds * y_repeats;
+  const double slots =
+      double(is_forward(pass) ? pass.size.rows : 0) + double(pass.gemm()->y.slots) * y_rounds * y_repeats;
   const double bytes = 3 * double(pass.size.batches) * slots * double(pass.gemm()->features) * pass.element_bytes;
+  const double other_launches = pass.selection ? 4 : 6 + launches;
   const double time = candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs +
-                      (4 + launches) * kLaunchNs + (pass.selection ? selection_ns(pass, device) : 0);
+                      (other_launches + launches) * kLaunchNs + (pass.selection ? selection_ns(pass, device) : 0);
   return {pass, switches.prefers_gemm ? 0 : time};
 }
 
@@ -160,7 +211,7 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
   pass.tile = {1, kGemmTile, kGemmTile};
   pass.k_size = problem.features;
   constexpr int kBarrierBytes = 256;
-  const int other_bytes = kGemmTile * row_stats_bytes(format) + kBarrierBytes + kPackedTileAlignment;
+  const int other_bytes = kGemmTile * (row_stats_bytes(format) + 4) + kBarrierBytes + kPackedTileAlignment;
   pass.blocks_per_sm =
       format == Format::fp16 && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
   pass.gemm()->stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
@@ -174,11 +225,16 @@ BlockTime tile_gemm_time(Format format, double read_ns, double epilogue_ns, cons
   return {epilogue_ns + stage / 2, stage / packed_row_features(format)};
 }
 
-Candidate with_flags(const Pass& pass, double flags_across, const Device& device, const Limits& limits) {
-  const double bytes = double(pass.size.batches) * double(ceil_div(pass.size.rows, kGemmTile)) * flags_across;
+Candidate with_flags(const Pass& pass, const Device& device, const Limits& limits) {
+  const double bytes = double(pass.size.batches) * double(ceil_div(pass.size.rows, kGemmTile));
   if (bytes > double(limits.workspace_bytes) / 4) return {{}, INFINITY};
   return finished(with_best_splits(pass, device, limits, false), round_up(int64_t(bytes), kWorkspaceAlignment), device,
                   limits);
+}
+
+Candidate slowed_by(double extra_ns, Candidate candidate) {
+  if (!switches.prefers_gemm) candidate.expected_ns += extra_ns;
+  return candidate;
 }
 
 Format tile_format(const Problem& problem, bool allows_fp16) {
@@ -192,22 +248,30 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   const Problem& problem = task.problem;
   if (!is_applicable(problem, device)) return {{}, INFINITY};
   const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
-  Pass pass = tile_gemm_pass(DistanceGemm{{}, {}, guard_for(format, problem, device)}, format, problem, device);
-  if (pass.gemm()->stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
+  const Guards guards = guards_for(format, problem, device);
+  Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
+  auto& gemm = std::get<DistanceGemm>(pass.config);
+  if (gemm.stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
+  gemm.guard = guards.centre;
+  gemm.guard_with_pivots = problem.metric.squared ? guards.pivots_if_squared : guards.pivots;
+  gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
 
   const Rates rates(device, problem.real);
+  const double entries = double(pass.tile.count());
   const double epilogue_ns =
-      double(pass.tile.count()) * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
-  const auto cost = [&](double read_ns, double recomputed) {
-    BlockTime busy = tile_gemm_time(format, read_ns, epilogue_ns, device);
-    busy.per_k += recomputed * kGemmWarps * 2 * pass.element_bytes * read_ns;
-    return Cost{
-        busy, {2 * kMemoryLatencyNs + recomputed / 4 * kRecomputeLatencyNs, recomputed / 4 * kRecomputeLatencyNs / 64}};
+      entries * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
+  const auto tables_ns = [&](double read_ns) {
+    return table_steps(pass.element_bytes) *
+           max(kDistanceStageBytes * read_ns,
+               8 * entries * Rates(device, Dtype::float32).instruction_ns + 2 * entries * rates.instruction_ns);
   };
-  pass.typical = cost(0.8 * rates.cache_ns, 0);
+  const double extra_ns = plan_pivots(gemm, problem, problem.batch.count, problem.rows + problem.cols,
+                                      tables_ns(rates.cache_ns) / entries, gemm.guard, device);
+  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   if (problem.same_points) pass.typical.busy.per_k *= problem.rows > 16 * kGemmTile ? 0.55 : 1;
-  pass.worst = with_margin(cost(rates.memory_ns, kMaxRecomputed));
-  return with_flags(pass, double(ceil_div(problem.cols, kGemmTile)), device, limits);
+  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns(rates.memory_ns), device),
+                            {3 * kMemoryLatencyNs, 0}});
+  return slowed_by(extra_ns, with_flags(pass, device, limits));
 }
 
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
@@ -233,12 +297,11 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns, device), {3 * kMemoryLatencyNs, 0}});
-  return with_flags(pass, 1, device, limits);
+  return with_flags(pass, device, limits);
 }
 
 Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits) {
   const Problem& problem = vjp.problem;
-  constexpr int kLastPadding = kGradientStageBytes - kStepBytes;  // the last stage needs no padding
   // The kernel holds the byte offsets within a step in an int.
   const int64_t longest_stride =
       std::max({problem.grad_output.row_stride, problem.grad_output.col_stride, problem.distances.row_stride,
@@ -246,31 +309,36 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const bool readable = problem.distances.data && !problem.grad_output.condensed_rows &&
                         vjp.summed * problem.cols > 0 && longest_stride < (int64_t{1} << 24);
   if (!is_applicable(problem, device) || !readable) return {{}, INFINITY};
-  const auto other_bytes = [&](Format format, int window_stages) {
-    const int windows = window_bytes(step_rows(format), size_of(problem.grad_output.dtype)) +
-                        window_bytes(step_rows(format), size_of(problem.distances.dtype));
-    return direct_sums_bytes(format) - kLastPadding + window_stages * kGemmWarps * windows;
-  };
-  const auto stages_for = [&](Format format, int window_stages) {
-    return stages_within(device, 1, kGradientStageBytes, other_bytes(format, window_stages));
-  };
-  const bool uses_fp16 = problem.grad_output.dtype == Dtype::bfloat16 &&
-                         problem.features > tile_features(Format::fp16x3) && stages_for(Format::fp16, 1) >= 2;
+  const bool uses_fp16 =
+      problem.grad_output.dtype == Dtype::bfloat16 && problem.features > tile_features(Format::fp16x3);
   const Format format = problem.real == Dtype::float64 ? Format::fp64 : uses_fp16 ? Format::fp16 : Format::fp16x3;
-  if (stages_for(format, 0) < 2) return {{}, INFINITY};
-
-  const int window_stages = stages_for(format, 2) >= 2 ? 2 : stages_for(format, 1) >= 2;
-  Pass pass = gemm_pass(GradientGemm{{}, {}, guard_for(format, problem, device), window_stages}, format, problem);
   const int step = step_rows(format);
+  const int windows_bytes = kGemmWarps * (window_bytes(step, size_of(problem.grad_output.dtype)) +
+                                          window_bytes(step, size_of(problem.distances.dtype)));
+  const auto stages_for = [&](int window_stages) {
+    return stages_within(device, 1, kGradientStageBytes, kPackedTileAlignment + window_stages * windows_bytes);
+  };
+  if (stages_for(0) < 2) return {{}, INFINITY};
+
+  Pass pass = gemm_pass(GradientGemm{}, format, problem);
+  auto& gemm = std::get<GradientGemm>(pass.config);
+  gemm.guard = guards_for(format, problem, device).gradient;
+  gemm.window_stages = stages_for(2) >= 2 ? 2 : stages_for(1) >= 2;
+  gemm.weight_rows = problem.distances.col_stride == 1 ? 4 : kWarp;
+  gemm.launch_ms = limits.launch_ms;
+  pass.keeps_partials = vjp.gradient.dtype != problem.real;
   pass.size = {vjp.kept, problem.rows, problem.features};
   pass.tile = {1, kGemmTile, tile_features(format)};
   pass.k_size = vjp.summed * ceil_div(problem.cols, step);
 
-  pass.gemm()->stages = min(stages_for(format, window_stages), 3);  // leaves the rest to the L1 cache
-  pass.shared_bytes = pass.gemm()->stages * kGradientStageBytes + other_bytes(format, window_stages);
+  gemm.stages = min(stages_for(gemm.window_stages),
+                    5);  // leaves the rest to the L1 cache
+  pass.shared_bytes = gemm.stages * kGradientStageBytes + gemm.window_stages * windows_bytes;
   pass.reduce_worst = reduce_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
-  pass.max_split_length = max<int64_t>(limits.workspace_bytes / 3 / (feature_tiles * (kStepBytes + 256)), 1);
+  const int64_t step_bytes = feature_tiles * kStepBytes + kGemmTile * sizeof(uint32_t) + 288;
+  const int64_t max_steps = max_recomputed_steps(gemm, device, limits);
+  pass.max_split_length = std::clamp<int64_t>(limits.workspace_bytes / 3 / step_bytes, 1, max_steps);
   if (format != Format::fp16x3)
     pass.max_split_length = min(pass.max_split_length, (format == Format::fp64 ? kMaxFp64Pairs : kMaxFp16Pairs) / step);
 
@@ -282,62 +350,20 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
       3 * entries * pass.element_bytes * rates.memory_ns,
       max(stage_ns(format, device) + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
   pass.typical = {typical, {6 * kMemoryLatencyNs, 0}};
-  // In the worst case every pair fails the guard and is recomputed.
-  const double direct = pairs * double(pass.tile.cols) * 7 * rates.instruction_ns;
-  const double loads_in_turn =
-      kWarpRows / 4 * step * double(pass.tile.cols) / (kWarp * kVectorBytes / pass.element_bytes);
-  pass.worst = with_margin({{typical.fixed, typical.per_k + max(direct, pairs * 2 * kSectorBytes * rates.memory_ns)},
-                            {20 * kMemoryLatencyNs, loads_in_turn * kRecomputeLatencyNs / 3}});
-  return finished(with_best_splits(pass, device, limits), 0, device, limits);
-}
-
-int packing_launches(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
-                     Launch (&result)[kMaxPackingLaunches]) {
-  constexpr int kWarps = kFlatThreads / kWarp;
-  const Format format = pass.gemm()->format;
-  const Rates rates(device, Dtype::float64);
-  const double features = double(pass.gemm()->features);
-  int count = 0;
-  // A block reads or writes `numbers` elements, and waits for memory `rounds` times.
-  const auto add = [&](Kernel kernel, int64_t grid_x, int64_t grid_y, int threads, double numbers, double rounds) {
-    Launch& added = result[count++] = launch;
-    added.kernel = kernel;
-    added.grid_x = grid_x;
-    added.grid_y = grid_y;
-    added.end_block = grid_x * grid_y;
-    added.threads = threads;
-    const double busy = numbers * max(pass.element_bytes * rates.memory_ns, 2 * rates.instruction_ns);
-    added.worst_ms = worst_ms(with_margin({{busy, 0}, {rounds * kMemoryLatencyNs, 0}}), 4,
-                              added.end_block * added.grid_z, 0, device);
-  };
-  const auto add_rows = [&](Kernel kernel, int64_t slots) {
-    const double portions = features * pass.element_bytes / (kPackVectors * kVectorBytes);
-    const int lanes = portions <= 8 ? 8 : portions <= 16 ? 16 : kWarp, rows = kPackThreads / lanes;
-    add(kernel, slots / rows, 1, kPackThreads, 3 * rows * (features + 64), 5 + 4 * portions / lanes);
-    result[count - 1].lanes = lanes;
-  };
-
-  const bool new_batch = !previous || previous->origin.batches != launch.origin.batches;
-  if (new_batch)
-    add(Kernel::find_centres, ceil_div(pass.gemm()->features, kWarps), 1, kFlatThreads, 8 * kFlatThreads, 4);
-  if (new_batch || previous->origin.rows != launch.origin.rows)
-    add_rows(Kernel::pack_x, round_up(launch.size.rows, kGemmTile));
-  if (new_batch || previous->origin.cols != launch.origin.cols || previous->first_split != launch.first_split) {
-    const int64_t steps = min(launch.splits * pass.split_length, pass.k_size - launch.first_split * pass.split_length);
-    add_rows(Kernel::pack_y, is_forward(pass) ? round_up(launch.size.cols, kGemmTile) : steps * step_rows(format));
-    if (!is_forward(pass)) {
-      const int across = tile_features(format);
-      add(Kernel::transpose_y, steps, ceil_div(pass.gemm()->features, across), across, 3.0 * across * step_rows(format),
-          4);
-    }
-  }
-  return count;
-}
-
-int64_t count_packing_launches(const Pass& pass) {
-  const Extent chunks = chunks_of(pass);
-  const int64_t y_rounds = chunks.cols * ceil_div(pass.splits, pass.chunk_splits);
-  return chunks.batches * (1 + chunks.rows + (y_rounds > 1 ? chunks.rows * y_rounds : 1) * (is_forward(pass) ? 1 : 2));
+  // At worst, each pair's grad_output and distance lie in sectors of their own.
+  pass.worst = with_margin({{typical.fixed, typical.per_k + weights_ns + pairs * 2 * kSectorBytes * rates.memory_ns},
+                            {20 * kMemoryLatencyNs, 3 * kMemoryLatencyNs}});
+  // This guard compares a distance with one row's length, where that of the close pairs takes both.
+  const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pass.k_size * step, 1.2 * pair_bytes * rates.memory_ns,
+                                      gemm.guard / 2, device);
+  Candidate candidate = with_best_splits(pass, device, limits);
+  // Each group of splits repeats the terms of the pivots, so groups are as long as they can be while the device is
+  // full.
+  const double all_steps = double(vjp.kept) * double(problem.rows) * double(pass.k_size);
+  const int64_t group_steps = int64_t(min(double(max_steps), all_steps / (2 * kWarp * device.num_sms)));
+  std::get<GradientGemm>(candidate.pass.config).group_splits = int(
+      std::clamp<int64_t>(group_steps / candidate.pass.split_length, 1, min<int64_t>(candidate.pass.splits, kWarp)));
+  return slowed_by(extra_ns, finished(candidate, 0, device, limits));
 }
 
 }  // namespace cdist::plan

@@ -26,6 +26,11 @@ inline constexpr int kMaxStages = 6;
 CDIST_INLINE constexpr int real_bytes(Format format) { return format == Format::fp64 ? 8 : 4; }
 CDIST_INLINE constexpr int row_stats_bytes(Format format) { return 2 * real_bytes(format); }
 
+// Rows are centred on the nearest of this many pivots. A block of assign_rows takes kAssignedRows rows.
+inline constexpr int kPivots = 64, kAssignedRows = 64;
+// The pipeline steps that the pivot table of one tile of rows takes.
+CDIST_INLINE constexpr int table_steps(int element_bytes) { return kPivots * element_bytes / kPackedRowBytes; }
+
 // pack_rows: 8 to 32 lanes share a row, and each has kPackVectors vector loads in flight.
 inline constexpr int kPackThreads = 128, kPackVectors = 4;
 
@@ -34,19 +39,20 @@ CDIST_INLINE constexpr int packed_row_features(Format format) {
   return format == Format::fp16x3 ? 32 : format == Format::fp16 ? 64 : 16;
 }
 inline constexpr int kDistanceStageBytes = 2 * kPackedTileBytes;
-// If more of a warp's pairs than this fail the guard, the whole tile falls back to the direct kernel.
-inline constexpr int kMaxRecomputed = 128;
 inline constexpr int kResultPitch = kGemmTile + 8;
 
-// The epilogue reuses the stages' shared memory for the output tile and the lists of pairs to recompute.
-CDIST_INLINE constexpr int result_bytes(Format format) {
-  return kGemmTile * kResultPitch * real_bytes(format) + kGemmWarps * kMaxRecomputed * 2;
-}
+// The epilogue reuses the stages' shared memory for the output tile.
+CDIST_INLINE constexpr int result_bytes(Format format) { return kGemmTile * kResultPitch * real_bytes(format); }
+
+// recompute_distances: a block takes kWarpRows rows by kRecomputeCols columns, and kRecomputeLanes lanes share a pair.
+inline constexpr int kRecomputeCols = 4096, kRecomputeLanes = 8, kRecomputeBlocksPerSm = 3;
+// If more than one pair in so many fails the guard, a row of tiles falls back to the direct kernel.
+inline constexpr int kMaxRecomputedShare = 16;
 
 // Search: a thread holds kMaxGemmGroup adjacent columns of a tile, and takes minima over groups of them.
 inline constexpr int kMinGemmGroup = 4, kMaxGemmGroup = 32;
 
-// Backward: a packed row holds one feature of all the rows of y in a step. Their RowStats follow the packed tile.
+// Backward: a packed row holds one feature of all the rows of y in a step. Their ColumnStats follow the packed tile.
 CDIST_INLINE constexpr int step_rows(Format format) { return format == Format::fp64 ? 16 : 32; }
 CDIST_INLINE constexpr int tile_features(Format format) { return format == Format::fp16 ? 256 : 128; }
 inline constexpr int kStepBytes = kPackedTileBytes + 256;
@@ -57,9 +63,13 @@ CDIST_INLINE constexpr int window_bytes(int cols, int element_bytes) {
   return kWarpRows * cols * element_bytes + 16 * max(+kWarpRows, cols);
 }
 
-// Shared memory holds the sums of the recomputed pairs' terms, then the pipeline stages, then the windows.
-CDIST_INLINE constexpr int direct_sums_bytes(Format format) {
-  return kGemmTile * tile_features(format) * real_bytes(format);
-}
+// Each row has a 32-bit mask of flagged columns for each step of a split, and starts on a sector.
+CDIST_INLINE constexpr int64_t mask_pitch(int64_t steps) { return round_up(steps, 8); }
+
+// recompute_gradient: a warp takes kTermBytes of one row.
+inline constexpr int kTermBytes = 1024, kTermWarps = 4, kTermBlocksPerSm = 5, kTermSharedBytes = 34 * 1024;
+
+// sum_weights: each thread has this many pairs in flight.
+inline constexpr int kWeightsInFlight = 16, kMaxWeightWarps = 14;
 
 }  // namespace cdist::plan

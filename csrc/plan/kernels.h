@@ -9,18 +9,16 @@
 
 namespace cdist::plan {
 
-#define CDIST_KERNELS(X)                                                                                 \
-  X(copy)                                                                                                \
-  X(distance_tiles)                                                                                      \
-  X(distance_skinny)                                                                                     \
-  X(distance_gemm)                                                                                       \
-  X(gradient_tiles)                                                                                      \
-  X(gradient_small)                                                                                      \
-  X(gradient_low_dim)                                                                                    \
-  X(gradient_gemm)                                                                                       \
-  X(reduce_distances)                                                                                    \
-  X(reduce_sums) X(find_centres) X(pack_x) X(pack_y) X(transpose_y) X(group_min_tiles) X(group_min_gemm) \
-      X(select_nearest) X(merge_lists) X(select_long) X(sort_edges) X(gradient_edges)
+// clang-format off
+#define CDIST_KERNELS(X)                                                                       \
+  X(copy) X(reduce_distances) X(reduce_sums)                                                   \
+  X(distance_tiles) X(distance_skinny) X(distance_gemm) X(recompute_distances)                 \
+  X(gradient_tiles) X(gradient_small) X(gradient_low_dim)                                      \
+  X(gradient_gemm) X(sum_weights) X(recompute_gradient)                                        \
+  X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
+  X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long)         \
+  X(sort_edges) X(gradient_edges)
+// clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
 #define CDIST_NAME(name) #name,
@@ -66,9 +64,15 @@ struct ReduceSums : ConfigOf<Kernel::reduce_sums> {
 
 // One operand of a GEMM, with room for `slots` rows in each batch of a chunk.
 struct PackedOperand {
-  Slot stats;
-  std::optional<Slot> packed_tiles;
+  Slot stats, cells, packed_tiles;
   int64_t slots;
+};
+
+// A batch uses its sampled pivots if at least min_close_pairs pairs of them would fail a guard of `close_share`.
+struct Pivots {
+  double close_share;
+  int min_close_pairs;
+  Slot squares{}, close_pairs{};
 };
 
 // What the three GEMM kernels, and the kernels that pack their operands, have in common.
@@ -77,16 +81,24 @@ struct Gemm {
   int64_t features;
   int stages;
   Slot centres;
+  std::optional<Pivots> pivots;
+  int tile_steps;  // in forward, the packed tiles of one tile of rows, with those of its pivot table
   PackedOperand x, y;
 };
 
 struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, Gemm {
-  double guard;
+  double guard, guard_with_pivots;
+  int max_recomputed;  // by one block
+  Slot flag_counts, flag_masks;
 };
 
 struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
   double guard;
   int window_stages;
+  int group_splits;  // that sum_weights and recompute_gradient take together
+  int weight_rows;   // of a block of sum_weights
+  double launch_ms;  // the limit for recompute_gradient
+  Slot flag_masks, first_flagged, pivot_weights;
 };
 
 struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {

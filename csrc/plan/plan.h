@@ -84,6 +84,10 @@ struct Schedule {
   bool overlaps = false;  // see Launch
   Slot carry;             // float64 running results, if the splits of one chunk take several launches
   WorkspaceLayout workspace;
+  // A later kernel adds to a result of a half type. So even one split also writes partials, which are not yet rounded.
+  bool keeps_partials = false;
+
+  bool has_partials() const { return splits > 1 || keeps_partials; }
 };
 
 // In a search, a pass writes the group bounds of one chunk instead of a result, and selection launches then update the
@@ -105,8 +109,8 @@ struct Selection {
 struct Pass : Tiling, Costs, Schedule {
   Config config;
   std::optional<Selection> selection;
-  // A GEMM sets a flag for each tile that the direct pass after it must recompute, and that pass skips all others. A
-  // search has a flag for each row of tiles.
+  // A GEMM pass sets a flag for each row of tiles that the direct pass after it must compute, and that pass skips all
+  // others.
   std::optional<Slot> tile_flags;
   int task = 0;  // an index into Plan::tasks
 
@@ -157,6 +161,6 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
 // Visits a pass's launches in order, including packing, reduce and selection. Stops if visit returns false.
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit);
 
-int64_t count_launches(const Pass& pass);
+int64_t count_launches(const Pass& pass, const Device& device);
 
 }  // namespace cdist::plan

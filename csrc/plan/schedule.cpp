@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 
-#include "plan/gemm.h"
+#include "plan/gemm_launches.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
 
@@ -165,7 +165,7 @@ double worst_ms(const Cost& cost, int blocks_per_sm, int64_t blocks, int64_t len
 }
 
 void place_partials(Pass& pass) {
-  const int64_t entries = pass.splits > 1 ? pass.chunk.count() : 0;
+  const int64_t entries = pass.has_partials() ? pass.chunk.count() : 0;
   pass.workspace = {};
   pass.workspace.take(round_up(entries * pass.chunk_splits * pass.element_bytes, kWorkspaceAlignment));
   if (pass.chunk_splits < pass.splits) pass.carry = pass.workspace.take(entries * kCarryBytes);
@@ -247,11 +247,10 @@ Pass sum_of_partials(Extent size, int64_t partials, Slot where, const Device& de
 
 void for_each_launch(const Pass& pass, const Device& device, const std::function<bool(const Launch&)>& visit) {
   std::optional<Launch> previous;
-  const auto pack = [&](const Launch& launch) {
-    Launch needed[kMaxPackingLaunches];
-    const int count = packing_launches(pass, launch, previous ? &*previous : nullptr, device, needed);
+  const auto issue_gemm = [&](const Launch& launch) {
+    const bool packed = for_each_packing(pass, launch, previous ? &*previous : nullptr, device, visit);
     previous = launch;
-    return std::all_of(needed, needed + count, visit);
+    return packed && visit(launch) && for_each_recompute(pass, launch, device, visit);
   };
 
   const auto issue = [&](Launch launch) {
@@ -267,8 +266,8 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
     const int64_t blocks = (launch.end_block - launch.first_block) * launch.grid_z + shared_wave;
     launch.worst_ms =
         worst_ms(pass.worst, pass.blocks_per_sm, blocks, pass.split_length, device) + pass.shared_worst_ms;
-    if (pass.gemm() && !pack(launch)) return false;
-    return visit(launch) && (pass.splits == 1 || visit(reducing(pass, launch, device)));
+    if (!(pass.gemm() ? issue_gemm(launch) : visit(launch))) return false;
+    return pass.splits == 1 || visit(reducing(pass, launch, device));
   };
 
   const auto issue_wave_aligned = [&](const Launch& whole) {
@@ -310,7 +309,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   }
 }
 
-int64_t count_launches(const Pass& pass) {
+int64_t count_launches(const Pass& pass, const Device& device) {
   const int64_t selections = pass.selection ? count_selections(pass) : 0;
   if (std::holds_alternative<EmptyLists>(pass.config)) return selections;
   const int64_t whole_rows = pass.size.rows / pass.chunk.rows, last_rows = pass.size.rows % pass.chunk.rows;
@@ -318,9 +317,9 @@ int64_t count_launches(const Pass& pass) {
     return is_wave_aligned(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.max_blocks) : rows > 0;
   };
   const Extent chunks = chunks_of(pass);
-  return selections + (pass.gemm() ? count_packing_launches(pass) : 0) +
+  return selections + (pass.gemm() ? count_packing_and_recompute(pass, device) : 0) +
          chunks.batches * chunks.cols * (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
-             (pass.splits == 1 ? 1 : 2 * ceil_div(pass.splits, pass.chunk_splits));
+             (pass.splits > 1 ? 2 * ceil_div(pass.splits, pass.chunk_splits) : 1);
 }
 
 }  // namespace cdist::plan

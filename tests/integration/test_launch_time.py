@@ -44,6 +44,16 @@ def test_profiler_sees_no_long_kernel(gpu, shape, p, dtype, scale):
 
 
 @pytest.mark.huge
+@pytest.mark.parametrize("share", [0.055, 1])
+def test_profiler_sees_no_long_kernel_when_pairs_fail_the_guard(gpu, share):
+    """Just under the share at which tiles fall back, and all of them. Each such pair must be rescaled too."""
+    require_gpu_memory(16 * GIB)
+    x1, x2 = points(gpu, 8192, 16000, 1024)
+    x2[torch.rand(len(x2), device=gpu) < share] *= 1e25
+    assert_sample(x1, x2, 2, *in_short_launches(lambda: both_passes(x1, x2)))
+
+
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("shape", "k", "p", "ever_nearer"),
     [

@@ -104,7 +104,7 @@ def is_selecting(launch):
     return launch["kernel"] in ("select_nearest", "merge_lists")
 
 
-def is_packing(step, launch):
+def serves_a_gemm(step, launch):
     return launch["kernel"] != step["kernel"] and not is_reducing(step, launch)
 
 
@@ -115,9 +115,8 @@ def test_no_launch_passes_a_limit(call, k):
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]
-            # The driver reserves 1 KiB. All kernels but one also have static shared memory.
-            unavailable = 1024 if step["kernel"] == "gradient_gemm" else 2048
-            assert step["shared_bytes"] <= call.card.shared_bytes_per_sm - unavailable
+            # The driver reserves 1 KiB, and the kernels also have static shared memory.
+            assert step["shared_bytes"] <= call.card.shared_bytes_per_sm - 2048
             for launch in step["launches"]:
                 x, y, z = launch["grid"]
                 assert 1 <= x < 2**31 and 1 <= y <= 65535 and 1 <= z <= 65535
@@ -196,7 +195,7 @@ def test_each_entry_and_split_is_covered_once(call):
     for step in call.passes():
         launches = step["launches"]
         assert len(launches) == min(step["launch_count"], LISTED)
-        launches = [launch for launch in launches if not is_packing(step, launch)]
+        launches = [launch for launch in launches if not serves_a_gemm(step, launch)]
         assert (step["splits"] - 1) * step["split_length"] < max(step["k_size"], 1)
         assert step["splits"] * step["split_length"] >= step["k_size"]
         for launch in launches:
@@ -315,13 +314,36 @@ def test_the_gemm_finds_its_operands_packed(batch, rows, cols, features, workspa
         for launch in step["launches"]:
             (b, i, j), (batches, m, n) = launch["origin"], launch["size"]
             of_y = b, batches, j, n, launch["first_split"], launch["splits"]
-            needs = {"find_centres": (b, batches), "pack_x": (b, batches, i, m), "pack_y": of_y}
-            if step["kernel"] == "gradient_gemm":
-                needs["transpose_y"] = of_y
-            if is_packing(step, launch):
+            needs = {"find_centres": (b, batches), "pack_y": of_y}
+            needs |= {"transpose_y": of_y} if step["kernel"] == "gradient_gemm" else {"pack_x": (b, batches, i, m)}
+            if any(other["kernel"] == "compare_pivots" for other in step["launches"][:2]):
+                needs |= {name.replace("pack", "assign"): part for name, part in needs.items()}
+                needs["compare_pivots"] = b, batches
+            if launch["kernel"] in needs:
                 holds[launch["kernel"]] = needs[launch["kernel"]]
             elif launch["kernel"].endswith("gemm"):
                 assert holds == needs
+
+
+@seeded
+@given(st.integers(1, 6), st.integers(500, 9000), st.integers(500, 9000), st.integers(64, 900), st.integers(20, 28))
+def test_what_the_gemm_leaves_out_is_recomputed_for_each_chunk(batch, rows, cols, features, workspace_bits):
+    call = Call(batch, batch, rows, cols, features, workspace_bytes=2**workspace_bits, launch_ms=5, allow_mm=True)
+    for step in call.passes():
+        if not step["kernel"].endswith("gemm") or step["launch_count"] > LISTED:
+            continue
+        needed = 0
+        for launch in step["launches"]:
+            batches, m, n = launch["size"]
+            if launch["kernel"].startswith("recompute"):
+                needed -= math.prod(launch["grid"])
+            elif launch["kernel"] != "sum_weights":
+                assert needed <= 0
+            if launch["kernel"] == "distance_gemm":
+                needed = batches * math.ceil(m / 16) * math.ceil(n / 4096)
+            elif launch["kernel"] == "gradient_gemm":
+                needed = batches * math.ceil(m / 4) * math.ceil(n / 256)
+        assert needed <= 0
 
 
 @seeded

@@ -1,6 +1,7 @@
 """Attempts to break the bound of the guarded matrix product."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
@@ -22,25 +23,25 @@ from support.checks import (
 from torch_cdist_safe import cdist, explain, limits
 
 DTYPES = (torch.float32, torch.float64, *HALF_TYPES)
-GUARD = 0.25
+GUARDS = (0.25, 0.41, 0.225)  # forward without and with pivots, and backward, for rows of equal length
 
 
-@pytest.fixture(autouse=True)
-def _prefer_the_gemm(gpu):
+@pytest.fixture(autouse=True, params=[False, True], ids=["one-centre", "pivots"])
+def pivots(gpu, request):
     """Left alone, the planner would give these small inputs to the direct kernels."""
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("the GEMM needs sm_80")
 
-    switch_planner(prefers_gemm=True)
-    yield
+    switch_planner(prefers_gemm=True, pivots=request.param)
+    yield request.param
     switch_planner()
 
 
 @contextlib.contextmanager
-def unguarded():
-    switch_planner(prefers_gemm=True, unguarded=True)
+def unguarded(pivots):
+    switch_planner(prefers_gemm=True, unguarded=True, pivots=pivots)
     yield
-    switch_planner(prefers_gemm=True)
+    switch_planner(prefers_gemm=True, pivots=pivots)
 
 
 def check_gemm(x1, x2, grad_output=None):
@@ -90,7 +91,7 @@ def test_every_width(gpu, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("positive", [False, True], ids=["signed", "positive"])
 def test_every_ratio_of_distance_to_norm(gpu, dtype, positive):
-    ratios = torch.cat([torch.logspace(-14, 0.3, 40), GUARD * (1 + torch.linspace(-0.01, 0.05, 40))])
+    ratios = torch.cat([torch.logspace(-14, 0.3, 40), *(guard * torch.linspace(0.99, 1.05, 20) for guard in GUARDS)])
     for d in (17, 128, 1000, 4096):
         x1, x2 = pairs_at(ratios, d, gpu, dtype, positive)
         # Only the partners have a grad_output, so that no other terms dilute their error.
@@ -105,8 +106,8 @@ def test_sums_whose_errors_all_lean_one_way(gpu, d):
     flat = sizes.expand(48, d)
     spiked = flat * 2.0**-12.5
     spiked[:, ::16] = sizes
-    for rows in (flat, spiked):
-        x1, x2 = (torch.cat([factor * rows, rows.new_zeros(200, d)]) for factor in (1, 2.22))
+    for rows, ratio in itertools.product((flat, spiked), (2.22, 3.07)):
+        x1, x2 = (torch.cat([factor * rows, rows.new_zeros(200, d)]) for factor in (1, ratio))
         check_gemm(x1, x2, torch.ones(len(x1), len(x2), device=gpu))
         oracle.assert_values(cdist(x1, x2, squared=True), x1, x2, squared=True)
 
@@ -244,25 +245,27 @@ def test_real_data(gpu, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_close_pairs_break_the_gemm_without_its_guard(gpu, dtype):
-    ratios = torch.logspace(-14, -1, 80)
+def test_close_pairs_break_the_gemm_without_its_guard(gpu, dtype, pivots):
+    ratios = torch.logspace(-14, -1, 80).repeat(8)
     x1, x2 = (x[: len(ratios)] for x in pairs_at(ratios, 160, gpu, dtype))
     grad_output = torch.eye(len(x1), device=gpu, dtype=dtype)
-    with unguarded(), pytest.raises(AssertionError, match="distances"):
+    with unguarded(pivots), pytest.raises(AssertionError, match="distances"):
         oracle.assert_values(cdist(x1, x2), x1, x2)
 
     leaf = x1.clone().requires_grad_()
     result = cdist(leaf, x2)
-    with unguarded():
+    with unguarded(pivots):
         (gradient,) = torch.autograd.grad(result, leaf, grad_output)
     with pytest.raises(AssertionError, match="gradient"):
         oracle.assert_gradients((gradient, None), x1, x2, grad_output)
 
 
 @pytest.mark.parametrize("name", ["breast-cancer", "photo-patches"])
-def test_real_data_breaks_the_gemm_without_its_guard(gpu, name):
+def test_real_data_breaks_the_gemm_without_its_guard(gpu, name, pivots):
+    if pivots:
+        pytest.skip("pivots alone may keep these few rows within the bound")
     x = REAL_DATA[name]().to(gpu, torch.float32)
-    with unguarded(), pytest.raises(AssertionError, match="distances"):
+    with unguarded(pivots), pytest.raises(AssertionError, match="distances"):
         oracle.assert_values(cdist(x[::2], x[1::2]), x[::2], x[1::2])
 
 

@@ -38,7 +38,7 @@ def _layout(address: int, tensor: Tensor) -> Any:
     return C.Layout(address, getattr(C.Dtype, str(tensor.dtype).removeprefix("torch.")), tensor.shape, tensor.stride())
 
 
-def planner(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, device: Any, max_launches: int = 5) -> Any:
+def planner(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, device: Any, max_launches: int = 12) -> Any:
     """Plans calls on a `C.Device`, or on the CPU for None. No tensor is read or allocated."""
     is_same = x1 is x2 or (not x1.is_meta and x1.is_set_to(x2))
     return C.Planner(_layout(256, x1), _layout(256 if is_same else 512, x2), p, allow_mm, device, max_launches)

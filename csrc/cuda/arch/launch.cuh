@@ -37,14 +37,14 @@ struct OutputView {
   CDIST_INLINE bool keeps(int64_t row, int64_t col) const { return matrix.condensed_rows == 0 || row < col; }
 };
 
-// Marks the GEMM tiles that the direct kernel must recompute. Null data means all tiles. The last flag in a row of
-// tiles also covers the rest of that row.
+// Which rows of a GEMM's tiles are left to the direct kernel. Null data stands for all of them.
 struct TileFlags {
   uint8_t* data;
-  int64_t down, across;
+  int64_t down;
+  bool is_mirrored;  // the tiles below the diagonal go with their mirror images
 
   CDIST_INLINE uint8_t& at(int64_t batch, int64_t row, int64_t col) const {
-    return data[(batch * down + row / plan::kGemmTile) * across + min(col / plan::kGemmTile, across - 1)];
+    return data[batch * down + (is_mirrored ? min(row, col) : row) / plan::kGemmTile];
   }
 };
 
@@ -62,14 +62,16 @@ struct Job {
 
   TileFlags flags() const {
     return {pass.tile_flags ? pass.tile_flags->in<uint8_t>(workspace) : nullptr,
-            ceil_div(pass.size.rows, plan::kGemmTile), pass.selection ? 1 : ceil_div(pass.size.cols, plan::kGemmTile)};
+            ceil_div(pass.size.rows, plan::kGemmTile), !pass.selection && problem().same_points};
   }
 
   // What the pass computes: a gradient, the distances, or the group bounds of this chunk of a search.
   OutputView result() const;
   OutputView partials() const { return OutputView::of_box(workspace, problem().real, launch.origin, launch.size); }
   // Where the pass's own kernel writes.
-  OutputView output() const { return pass.splits > 1 ? partials() : result(); }
+  OutputView output() const { return pass.has_partials() ? partials() : result(); }
+  // The result if the kernel must write it as well as the partials, or else null data.
+  OutputView rounded() const { return pass.has_partials() && pass.splits == 1 ? result() : OutputView{}; }
 };
 
 // Raises a kernel's limit on dynamic shared memory to at least `bytes`.
@@ -103,7 +105,11 @@ template <class Config>
 void launch_kernel(const Job& job, const Config& config);
 
 // The helper kernels that run before or after a pass's main kernel.
+void launch_pivots(const Job& job);
 void launch_packing(const Job& job);
+void launch_recompute_distances(const Job& job);
+void launch_sum_weights(const Job& job);
+void launch_recompute_gradient(const Job& job);
 void launch_reduce(const Job& job);
 void launch_selection(const Job& job);
 

@@ -27,6 +27,13 @@ __device__ __forceinline__ void load_vector(T* to, const T* from) {
   for (int e = 0; e < kCount; ++e) to[e] = vector.at[e];
 }
 
+// The same for a full vector that is not read again soon, and so should not take room in the L1 cache.
+template <class T>
+__device__ __forceinline__ void load_vector_once(T* to, const T* from) {
+  const int4 bits = __ldcg(reinterpret_cast<const int4*>(from));
+  memcpy(to, &bits, sizeof(bits));
+}
+
 template <int kCount, class Stored, class T>
 __device__ __forceinline__ void store_vector(Stored* to, const T* from) {
   Vector<Stored, kCount> vector;

@@ -11,6 +11,8 @@
 namespace cdist::cuda {
 namespace {
 
+using plan::kSmallFeatures;
+
 // Looks up the terms of the edges edge_at(first) and on, below `count`. All loads are issued before any is used.
 template <class Metric, class EdgeAt>
 __device__ __forceinline__ void look_up_edges(Term<Metric> (&terms)[kEdgesInFlight], const Metric& metric,
@@ -31,6 +33,7 @@ __device__ __forceinline__ void look_up_edges(Term<Metric> (&terms)[kEdgesInFlig
   }
 #pragma unroll
   for (int n = 0; n < kEdgesInFlight; ++n) {
+    terms[n] = Term<Metric>::none();
     if (vjp.has_y_row(y_rows[n]))
       terms[n] = {y_matrices[n] + y_rows[n] * vjp.y.row_stride, metric.grad_coefficient(grad_outputs[n], distances[n])};
   }
@@ -60,7 +63,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
   const int64_t in_chunk = launch.origin.batches + blockIdx.z, matrix = chunk.first_matrix + in_chunk;
   const int64_t left = int64_t{blockIdx.x} * row_threads * kSmallFeatures + (lane & (row_threads - 1));
   const int64_t column = launch.origin.cols + left, feature = chunk.first_feature + column;
-  const OwnFeatures own{row_threads, int(min<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))};
+  const OwnFeatures<kSmallFeatures> own{row_threads,
+                                        int(min<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))};
   const SortedEdge* entries = config.entries.in<SortedEdge>(workspace) + in_chunk * chunk.edges;
   const int run_length = config.run_length, run_shift = __ffs(run_length) - 1;
   T* const run_sums =
@@ -99,7 +103,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     const int64_t row = chunk.first_row + (config.sums_runs && exists ? entries[begin].row : item);
     T* const carry = static_cast<T*>(chunk.carry) + 2 * (item * chunk.features + column);
 
-    RowSums<T> sums;
+    RowSums<T, kSmallFeatures> sums;
     if (exists && !chunk.is_first && !config.sums_runs) {
       own.for_each([&](int k, int at) { sums.totals[k] = carry[2 * at], sums.runs[k] = carry[2 * at + 1]; });
     }

@@ -2,19 +2,18 @@
 //
 //   gradient[i] = a[i] * (sum over j of w[i][j]) - sum over j of w[i][j] * b[j]
 //
+// If the rows of y are centred on different pivots, only the second sum is made here. recompute_gradient then adds the
+// first, and it always adds the pairs that fail the guard or whose weight is near overflow or underflow.
+//
 // A block owns 128 rows by one tile of features, and loops over one split of the rows of y. A warp owns 16 of the
-// block's rows. The weights are computed in registers, scaled per row, and passed to the MMAs as the A operand. Pairs
-// that fail the guard, or whose weight is near overflow or underflow, are left out of the GEMM and added directly.
+// block's rows. The weights are computed in registers, scaled per row, and passed to the MMAs as the A operand.
 // docs/accuracy.md derives the error bound.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/pipeline.cuh"
-#include "cuda/backward/direct_sums.cuh"
-#include "cuda/backward/pair_reader.cuh"
+#include "cuda/backward/left_out_terms.cuh"
 #include "cuda/backward/pair_weights.cuh"
 #include "cuda/backward/weighted_sums.cuh"
-#include "cuda/mainloop/operands.cuh"
 #include "cuda/mainloop/sums.cuh"
-#include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
@@ -24,14 +23,13 @@ using plan::kWarpRows;
 template <Format kFormat, class Layout, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     gradient_gemm(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
-                  const Operands<T> operands, T guard_share, int stages, int planned_window_stages) {
+                  const OutputView rounded, const Operands<T> operands, const LeftOutTerms<T> left_out, int stages,
+                  int planned_window_stages) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
   constexpr int kRun = WeightedSums<kFormat>::kStepsInRun;
   extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
-  // The barriers lie in the padding between two stages, since a separate variable would leave no room for a third.
-  static_assert(plan::kStepBytes + sizeof(PipelineBarriers) <= plan::kGradientStageBytes);
-  auto& barriers = *reinterpret_cast<PipelineBarriers*>(shared + plan::direct_sums_bytes(kFormat) + plan::kStepBytes);
+  __shared__ PipelineBarriers barriers;
 
   const Problem& problem = vjp.problem;
   const TilePlace place = TilePlace::of(launch);
@@ -41,23 +39,23 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   const int64_t first_tile = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
                              place.split.index * launch.split_length;
   Pipeline<1, plan::kStepBytes, plan::kGradientStageBytes> pipeline(
-      shared + plan::direct_sums_bytes(kFormat), barriers, stages, steps,
-      {operands.y.packed_tiles + first_tile * plan::kStepBytes});
-  DirectSums<T, kFeatures> direct(reinterpret_cast<T*>(shared) + warp * kWarpRows * kFeatures);
+      shared, barriers, stages, steps, {operands.y.packed_tiles + first_tile * plan::kStepBytes});
 
   StepPlace at(vjp, place.batch, place.split.begin, kStep);
   Window window{launch.origin.rows + top, at.col, int(min<int64_t>(launch.size.rows - top, kWarpRows)),
                 problem.batch.offsets(at.batch)};
-  const RowStats<T>* x_stats = operands.x.stats + blockIdx.z * operands.x.slots + top + sum_row(0);
-  const Guard<T> guard{guard_share,
-                       {guard_share * x_stats[0].norm, guard_share * x_stats[8].norm},
-                       {sum_row(0) < window.rows, sum_row(2) < window.rows}};
+  const bool has_row[2] = {sum_row(0) < window.rows, sum_row(2) < window.rows};
+  // Every feature tile finds the same flags. In the first, two lanes of each quad write those of its two rows.
+  const bool is_odd = threadIdx.x % 2,
+             writes_flags = place.col_tile == 0 && threadIdx.x % 4 < 2 && (is_odd ? has_row[1] : has_row[0]);
+  const int64_t flag_item = left_out.item(place.split.index, blockIdx.z, top + sum_row(2 * is_odd));
+  uint32_t* const masks = left_out.masks + flag_item * left_out.mask_pitch;
+  int first_flagged = left_out.kNoStep;
 
   const int window_stages = Layout::stages(planned_window_stages);
   const int grad_output_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.grad_output.dtype));
   const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
-  char* windows = shared + plan::direct_sums_bytes(kFormat) + (stages - 1) * plan::kGradientStageBytes +
-                  plan::kStepBytes + warp * (grad_output_bytes + distance_bytes);
+  char* windows = shared + stages * plan::kGradientStageBytes + warp * (grad_output_bytes + distance_bytes);
   PairReader<T, kOwn, Layout> grad_output_reader(problem.grad_output, windows, window_stages);
   PairReader<T, kOwn, Layout> distance_reader(problem.distances, windows + grad_output_bytes, window_stages);
   const auto copy_next = [&] {
@@ -78,38 +76,37 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     const auto read = [&] {
 #pragma unroll
       for (int e = 0; e < kOwn; ++e)
-        pairs.y_stats[e] = reinterpret_cast<const RowStats<T>*>(stage + plan::kPackedTileBytes)[own_column(e)];
+        pairs.columns[e] = reinterpret_cast<const ColumnStats<T>*>(stage + plan::kPackedTileBytes)[own_column(e)];
       grad_output_reader.read(pairs.grad_outputs, window, problem.cols);
       distance_reader.read(pairs.distances, window, problem.cols);
     };
     const bool squared = problem.metric.squared;
-    bool all_pass;
+    unsigned flagged[2];
+    bool are_in_range;
     // The common case is a separate copy of the code, so that it has no branches.
     if (Layout::kIsKnown && grad_output_reader.is_staged() & distance_reader.is_staged() & !squared) {
       read();
-      all_pass = compute_weights<false>(pairs, guard);
+      are_in_range = try_weights<false>(pairs, has_row, flagged);
     } else {
       read();
-      all_pass = squared ? compute_weights<true>(pairs, guard) : compute_weights<false>(pairs, guard);
+      are_in_range = squared ? try_weights<true>(pairs, has_row, flagged) : try_weights<false>(pairs, has_row, flagged);
     }
-    const auto take = [&] {
-      sum_and_scale(pairs, weight_sums);
-      weighted_sums.take(pairs.weights);
-    };
-    if (__all_sync(kAllLanes, all_pass)) {
-      take();
-    } else {
-      unsigned flagged[2] = {flag_pairs(pairs, guard, 0, squared), flag_pairs(pairs, guard, 1, squared)};
-      take();  // goes first, to free the pairs' registers
-      if (__any_sync(kAllLanes, flagged[0] | flagged[1]))
-        direct.add(flagged, grad_output_reader, distance_reader, problem, window, first_feature);
-    }
+    if (!__all_sync(kAllLanes, are_in_range)) compute_weights(pairs, squared, flagged);
+    sum_and_scale(pairs, weight_sums);
+    weighted_sums.take(pairs.weights);
     weighted_sums.add(shared_address(stage), [&] {
       __syncwarp();
       copy_next();
       grad_output_reader.advance();
       distance_reader.advance();
       window.first_col += kStep;
+      if (place.col_tile > 0) return;
+      // A byte of a row's mask holds the flags of one lane of its quad.
+      unsigned own_bytes = flagged[0] | flagged[1] << 16;
+      own_bytes = __byte_perm(own_bytes, __shfl_xor_sync(kAllLanes, own_bytes, 1), is_odd ? 0x2604 : 0x6240);
+      const unsigned mask = __byte_perm(own_bytes, __shfl_xor_sync(kAllLanes, own_bytes, 2), is_odd ? 0x7632 : 0x5410);
+      if (mask) first_flagged = min(first_flagged, step);
+      if (writes_flags && step >= first_flagged) masks[step] = mask;
     });
     pipeline.release();
   };
@@ -129,10 +126,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     }
     int end = step + int(min<int64_t>(steps - step, (problem.cols - window.first_col + kStep - 1) / kStep));
     if constexpr (kRun > 0) {
-      if (step > 0 && step % kRun == 0) {
-        direct.move_into(weighted_sums.sums);
-        totals.absorb(weighted_sums.sums, step == kRun);
-      }
+      if (step > 0 && step % kRun == 0) totals.absorb(weighted_sums.sums, step == kRun);
       end = min(end, (step / kRun + 1) * kRun);
     }
 #pragma unroll 1
@@ -140,33 +134,37 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     while (++step < end);
   }
   weighted_sums.finalize();
-  direct.move_into(weighted_sums.sums);
   if constexpr (kRun > 0) {
     if (steps > kRun) totals.add_to(weighted_sums.sums);
   }
   merge_lanes<true>(weight_sums, 4);
 
-  // The epilogue goes through shared memory, so that lanes run along the features.
-  const int lane = threadIdx.x % kWarp, features = int(min<int64_t>(kFeatures, problem.features - first_feature));
-  const T* negative = direct.hold(weighted_sums.sums);
-  const T* centre = operands.centres + blockIdx.z * problem.features + first_feature;
-#pragma unroll 2
-  for (int row = 0; row < window.rows; ++row) {
-    const T weight = __shfl_sync(kAllLanes, T(row < 8 ? weight_sums[0] : weight_sums[1]), row % 8 * 4);
-    const T* x = row_of<T>(problem.x, window.at.x, window.first_row + row) + first_feature;
-    const int64_t start = output.offset(place.split.index, place.batch, window.first_row + row, first_feature);
-    T centred[kFeatures / kWarp];
+  if (writes_flags) left_out.first_steps[flag_item] = first_flagged;
+
+  const int features = int(min<int64_t>(kFeatures, problem.features - first_feature));
+  const T* centre = operands.centres.row(blockIdx.z, 0) + first_feature;
+  const bool uses_pivots = operands.centres.uses_pivots(blockIdx.z);
 #pragma unroll
-    for (int k = 0; k < kFeatures; k += kWarp) {
-      // A row whose pairs were all recomputed has zero weight here, and its coordinates may not be finite.
-      centred[k / kWarp] = k + lane < features && weight != 0 ? __ldg(x + k + lane) - __ldg(centre + k + lane) : T(0);
-    }
-    with_elements<T>(output.matrix, [&](auto* out) {
+  for (int h = 0; h < 2; ++h) {
+    if (!has_row[h]) continue;
+    const int64_t row = window.first_row + sum_row(2 * h);
+    const T weight = uses_pivots ? T(0) : T(weight_sums[h]);
+    const T* x = row_of<T>(problem.x, window.at.x, row) + first_feature;
+    T* out = static_cast<T*>(output.matrix.data) + output.offset(place.split.index, place.batch, row, first_feature);
+    const auto for_each_sum = [&](auto visit) {
 #pragma unroll
-      for (int k = 0; k < kFeatures; k += kWarp) {
-        if (k + lane < features)
-          out[start + k + lane] = centred[k / kWarp] * weight - negative[row * kFeatures + k + lane];
+      for (int e = 0; e < kFeatures / 2; ++e) {
+        if (e / 2 % 2 == h && sum_col(e) < features)
+          visit(weighted_sums.sums[e / kWarpSums][e % kWarpSums], sum_col(e));
       }
+    };
+    // A row whose pairs were all flagged has zero weight here, and its coordinates may not be finite.
+    for_each_sum([&](T& sum, int k) { sum = (weight != 0 ? __ldg(x + k) - __ldg(centre + k) : T(0)) * weight - sum; });
+    for_each_sum([&](T sum, int k) { out[k] = sum; });
+    if (!rounded.matrix.data) continue;
+    with_elements<T>(rounded.matrix, [&](auto* result) {
+      result += rounded.offset(0, place.batch, row, first_feature);
+      for_each_sum([&](T sum, int k) { result[k] = sum; });
     });
   }
 #endif
@@ -197,7 +195,8 @@ void launch_kernel(const Job& job, const plan::GradientGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
     start(kernel_for<decltype(format)::value, T>(job, config), job, job.pass.shared_bytes, job.task(), job.launch,
-          job.output(), operands_of<T>(job), T(config.guard), config.stages, config.window_stages);
+          job.output(), job.rounded(), operands_of<T>(job), LeftOutTerms<T>(job, config), config.stages,
+          config.window_stages);
   });
 }
 

@@ -128,24 +128,6 @@ class PairReader {
     });
   }
 
-  // Reads adjacent rows of one column. Only the rows for which wanted(r) is true must be in bounds. The others get 0.
-  template <int kRows, class Wanted>
-  __device__ __forceinline__ void read_column(T (&values)[kRows], int top, int col, Wanted wanted) const {
-    Layout::template with_elements<T>(matrix_, [&](auto* elements) {
-      using Stored = std::remove_pointer_t<decltype(elements)>;
-      if (!is_staged()) {
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) values[r] = wanted(r) ? unstaged<Stored>(top + r, col) : T(0);
-        return;
-      }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const Stored value = *reinterpret_cast<const Stored*>(stages_ + read_stage_ + offset_of(top + r, col % kCols));
-        values[r] = wanted(r) ? T(value) : T(0);
-      }
-    });
-  }
-
   __device__ __forceinline__ void advance() {
     corner_ += step_bytes_;
     read_stage_ ^= other_stage();

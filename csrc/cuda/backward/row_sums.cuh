@@ -10,31 +10,33 @@
 namespace cdist::cuda {
 
 using plan::kEdgesInFlight;
-using plan::kSmallFeatures;
 
 // A thread's features lie `step` apart, so that accesses to a row are coalesced at any alignment.
+template <int kCount>
 struct OwnFeatures {
   int step, reach;
 
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
-    for (int k = 0; k < kSmallFeatures; ++k) {
+    for (int k = 0; k < kCount; ++k) {
       if (k * step < reach) visit(k, k * step);
     }
   }
   template <class T>
-  __device__ __forceinline__ void load(T (&values)[kSmallFeatures], const T* first) const {
+  __device__ __forceinline__ void load(T (&values)[kCount], const T* first) const {
 #pragma unroll
-    for (int k = 0; k < kSmallFeatures; ++k) values[k] = k * step < reach ? __ldg(first + k * step) : T(0);
+    for (int k = 0; k < kCount; ++k) values[k] = k * step < reach ? __ldg(first + k * step) : T(0);
   }
 };
 
 template <class Metric>
-struct Term {
-  static constexpr int64_t kNone = -1;
-  int64_t y_offset = kNone;  // of the other row, in elements
-  typename Metric::Coefficient coefficient{};
+struct alignas(16) Term {
+  int64_t y_offset;  // of the other row, in elements
+  typename Metric::Coefficient coefficient;
+
+  static __device__ __forceinline__ Term none() { return {-1, {}}; }
+  __device__ __forceinline__ bool exists() const { return y_offset >= 0; }
 
   __device__ __forceinline__ Term from_lane(int source, int lanes) const {
     if (lanes == 1) return *this;
@@ -46,17 +48,40 @@ struct Term {
   }
 };
 
-template <class T>
+template <class T, int kCount>
 struct RowSums {
-  T totals[kSmallFeatures] = {}, runs[kSmallFeatures] = {};
+  T totals[kCount] = {}, runs[kCount] = {};
 
   __device__ __forceinline__ T sum(int k) const { return totals[k] + runs[k]; }
 
-  // Adds `count` terms. look_up(terms, first) fills in terms first to first + kEdgesInFlight - 1, as far as they exist.
-  // `y` points to the thread's first feature at offset 0. The whole warp must call this.
+  __device__ __forceinline__ void end_run() {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) compensated_add(totals[k], runs[k]);
+  }
+
+  // `y` points to the thread's first feature at offset 0.
+  template <class Metric>
+  __device__ __forceinline__ void add_run(const Metric& metric, const T (&x)[kCount], const T* y,
+                                          OwnFeatures<kCount> own, const Term<Metric> (&terms)[kEdgesInFlight]) {
+    T others[kEdgesInFlight][kCount];
+#pragma unroll
+    for (int n = 0; n < kEdgesInFlight; ++n)
+      OwnFeatures<kCount>{own.step, terms[n].exists() ? own.reach : 0}.load(others[n], y + terms[n].y_offset);
+#pragma unroll
+    for (int n = 0; n < kEdgesInFlight; ++n) {
+      if (!terms[n].exists()) continue;
+#pragma unroll
+      for (int k = 0; k < kCount; ++k)
+        runs[k] = metric.accumulate_gradient(runs[k], x[k], others[n][k], terms[n].coefficient);
+    }
+    end_run();
+  }
+
+  // Adds `count` terms. look_up(terms, first) fills in terms first to first + kEdgesInFlight - 1, or none past the end.
+  // The whole warp must call this.
   template <class Metric, class LookUp>
-  __device__ __forceinline__ void add_terms(const Metric& metric, const T (&x)[kSmallFeatures], const T* y,
-                                            OwnFeatures own, int count, LookUp look_up) {
+  __device__ __forceinline__ void add_terms(const Metric& metric, const T (&x)[kCount], const T* y,
+                                            OwnFeatures<kCount> own, int count, LookUp look_up) {
     const int lanes = own.step, lane = threadIdx.x & (lanes - 1);
 #pragma unroll 1
     for (int first = 0; __any_sync(kAllLanes, first < count);) {
@@ -66,35 +91,22 @@ struct RowSums {
 #pragma unroll 1
       do {
         Term<Metric> terms[kEdgesInFlight];
-        T others[kEdgesInFlight][kSmallFeatures];
 #pragma unroll
-        for (int n = 0; n < kEdgesInFlight; ++n) {
-          terms[n] = own_terms[n].from_lane(source, lanes);
-          if (terms[n].y_offset != terms[n].kNone) own.load(others[n], y + terms[n].y_offset);
-        }
-#pragma unroll
-        for (int n = 0; n < kEdgesInFlight; ++n) {
-          if (terms[n].y_offset == terms[n].kNone) continue;
-#pragma unroll
-          for (int k = 0; k < kSmallFeatures; ++k)
-            runs[k] = metric.accumulate_gradient(runs[k], x[k], others[n][k], terms[n].coefficient);
-        }
-        // Other rows of the warp may have more terms, and they must not change this row's bits.
-#pragma unroll
-        for (int k = 0; k < kSmallFeatures && first < count; ++k) compensated_add(totals[k], runs[k]);
+        for (int n = 0; n < kEdgesInFlight; ++n) terms[n] = own_terms[n].from_lane(source, lanes);
+        if (first < count) add_run(metric, x, y, own, terms);
         first += kEdgesInFlight;
       } while (++source < lanes && __any_sync(kAllLanes, first < count));
     }
   }
 
   // Adds `count` rows of partial sums.
-  __device__ __forceinline__ void add_partials(const T* first, int64_t stride, int count, OwnFeatures own) {
+  __device__ __forceinline__ void add_partials(const T* first, int64_t stride, int count, OwnFeatures<kCount> own) {
 #pragma unroll kEdgesInFlight
     for (int row = 0; row < count; ++row) {
-      T sums[kSmallFeatures];
+      T sums[kCount];
       own.load(sums, first + row * stride);
 #pragma unroll
-      for (int k = 0; k < kSmallFeatures; ++k) compensated_add(totals[k], runs[k] += sums[k]);
+      for (int k = 0; k < kCount; ++k) compensated_add(totals[k], runs[k] += sums[k]);
     }
   }
 };

@@ -16,22 +16,6 @@ __device__ __forceinline__ int position_of(int tile, int round) {
   return tile + (threadIdx.x / kWarp * kOwnEntries + round) * kWarp + threadIdx.x % kWarp;
 }
 
-// The sum of `value` over the threads before this one.
-__device__ __forceinline__ int exclusive_sum(int value) {
-  __shared__ int warp_sums[kWarps];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane >= distance) sum += before;
-  }
-  if (lane == kWarp - 1) warp_sums[warp] = sum;
-  __syncthreads();
-  for (int earlier = 0; earlier < warp; ++earlier) sum += warp_sums[earlier];
-  return sum - value;
-}
-
 // The lanes that have the same value, below 2^kBits. Ballots are faster than __match_any_sync when most values differ.
 template <int kBits>
 __device__ __forceinline__ unsigned lanes_with_same(int value) {
@@ -148,7 +132,7 @@ __global__ void __launch_bounds__(kDigits, 4)
         count += counts[other * kDigits];
       }
     }
-    scatter(from, entries(place + 1), begin, end, place, exclusive_sum(count) + in_earlier_blocks);
+    scatter(from, entries(place + 1), begin, end, place, block_scan<kDigits>(count).before + in_earlier_blocks);
   }
 }
 

@@ -1,44 +1,12 @@
-// Packs the GEMM's operands: finds a centre, subtracts it, scales each row, and stores the rows as packed tiles.
-//
-// Any centre gives correct results. A good one keeps the centred rows short relative to their distances, so that few
-// pairs fail the guard.
+// Packs the GEMM's operands: subtracts each row's pivot, scales the row, and stores the rows as packed tiles.
 #include "cuda/arch/grid.cuh"
-#include "cuda/arch/memory.cuh"
 #include "cuda/arch/tensor_cores.cuh"
-#include "cuda/mainloop/operands.cuh"
+#include "cuda/backward/pair_weights.cuh"
+#include "cuda/layout/source_rows.cuh"
 #include "cuda/mainloop/sums.cuh"
 
 namespace cdist::cuda {
 namespace {
-
-// A warp samples one feature of 32 rows spread over x and y, and takes their interquartile mean, which is robust to
-// outliers, NaN and inf. A constant feature gets exactly its value.
-template <class T>
-__global__ void __launch_bounds__(plan::kFlatThreads)
-    find_centres(const __grid_constant__ Vjp vjp, const Launch launch, T* centres) {
-  const Problem& problem = vjp.problem;
-  const int lane = threadIdx.x % kWarp;
-  const int64_t feature = int64_t{blockIdx.x} * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp;
-  if (feature >= problem.features) return;
-  const int64_t batch = (launch.origin.batches + blockIdx.z) * vjp.summed;
-  const BatchOffsets at = problem.batch.offsets(batch);
-  const int64_t rows = problem.x.segments.real_rows(batch, 0, problem.rows);
-  const int64_t cols = problem.y.segments.real_rows(batch, 0, problem.cols);
-  const T* row = lane % 2 ? row_of<T>(problem.y, at.y, cols * (2 * lane + 1) / (2 * kWarp))
-                          : row_of<T>(problem.x, at.x, rows * (2 * lane + 1) / (2 * kWarp));
-  const T value = rows > 0 && cols > 0 && is_finite(row[feature]) ? row[feature] : T(0);
-  int rank = 0;
-#pragma unroll 8
-  for (int other = 0; other < kWarp; ++other) {
-    const T theirs = __shfl_sync(kAllLanes, value, other);
-    rank += theirs < value || (theirs == value && other < lane);
-  }
-  const T median = __shfl_sync(kAllLanes, value, __ffs(__ballot_sync(kAllLanes, rank == kWarp / 2)) - 1);
-  T shift[1] = {rank >= kWarp / 4 && rank < 3 * kWarp / 4 ? (value - median) / (kWarp / 2) : T(0)};
-  merge_lanes<true>(shift, kWarp);
-  if (lane == 0)
-    centres[blockIdx.z * problem.features + feature] = is_finite(median + shift[0]) ? median + shift[0] : median;
-}
 
 // A centred, scaled coordinate in the tensor cores' input format.
 template <Format kFormat>
@@ -58,11 +26,9 @@ struct Stored<Format::fp64> {
   __device__ __forceinline__ double value() const { return high; }
 };
 
-// Within these bounds no norm, dot product or weight overflows or underflows.
 template <class T>
 __device__ __forceinline__ bool is_moderate(T largest) {
-  constexpr T kBound = sizeof(T) == 4 ? 0x1p40 : 0x1p400;
-  return largest >= 1 / kBound && largest <= kBound;
+  return largest >= 1 / kModerate<T> && largest <= kModerate<T>;
 }
 
 // Scales the largest coordinate to just under float16's maximum, which leaves the most exponent range below it.
@@ -110,33 +76,20 @@ struct Portion {
   }
 };
 
-// A group of lanes takes one row. It writes the RowStats and, if the operand has packed tiles, the packed rows.
+// A group of lanes takes one row. It writes the RowStats and, in forward, the packed rows.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kPackThreads)
-    pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand,
-              bool for_group_min) {
+    pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres, const Operand<T> operand,
+              Side side, bool for_group_min) {
   using Number = decltype(Stored<kFormat>::high);
   constexpr int kRowFeatures = plan::packed_row_features(kFormat), kWidth = kVectorWidth<T>;
   const Problem& problem = vjp.problem;
   const int lane = threadIdx.x & (launch.lanes - 1), features = int(problem.features);
   const int apart = launch.lanes * kWidth, span = apart * Portion<T>::kVectors;
   const int64_t slot = group_index(launch);
-  const int64_t kept = launch.origin.batches + blockIdx.z;
-  const T* row = nullptr;
-  if (launch.kernel == plan::Kernel::pack_x) {
-    const int64_t i = launch.origin.rows + slot;
-    if (slot < problem.x.segments.real_rows(kept, launch.origin.rows, launch.size.rows))
-      row = row_of<T>(problem.x, problem.batch.offsets(kept * vjp.summed).x, i);
-  } else if (operand.packed_tiles) {
-    if (slot < problem.y.segments.real_rows(kept, launch.origin.cols, launch.size.cols))
-      row = row_of<T>(problem.y, problem.batch.offsets(kept).y, launch.origin.cols + slot);
-  } else {
-    constexpr int kStep = plan::step_rows(kFormat);
-    const StepPlace step(vjp, kept, launch.first_split * launch.split_length + slot / kStep, kStep);
-    const int64_t j = step.col + slot % kStep;
-    if (j < problem.cols) row = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, j);
-  }
-  const T* centre = centres + blockIdx.z * problem.features;
+  const T* row = source_row<kFormat>(vjp, launch, side, slot);
+  const int pivot = centres.uses_pivots(blockIdx.z) ? operand.cells[blockIdx.z * operand.slots + slot] : 0;
+  const T* centre = centres.row(blockIdx.z, pivot);
   const int present = row ? features : 0;
 
   T largest[1] = {};
@@ -153,13 +106,11 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   const T unit = is_moderate(largest[0]) ? unit_for(largest[0]) : T(0), inverse = inverse_of(unit);
 
   const int packed_rows = (features + kRowFeatures - 1) / kRowFeatures, in_tile = int(slot % plan::kGemmTile);
-  const int packed_row =
-      for_group_min && launch.kernel == plan::Kernel::pack_y ? packed_row_for_adjacent(in_tile) : in_tile;
-  char* packed_tiles = operand.packed_tiles +
-                       (blockIdx.z * operand.slots + slot) / plan::kGemmTile * packed_rows * plan::kPackedTileBytes;
+  const int packed_row = for_group_min && side == Side::y ? packed_row_for_adjacent(in_tile) : in_tile;
+  char* packed_tiles = operand.tiles_of(blockIdx.z, slot);
   double norm[1] = {};
   const auto put = [&](int k, int position, const Number* numbers) {
-    if (!operand.packed_tiles || k >= packed_rows * kRowFeatures) return;
+    if (side == Side::y_in_steps || k >= packed_rows * kRowFeatures) return;
     const int byte = position * sizeof(Number);
     char* chunk =
         packed_tiles + int64_t{k / kRowFeatures} * plan::kPackedTileBytes + chunk_offset(packed_row, byte / 16);
@@ -195,33 +146,39 @@ __global__ void __launch_bounds__(plan::kPackThreads)
 // rows are stored in the order in which the MMA consumes those weights.
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::tile_features(kFormat))
-    transpose_rows(const __grid_constant__ Vjp vjp, const Launch launch, const T* centres, const Operand<T> operand) {
+    transpose_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres,
+                   const Operand<T> operand, T guard) {
   constexpr int kStep = plan::step_rows(kFormat);
   using Number = decltype(Stored<kFormat>::high);
   constexpr int kChunk = 16 / sizeof(Number), kChunks = kStep / kChunk;
   const Problem& problem = vjp.problem;
   const StepPlace step(vjp, launch.origin.batches + blockIdx.z, launch.first_split * launch.split_length + blockIdx.x,
                        kStep);
-  const RowStats<T>* stats = operand.stats + blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
+  const int64_t first_slot = blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
   char* packed_tile =
       operand.packed_tiles +
       ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x) * plan::kStepBytes;
 
   __shared__ T inverse_units[kStep];
+  __shared__ int pivot_offsets[kStep];
   if (const int j = threadIdx.x; j < kStep) {
-    reinterpret_cast<RowStats<T>*>(packed_tile + plan::kPackedTileBytes)[j] = stats[j];
-    inverse_units[j] = inverse_of(stats[j].unit);
+    const RowStats<T> stats = operand.stats[first_slot + j];
+    reinterpret_cast<ColumnStats<T>*>(packed_tile + plan::kPackedTileBytes)[j] = {
+        min_distance(stats.norm, guard, problem.metric.squared), stats.unit};
+    inverse_units[j] = inverse_of(stats.unit);
+    pivot_offsets[j] = centres.uses_pivots(blockIdx.z) ? operand.cells[first_slot + j] * centres.features : 0;
   }
   __syncthreads();
 
   const int64_t feature = int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
   const int rows = feature < problem.features ? int(min<int64_t>(kStep, problem.cols - step.col)) : 0;
-  const T centre = rows ? centres[blockIdx.z * problem.features + feature] : T(0);
+  const T* pivots = centres.row(blockIdx.z, 0) + feature;
   const T* source = row_of<T>(problem.y, problem.batch.offsets(step.batch).y, step.col) + feature;
   Number high[kStep], low[kStep];
 #pragma unroll
   for (int j = 0; j < kStep; ++j, source += problem.y.row_stride) {
-    const Stored<kFormat> number = stored<kFormat>(j < rows ? *source - centre : T(0), inverse_units[j]);
+    const T centred = j < rows ? __ldg(source) - __ldg(pivots + pivot_offsets[j]) : T(0);
+    const Stored<kFormat> number = stored<kFormat>(centred, inverse_units[j]);
     const int position = kFormat == Format::fp64 ? j % 4 * 4 + j / 4 : j / 8 * 8 + j % 4 * 2 + j / 4 % 2;
     high[position] = number.high;
     if constexpr (kFormat == Format::fp16x3) low[position] = number.low;
@@ -246,16 +203,13 @@ void launch_packing(const Job& job) {
     constexpr Format kFormat = decltype(format)::value;
     using T = RealOf<kFormat>;
     const Operands<T> operands = operands_of<T>(job);
-    const T* centres = operands.centres;
-    Operand<T> operand = job.launch.kernel == plan::Kernel::pack_x ? operands.x : operands.y;
-    if (job.launch.kernel == plan::Kernel::find_centres) {
-      start(find_centres<T>, job, 0, job.task(), job.launch, operands.centres);
-    } else if (job.launch.kernel == plan::Kernel::transpose_y) {
-      start(transpose_rows<kFormat, T>, job, 0, job.task(), job.launch, centres, operand);
+    const Side side = side_of(job);
+    if (job.launch.kernel == plan::Kernel::transpose_y) {
+      start(transpose_rows<kFormat, T>, job, 0, job.task(), job.launch, operands.centres, operands.y,
+            T(std::get<plan::GradientGemm>(job.pass.config).guard));
     } else {
-      if (job.pass.kernel() == plan::Kernel::gradient_gemm) operand.packed_tiles = nullptr;
-      start(pack_rows<kFormat, T>, job, 0, job.task(), job.launch, centres, operand,
-            job.pass.kernel() == plan::Kernel::group_min_gemm);
+      start(pack_rows<kFormat, T>, job, 0, job.task(), job.launch, operands.centres,
+            side == Side::x ? operands.x : operands.y, side, job.pass.kernel() == plan::Kernel::group_min_gemm);
     }
   });
 }

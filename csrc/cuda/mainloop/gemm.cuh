@@ -84,7 +84,7 @@ __device__ __forceinline__ void prefetch_later_tile(const Operand<T>& y, int ste
   if (threadIdx.x != plan::kGemmThreads - 1 || patch.row != 0 || col >= gridDim.x) return;
   const int64_t slot = blockIdx.z * y.slots + int64_t{col} * kGemmTile;
   prefetch_chunks(y.stats + slot, kGemmTile * sizeof(RowStats<T>));
-  prefetch_chunks(y.packed_tiles + slot * steps * plan::kPackedRowBytes, min(steps, 4) * plan::kPackedTileBytes);
+  prefetch_chunks(y.tiles_of(0, slot), min(steps, 4) * plan::kPackedTileBytes);
 }
 
 // A block's tile, relative to the origin of the launch's box.
@@ -95,23 +95,24 @@ struct GemmTile {
       : top(int64_t{Patch().top + Patch().row} * kGemmTile), left(int64_t{Patch().col} * kGemmTile) {}
 
   // Runs the mainloop. It also loads the RowStats of the thread's two rows into x_stats, and passes those of column
-  // threadIdx.x to take_y_stats. The whole block must call it, and may reuse the dynamic shared memory afterwards.
-  template <Format kFormat, class T, class TakeStats>
+  // threadIdx.x to take_y_stats. Then consume_more(pipeline, first_step) must take `more_steps` further steps. The
+  // whole block must call it, and may reuse the dynamic shared memory afterwards.
+  template <Format kFormat, class T, class TakeStats, class ConsumeMore>
   __device__ __forceinline__ void multiply(const Operands<T>& operands, int64_t features, char* shared, int stages,
-                                           T (&dots)[kWarpSums], RowStats<T> (&x_stats)[2],
-                                           TakeStats take_y_stats) const {
+                                           T (&dots)[kWarpSums], RowStats<T> (&x_stats)[2], TakeStats take_y_stats,
+                                           int more_steps, ConsumeMore consume_more) const {
     __shared__ PipelineBarriers barriers;
     const int steps = int((features + plan::packed_row_features(kFormat) - 1) / plan::packed_row_features(kFormat));
     const int64_t x_slot = blockIdx.z * operands.x.slots + top, y_slot = blockIdx.z * operands.y.slots + left;
-    const int64_t row_bytes = int64_t{steps} * plan::kPackedRowBytes;
-    Stages pipeline(shared, barriers, stages, steps,
-                    {operands.x.packed_tiles + x_slot * row_bytes, operands.y.packed_tiles + y_slot * row_bytes});
+    Stages pipeline(shared, barriers, stages, steps + more_steps,
+                    {operands.x.tiles_of(0, x_slot), operands.y.tiles_of(0, y_slot)});
     prefetch_later_tile(operands.y, steps);
     const RowStats<T>* own = operands.x.stats + x_slot + threadIdx.x / kWarp * kWarpRows + sum_row(0);
     x_stats[0] = own[0];
     x_stats[1] = own[8];
     if (threadIdx.x < kGemmTile) take_y_stats(operands.y.stats[y_slot + threadIdx.x]);
     gemm_mainloop<kFormat>(pipeline, steps, dots);
+    if (more_steps > 0) consume_more(pipeline, steps);
     __syncthreads();
   }
 };

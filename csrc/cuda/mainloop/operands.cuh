@@ -18,17 +18,45 @@ struct alignas(2 * sizeof(T)) RowStats {
   T norm, unit;
 };
 
+// A centred row can be packed if its largest coordinate is within this factor of 1. Then no norm, dot product or weight
+// overflows or underflows.
+template <class T>
+inline constexpr T kModerate = sizeof(T) == 4 ? 0x1p40 : 0x1p400;
+
+// The points on which rows are centred, for each batch of a launch's box: pivot 0, and perhaps the sampled pivots.
+template <class T>
+struct Centres {
+  T* data;  // [batch][pivot][feature]
+  int features;
+  int* close_pairs;  // null if there is only pivot 0
+  int min_close_pairs;
+
+  __device__ __forceinline__ bool uses_pivots(int64_t batch) const {
+    return close_pairs && __ldg(close_pairs + batch) >= min_close_pairs;
+  }
+  __device__ __forceinline__ T* row(int64_t batch, int pivot) const {
+    return data + (batch * (close_pairs ? plan::kPivots : 1) + pivot) * features;
+  }
+};
+
 // One side of a launch's box. Each of its batches has `slots` rows, a whole number of tiles or steps.
 template <class T>
 struct Operand {
   RowStats<T>* stats;
-  char* packed_tiles;  // forward: [batch][row tile][K step]; backward, for y only: [batch][feature tile][step]
+  uint8_t* cells;      // the pivot of each row, in the batches that use pivots
+  char* packed_tiles;  // forward: [batch][row tile][step]; backward, for y only: [batch][feature tile][step]
   int64_t slots;
+  int tile_steps;
+
+  // In forward, the packed tiles that hold a slot.
+  __device__ __forceinline__ char* tiles_of(int64_t batch, int64_t slot) const {
+    return packed_tiles + uint64_t(batch * slots + slot) / plan::kGemmTile * tile_steps * plan::kPackedTileBytes;
+  }
 };
 
 template <class T>
 struct Operands {
-  T* centres;  // [batch][feature]
+  Centres<T> centres;
   Operand<T> x, y;
 };
 
@@ -36,10 +64,13 @@ template <class T>
 Operands<T> operands_of(const Job& job) {
   const plan::Gemm& gemm = *job.pass.gemm();
   const auto side = [&](const plan::PackedOperand& place) {
-    return Operand<T>{place.stats.in<RowStats<T>>(job.workspace),
-                      place.packed_tiles ? place.packed_tiles->in<char>(job.workspace) : nullptr, place.slots};
+    return Operand<T>{place.stats.in<RowStats<T>>(job.workspace), place.cells.in<uint8_t>(job.workspace),
+                      place.packed_tiles.in<char>(job.workspace), place.slots, gemm.tile_steps};
   };
-  return {gemm.centres.in<T>(job.workspace), side(gemm.x), side(gemm.y)};
+  const Centres<T> centres{gemm.centres.in<T>(job.workspace), int(gemm.features),
+                           gemm.pivots ? gemm.pivots->close_pairs.in<int>(job.workspace) : nullptr,
+                           gemm.pivots ? gemm.pivots->min_close_pairs : 0};
+  return {centres, side(gemm.x), side(gemm.y)};
 }
 
 // In backward, K counts steps of rows of y, and each summed batch starts a new step.

@@ -65,4 +65,35 @@ __device__ __forceinline__ void merge_lanes(T (&values)[kCount], int lanes) {
   }
 }
 
+// The sum of a value over the threads before this one, and over all of them.
+struct Scan {
+  int before, total;
+};
+
+__device__ __forceinline__ Scan warp_scan(int value) {
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+    if (threadIdx.x % 32 >= distance) sum += earlier;
+  }
+  return {sum - value, __shfl_sync(kAllLanes, sum, 31)};
+}
+
+template <int kThreads>
+__device__ __forceinline__ Scan block_scan(int value) {
+  __shared__ int warp_totals[kThreads / 32];
+  const Scan in_warp = warp_scan(value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = in_warp.total;
+  __syncthreads();
+  Scan scan{in_warp.before, 0};
+#pragma unroll
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    scan.before += warp < threadIdx.x / 32 ? warp_totals[warp] : 0;
+    scan.total += warp_totals[warp];
+  }
+  return scan;
+}
+
 }  // namespace cdist::cuda

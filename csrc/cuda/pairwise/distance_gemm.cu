@@ -1,14 +1,17 @@
 // Euclidean distances by a guarded GEMM. With a and b the centred rows, and n = |a|^2 + |b|^2:
 //
-//   distance^2 = n - 2 a.b,   which passes the guard only if it exceeds guard * n
+//   distance^2 = n - 2 a.b                              if all rows have one centre
+//   distance^2 = two entries of pivot_tables.cuh - 2 a.b   if each is centred on its own pivot
 //
-// A block owns a 128 x 128 tile, and a warp 16 of its rows. If few of a warp's pairs fail the guard, it recomputes them
-// directly from the inputs. If many do, the tile is flagged for distance_tiles. When x and y are the same tensor, only
-// the upper triangle is computed, and then mirrored. docs/accuracy.md derives the error bound.
+// A pair passes the guard only if that is at least guard * n. The others are flagged for recompute_distances.
+//
+// A block owns a 128 x 128 tile, and a warp 16 of its rows. When x and y are the same tensor, only the upper triangle
+// is computed, and then mirrored. docs/accuracy.md derives the error bound.
+#include "cuda/epilogue/pivot_tables.cuh"
 #include "cuda/epilogue/store_rows.cuh"
 #include "cuda/mainloop/gemm.cuh"
 #include "cuda/mainloop/sums.cuh"
-#include "metrics/metrics.h"
+#include "cuda/pairwise/flagged_pairs.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -32,80 +35,39 @@ struct Band {
   __device__ __forceinline__ T& at(int row, int col) const { return values[row * kResultPitch + col]; }
 };
 
-// Writes the distances to the band. Bit e of the result is set if the pair of dots[e] fails the guard.
-template <class T>
-__device__ __forceinline__ uint64_t fill_band(const Band<T>& band, const T (&dots)[kWarpSums],
-                                              const RowStats<T> (&x)[2], const RowStats<T>* y, T guard, bool squared) {
-  uint64_t flagged = 0;
+// Writes the distances to the band, and sets a bit in flagged[h] for each pair in row h that fails the guard. The sums
+// are dot products of packed rows, or with kHasSquares already squared distances.
+template <bool kHasSquares, class T>
+__device__ __forceinline__ void fill_band(const Band<T>& band, const T (&sums)[kWarpSums], const RowStats<T> (&x)[2],
+                                          const RowStats<T>* y, T guard, bool squared, uint32_t (&flagged)[2]) {
 #pragma unroll
   for (int first = 0; first < kWarpSums; first += 2) {
     T values[2];
 #pragma unroll
     for (int e = first; e < first + 2; ++e) {
       const RowStats<T> a = x[e / 2 % 2], b = y[sum_col(e)];
-      const T norms = a.norm + b.norm, square = norms - (2 * a.unit) * (b.unit * dots[e]);
-      if (!(square > guard * norms)) flagged |= uint64_t{1} << e;
+      const T norms = a.norm + b.norm, square = kHasSquares ? sums[e] : norms - (2 * a.unit) * (b.unit * sums[e]);
+      if (!(square >= guard * norms)) flagged[e / 2 % 2] |= 1u << FlaggedPairs::bit_of_sum(e);
       values[e - first] = squared ? square : root(square);
     }
     store_vector<2>(&band.at(sum_row(first), sum_col(first)), values);
   }
-  if (!band.is_whole()) {
-#pragma unroll 1
-    for (int e = 0; e < kWarpSums; ++e) {
-      if (!band.computes(sum_row(e), sum_col(e))) flagged &= ~(uint64_t{1} << e);
-      if (sum_col(e) == sum_row(e) + band.diagonal) band.at(sum_row(e), sum_col(e)) = 0;
-    }
-  }
-  return flagged;
 }
 
-// Eight lanes recompute each flagged pair. Returns whether any needs rescaling, which is left to distance_tiles.
+// Clears the flags of the pairs that the band does not compute, and writes the zeros of the diagonal. A row that could
+// not be packed may hold NaN or inf, so its diagonal entry stays flagged.
 template <class T>
-__device__ __forceinline__ bool recompute(const Band<T>& band, uint64_t flagged, int count, uint16_t* list,
-                                          const Problem& problem, int64_t batch) {
-  constexpr int kLanes = 8, kInFlight = 64 / sizeof(T);
-  const int lane = threadIdx.x % kWarp, features = int(problem.features);
-  int end = __popcll(flagged);
+__device__ __forceinline__ void trim_band(const Band<T>& band, const RowStats<T> (&x)[2], uint32_t (&flagged)[2]) {
 #pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, end, distance);
-    if (lane >= distance) end += before;
-  }
-  for (; flagged; flagged &= flagged - 1) {
-    const int e = __ffsll(flagged) - 1;
-    list[--end] = sum_row(e) * kGemmTile + sum_col(e);
-  }
-  __syncwarp();
-
-  const Euclidean<T> metric(problem.metric);
-  const BatchOffsets at = problem.batch.offsets(batch);
-  bool out_of_range = false;
+  for (int h = 0; h < 2; ++h) {
 #pragma unroll 1
-  for (int first = 0; first < count; first += kWarp / kLanes) {
-    const int index = first + lane / kLanes, pair = list[min(index, count - 1)];
-    const int row = pair / kGemmTile, col = pair % kGemmTile;
-    const T *x = row_of<T>(problem.x, at.x, band.first_row + row),
-            *y = row_of<T>(problem.y, at.y, band.first_col + col);
-    T total = 0, run = 0, differs = 0;
-#pragma unroll 1
-    for (int k = lane % kLanes; k < features; k += kLanes * kInFlight) {
-      T t[kInFlight];
-#pragma unroll
-      for (int u = 0; u < kInFlight; ++u)
-        t[u] = k + u * kLanes < features ? __ldg(x + k + u * kLanes) - __ldg(y + k + u * kLanes) : T(0);
-#pragma unroll
-      for (const T difference : t) {
-        run = metric.accumulate(run, difference, T(0));
-        differs += magnitude(difference);
-      }
-      compensated_add(total, run);
+    for (int bit = 0; bit < 32; ++bit) {
+      const int row = sum_row(2 * h), col = FlaggedPairs::column_of(threadIdx.x % 4, bit);
+      const bool is_diagonal = col == row + band.diagonal;
+      if (!band.computes(row, col) && !(is_diagonal && isnan(x[h].norm))) flagged[h] &= ~(1u << bit);
+      if (is_diagonal) band.at(row, col) = 0;
     }
-    T sums[2] = {total + run, differs};
-    merge_lanes<true>(sums, kLanes);
-    out_of_range |= (sums[0] < metric.lowest && sums[1] != 0) || sums[0] > metric.highest;
-    if (index < count && lane % kLanes == 0) band.at(row, col) = metric.finalize(sums[0]);
   }
-  return out_of_range;
 }
 
 template <class T>
@@ -150,22 +112,46 @@ __device__ __forceinline__ void store_band(const Band<T>& band, const OutputView
 template <Format kFormat, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     distance_gemm(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
-                  const Operands<T> operands, const TileFlags flags, T guard, int stages) {
+                  const Operands<T> operands, const FlaggedPairs flagged_pairs, const TileFlags flags, T guard,
+                  T guard_with_pivots, int stages) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ char unaligned[];
   __shared__ __align__(16) RowStats<T> y_stats[kGemmTile];
+  __shared__ __align__(16) int y_lines[kGemmTile];
   char* shared = aligned_for_tiles(unaligned);
 
   const GemmTile tile;
   const int warp = threadIdx.x / kWarp;
   const int64_t batch = launch.origin.batches + blockIdx.z, top = tile.top, left = tile.left;
   const int64_t first_row = launch.origin.rows + top, first_col = launch.origin.cols + left;
-  if (problem.same_points && first_col < first_row) return;
+  if (first_col == 0 && threadIdx.x == 0) flags.at(batch, first_row, first_row) = false;
+  const int64_t flag_index = flagged_pairs.index(top / kWarpRows + warp, left / kGemmTile);
+  if (problem.same_points && first_col < first_row) {
+    flagged_pairs.counts[flag_index] = 0;
+    return;
+  }
 
-  T dots[kWarpSums] = {};
+  const bool uses_pivots = operands.centres.uses_pivots(blockIdx.z);
+  T sums[kWarpSums] = {};
   RowStats<T> x_stats[2];
-  tile.multiply<kFormat>(operands, problem.features, shared, stages, dots, x_stats,
-                         [&](RowStats<T> stats) { y_stats[threadIdx.x] = stats; });
+  int x_pivots[2] = {};
+  const auto take_y_stats = [&](RowStats<T> stats) {
+    if (uses_pivots)
+      y_lines[threadIdx.x] = table_line(operands.y.cells[blockIdx.z * operands.y.slots + left + threadIdx.x]);
+    y_stats[threadIdx.x] = stats;
+  };
+  if (uses_pivots) {
+    const uint8_t* cells = operands.x.cells + blockIdx.z * operands.x.slots + top + warp * kWarpRows + sum_row(0);
+    x_pivots[0] = cells[0], x_pivots[1] = cells[8];
+  }
+  tile.multiply<kFormat>(operands, problem.features, shared, stages, sums, x_stats, take_y_stats,
+                         uses_pivots ? kTableSteps<T> : 0, [&](Stages& pipeline, int first_step) {
+                           __syncthreads();
+#pragma unroll
+                           for (int e = 0; e < kWarpSums; ++e)
+                             sums[e] = (-2 * x_stats[e / 2 % 2].unit) * (y_stats[sum_col(e)].unit * sums[e]);
+                           add_table_entries(sums, pipeline, first_step, x_pivots, y_lines);
+                         });
 
   T* values = reinterpret_cast<T*>(shared);
   const Band<T> band{values + warp * kWarpRows * kResultPitch,
@@ -174,20 +160,20 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
                      int(min<int64_t>(launch.size.rows - top - warp * kWarpRows, kWarpRows)),
                      int(min<int64_t>(launch.size.cols - left, kGemmTile)),
                      problem.same_points && first_row == first_col ? warp * kWarpRows : -kGemmTile};
-  const uint64_t flagged = fill_band(band, dots, x_stats, y_stats, guard, problem.metric.squared);
-  const int count = __reduce_add_sync(kAllLanes, __popcll(flagged));
-  bool fallback = count > plan::kMaxRecomputed;
-  if (!__syncthreads_or(fallback)) {
-    uint16_t* list = reinterpret_cast<uint16_t*>(values + kGemmTile * kResultPitch) + warp * plan::kMaxRecomputed;
-    if (count > 0) fallback = recompute(band, flagged, count, list, problem, batch);
-    __syncwarp();
-    store_band(band, output, batch, problem.same_points && !output.matrix.condensed_rows);
+  uint32_t flagged[2] = {};
+  if (uses_pivots) {
+    fill_band<true>(band, sums, x_stats, y_stats, guard_with_pivots, problem.metric.squared, flagged);
+  } else {
+    fill_band<false>(band, sums, x_stats, y_stats, guard, problem.metric.squared, flagged);
   }
-  fallback = __syncthreads_or(fallback);
-  if (threadIdx.x == 0) {
-    flags.at(batch, first_row, first_col) = fallback;
-    if (problem.same_points) flags.at(batch, first_col, first_row) = fallback;
-  }
+  if (!band.is_whole()) trim_band(band, x_stats, flagged);
+  const int count = __reduce_add_sync(kAllLanes, __popc(flagged[0]) + __popc(flagged[1]));
+  if (threadIdx.x % kWarp == 0) flagged_pairs.counts[flag_index] = count;
+#pragma unroll
+  for (int h = 0; h < 2 && count > 0; ++h)
+    flagged_pairs.row_masks(flag_index, sum_row(2 * h))[threadIdx.x % 4] = flagged[h];
+  __syncwarp();
+  store_band(band, output, batch, problem.same_points && !output.matrix.condensed_rows);
 #endif
 }
 
@@ -198,7 +184,8 @@ void launch_kernel(const Job& job, const plan::DistanceGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
     start(distance_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.problem(), job.launch,
-          job.output(), operands_of<T>(job), job.flags(), T(config.guard), config.stages);
+          job.output(), operands_of<T>(job), FlaggedPairs(job, config), job.flags(), T(config.guard),
+          T(config.guard_with_pivots), config.stages);
   });
 }
 

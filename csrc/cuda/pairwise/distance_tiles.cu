@@ -248,8 +248,8 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   launch_dependents(launch);
   if (Metric::kIsEuclidean && flags.data) {
     const plan::Extent& at = launch.origin;
-    if (!flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
-                  at.cols + int64_t{blockIdx.x} * Whole::kCols))
+    if (!__ldg(&flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
+                         at.cols + int64_t{blockIdx.x} * Whole::kCols)))
       return;
   }
   const TileView<T> view = locate<Whole>(problem, launch, output, phases);

@@ -55,11 +55,13 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 
   T dots[kWarpSums] = {};
   RowStats<T> x_stats[2];
-  tile.multiply<kFormat>(operands, search.problem.features, aligned_for_tiles(unaligned), stages, dots, x_stats,
-                         [&](RowStats<T> y) {
-                           const T norm = threadIdx.x >= cols ? kInfinity : y.norm == y.norm ? y.norm : -kInfinity;
-                           y_stats[packed_row_for_adjacent(threadIdx.x)] = {norm, -2 * y.unit};
-                         });
+  tile.multiply<kFormat>(
+      operands, search.problem.features, aligned_for_tiles(unaligned), stages, dots, x_stats,
+      [&](RowStats<T> y) {
+        const T norm = threadIdx.x >= cols ? kInfinity : y.norm == y.norm ? y.norm : -kInfinity;
+        y_stats[packed_row_for_adjacent(threadIdx.x)] = {norm, -2 * y.unit};
+      },
+      0, [](Stages&, int) {});
 
   T minimum[2][kOwnCols / kMinGroup];
 #pragma unroll

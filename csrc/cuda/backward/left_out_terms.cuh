@@ -1,0 +1,52 @@
+// What gradient_gemm leaves to recompute_gradient: the pairs that failed its guard, and the terms of the pivots.
+#pragma once
+
+#include <climits>
+
+#include "cuda/arch/grid.cuh"
+#include "cuda/arch/launch.cuh"
+
+namespace cdist::cuda {
+
+// Adjacent splits that sum_weights and recompute_gradient take together. Their result goes with the first.
+struct SplitGroup {
+  int first, count;
+  int64_t begin;
+  int length;
+
+  __device__ __forceinline__ SplitGroup(const Launch& launch, int size, int index)
+      : first(index * size),
+        count(min(size, int(launch.splits) - first)),
+        begin(Split(launch, first).begin),
+        length(int(min(count * launch.split_length, launch.k_size - begin))) {}
+};
+
+// The column in a step for which a bit of a mask stands. Each byte comes from one lane of a quad.
+__device__ __forceinline__ int column_of_flag(int bit) { return bit / 8 + bit % 8 * 4; }
+
+// Each array has one item for each split, batch and row of the launch's box.
+template <class T>
+struct LeftOutTerms {
+  static constexpr int kNoStep = INT_MAX;
+
+  uint32_t* masks;   // for each step, a bit for each flagged column. Those before the first step are not written.
+  int* first_steps;  // kNoStep if nothing is flagged
+  T* pivot_weights;  // for each pivot, the sum of the weights of its columns that passed the guard
+  int64_t mask_pitch, rows, batches;
+  int group_splits;
+
+  LeftOutTerms(const Job& job, const plan::GradientGemm& config)
+      : masks(config.flag_masks.in<uint32_t>(job.workspace)),
+        first_steps(config.first_flagged.in<int>(job.workspace)),
+        pivot_weights(config.pivot_weights.in<T>(job.workspace)),
+        mask_pitch(plan::mask_pitch(job.launch.split_length)),
+        rows(config.x.slots),
+        batches(job.launch.size.batches),
+        group_splits(config.group_splits) {}
+
+  __device__ __forceinline__ int64_t item(int split, int64_t batch, int64_t row) const {
+    return (split * batches + batch) * rows + row;
+  }
+};
+
+}  // namespace cdist::cuda
