@@ -11,7 +11,7 @@
 namespace cdist::cpu {
 namespace {
 
-// A workspace that is too small for the scratch of all threads is shared by fewer.
+// If the workspace is too small for the scratch of all threads, fewer threads run.
 struct Resources {
   int threads;
   WorkspaceLayout workspace;
@@ -26,7 +26,7 @@ struct Resources {
   }
 };
 
-// The entries of the result of forward.
+// The number of entries in the result of forward.
 int64_t count_pairs(const Problem& problem) {
   if (problem.batch.count == 0) return 0;
   const bool condensed = problem.distances.condensed_rows || problem.grad_output.condensed_rows;

@@ -1,11 +1,12 @@
-// gradient[i, k] = the sum over columns j and summed batches of pull(x[i, k] - y[j, k], weight[i, j]).
+// gradient[i, k] = the sum over columns j and summed batches of term(x[i, k], y[j, k], coefficient[i, j]).
 //
-// A task owns one block of the gradient and walks the other side, kStepCols columns at a step (see BackwardSchedule).
-// A step weighs its pairs and copies its rows of y into a panel. Then a register tile of a few rows by one or two
-// vectors of features walks down the panel.
+// A task owns one block of the gradient and loops over the columns, kStepCols per step (see BackwardSchedule). A step
+// computes its pairs' coefficients and copies its rows of y into a panel. Then a register tile of a few rows by one or
+// two vectors of features iterates over the panel.
 //
-// Sums are folded after each step. Beyond the error of a term, theirs is at most about 67 roundings (4e-6 in float32)
-// of the sum of the terms' sizes, for any number of columns. For p = inf, whose terms are exact, it is twice that.
+// Each step is added to a compensated total. Beyond the error of a term, a sum errs by at most about 67 roundings (4e-6
+// in float32) of the sum of the terms' sizes, for any number of columns. For p = inf, whose terms are exact, the bound
+// is twice that.
 #pragma once
 
 #include "cpu/prefetch.h"
@@ -16,7 +17,7 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-// The pairs of one step. They are weighed in lines, which follow the direction in which the matrices lie in memory.
+// The pairs of one step. They are read in lines, which are rows or columns, whichever is contiguous in memory.
 struct StepPairs {
   PairMatrix grad_output, distances;
   BatchOffsets at;
@@ -44,43 +45,43 @@ struct StepPairs {
   }
 };
 
-// weights[part, line, place along the line]
+// coefficients[part, line, position in the line]
 template <class T>
-struct Weights {
-  static constexpr int64_t kMaxRows = kWeightLineBytes / sizeof(T), kPartStride = kMaxRows * kStepCols;
+struct Coefficients {
+  static constexpr int64_t kMaxRows = kCoefficientLineBytes / sizeof(T), kPartStride = kMaxRows * kStepCols;
   static_assert(kMaxRows % kLanes<T> == 0 && kStepCols % kLanes<T> == 0);
 
   T* data;
   int64_t row_stride, col_stride;
 
-  CDIST_INLINE Weights(T* data, bool lines_are_rows)
+  CDIST_INLINE Coefficients(T* data, bool lines_are_rows)
       : data(data), row_stride(lines_are_rows ? kStepCols : 1), col_stride(lines_are_rows ? 1 : kMaxRows) {}
   CDIST_INLINE int64_t line_stride() const { return max(row_stride, col_stride); }
 };
 
-// Returns whether the form serves every pair, as all but the quick ones do.
+// Returns whether the form is valid for every pair. Only a fast path can be invalid.
 template <class Form, class T>
-CDIST_NOINLINE bool compute_coefficients(const Form form, const StepPairs pairs, const Weights<T> weights) {
-  constexpr int64_t kBufferSize = max<int64_t>(Weights<T>::kMaxRows, kStepCols) + kLanes<T>;
+CDIST_NOINLINE bool compute_coefficients(const Form form, const StepPairs pairs, const Coefficients<T> coefficients) {
+  constexpr int64_t kBufferSize = max<int64_t>(Coefficients<T>::kMaxRows, kStepCols) + kLanes<T>;
   T grad_output_buffer[kBufferSize], distance_buffer[kBufferSize];
   const int64_t count = pairs.along.size();
   Mask<Vector<T>> invalid{};
-  T* to = weights.data;
-  for (int64_t line = pairs.lines.begin; line < pairs.lines.end; ++line, to += weights.line_stride()) {
+  T* to = coefficients.data;
+  for (int64_t line = pairs.lines.begin; line < pairs.lines.end; ++line, to += coefficients.line_stride()) {
     const T* grad_outputs = read(pairs.grad_output, pairs.at.grad_output, line, pairs.along, grad_output_buffer);
-    // A norm that is given no distances ignores them.
+    // A metric that is given no distances ignores them.
     const T* distances = pairs.distances.data
                              ? read(pairs.distances, pairs.at.distances, line, pairs.along, distance_buffer)
                              : grad_outputs;
     for (int64_t n = 0; n < count; n += kLanes<T>) {
       const Vector<T> grad_output = load_up_to(grad_outputs + n, count - n),
                       distance = load_up_to(distances + n, count - n);
-      Vector<T> weight[Form::kCoefficientParts];
-      form.grad_coefficient(grad_output, distance, weight);
-      if constexpr (Form::kIsFastPath) invalid |= ~form.is_valid(weight[0], grad_output, distance);
+      Vector<T> coefficient[Form::kCoefficientParts];
+      form.grad_coefficient(grad_output, distance, coefficient);
+      if constexpr (Form::kIsFastPath) invalid |= ~form.is_valid(coefficient[0], grad_output, distance);
       CDIST_UNROLL
       for (int part = 0; part < Form::kCoefficientParts; ++part)
-        store(to + part * Weights<T>::kPartStride + n, weight[part]);
+        store(to + part * Coefficients<T>::kPartStride + n, coefficient[part]);
     }
   }
   return !any(invalid);
@@ -110,7 +111,7 @@ struct GradientSums {
 
 template <int kRows, int kVectors, class Form, class T>
 CDIST_INLINE void gradient_tile(const Form& form, const Rows<T>& x, int64_t i, int64_t k, const T* panel, int64_t cols,
-                                const Weights<T>& weights, RunPlace place, const GradientSums<T>& block) {
+                                const Coefficients<T>& coefficients, RunPlace place, const GradientSums<T>& block) {
   constexpr int kWidth = kLanes<T>, kChains = Form::kChains;
   static_assert(kChains <= 2 && kStepCols <= 2 * kGradientRun);
   Vector<T> own[kRows][kVectors], sums[kChains][kRows][kVectors];
@@ -120,9 +121,9 @@ CDIST_INLINE void gradient_tile(const Form& form, const Rows<T>& x, int64_t i, i
     sums[kChains - 1][r][v] = Vector<T>{};
     sums[0][r][v] = resume_run(place, block.runs + (i + r) * block.stride + k + v * kWidth);
   });
-  const T* column = weights.data + i * weights.row_stride;
+  const T* column = coefficients.data + i * coefficients.row_stride;
   const auto add_column = [&](int chain) CDIST_INLINE_LAMBDA {
-    Vector<T> other[kVectors], weight[Form::kCoefficientParts];
+    Vector<T> other[kVectors], coefficient[Form::kCoefficientParts];
     CDIST_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const T* from = panel + v * kPanelStride<T> + chain * kWidth;
@@ -130,17 +131,17 @@ CDIST_INLINE void gradient_tile(const Form& form, const Rows<T>& x, int64_t i, i
     }
     CDIST_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const T* pair = column + chain * weights.col_stride + r * weights.row_stride;
+      const T* pair = column + chain * coefficients.col_stride + r * coefficients.row_stride;
       CDIST_UNROLL
       for (int part = 0; part < Form::kCoefficientParts; ++part)
-        weight[part] = splat(pair[part * Weights<T>::kPartStride]);
+        coefficient[part] = splat(pair[part * Coefficients<T>::kPartStride]);
       CDIST_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        sums[chain][r][v] = form.accumulate_gradient(sums[chain][r][v], own[r][v], other[v], weight);
+        sums[chain][r][v] = form.accumulate_gradient(sums[chain][r][v], own[r][v], other[v], coefficient);
     }
   };
   const T* const end = panel + cols / kChains * kChains * kWidth;
-  for (; panel != end; panel += kChains * kWidth, column += kChains * weights.col_stride) {
+  for (; panel != end; panel += kChains * kWidth, column += kChains * coefficients.col_stride) {
     add_column(0);
     if constexpr (kChains == 2) add_column(1);
   }
@@ -168,7 +169,7 @@ CDIST_INLINE NextStep next_step(const Problem& problem, BatchOffsets at, Range r
 
 template <class Form, class T>
 CDIST_NOINLINE void gradient_block(const Form form, const Rows<T> x, const T* panel, int64_t cols,
-                                   const Weights<T> weights, RunPlace place, const GradientSums<T> block,
+                                   const Coefficients<T> coefficients, RunPlace place, const GradientSums<T> block,
                                    NextStep& next) {
   for_each_tile<2>(0, ceil_div(x.features, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
@@ -177,7 +178,7 @@ CDIST_NOINLINE void gradient_block(const Form form, const Rows<T> x, const T* pa
       next.grad_output.advance();
       next.distances.advance();
       gradient_tile<decltype(rows)::value, kVectors>(form, x, i, vector * kLanes<T>, panel + vector * kPanelStride<T>,
-                                                     cols, weights, place, block);
+                                                     cols, coefficients, place, block);
     });
   });
 }
@@ -190,7 +191,7 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
   struct Scratch {
     alignas(kVectorBytes) T totals[kSumsBytes / sizeof(T)], runs[kSumsBytes / sizeof(T)];
     alignas(kVectorBytes) T panel[kGradientLineBytes / kVectorBytes * kPanelStride<T>];
-    alignas(kVectorBytes) T weights[Metric::kCoefficientParts * Weights<T>::kPartStride];
+    alignas(kVectorBytes) T coefficients[Metric::kCoefficientParts * Coefficients<T>::kPartStride];
   };
   static_assert(sizeof(Scratch) <= kBackwardScratchBytes);
   Scratch& scratch = worker.scratch<Scratch>();
@@ -198,8 +199,8 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
     int64_t digits = task;
     const Range features = schedule.features.take(digits), rows = schedule.rows.take(digits);
-    const int64_t part = schedule.parts.take_index(digits), kept = digits;
-    const Range steps = schedule.parts.at(part);
+    const int64_t split = schedule.splits.take_index(digits), kept = digits;
+    const Range steps = schedule.splits.at(split);
     const GradientSums<T> sums{totals, runs, round_up(features.size(), kLanes<T>)};
 
     for (int64_t step = steps.begin; step < steps.end; ++step) {
@@ -209,14 +210,14 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
       const BatchOffsets at = problem.batch.offsets(kept * vjp.summed + summed);
       const Rows<T> x(problem.x, at.x, rows, features);
       const StepPairs pairs(problem, at, rows, cols);
-      const Weights<T> weights(scratch.weights, pairs.lines_are_rows);
+      const Coefficients<T> coefficients(scratch.coefficients, pairs.lines_are_rows);
       const RunPlace place{step == steps.begin, step + 1 == steps.end};
       copy_to_panel(Rows<T>(problem.y, at.y, cols, features), panel);
       const Range next_cols{cols.end, min(cols.end + kStepCols, problem.cols)};
       NextStep next = next_cols.size() > 0 ? next_step<Metric, T>(problem, at, rows, next_cols, features) : NextStep{};
       const auto try_with = [&](auto form) CDIST_INLINE_LAMBDA {
-        if (!compute_coefficients(form, pairs, weights)) return false;
-        gradient_block(form, x, panel, cols.size(), weights, place, sums, next);
+        if (!compute_coefficients(form, pairs, coefficients)) return false;
+        gradient_block(form, x, panel, cols.size(), coefficients, place, sums, next);
         return true;
       };
       if constexpr (Metric::kHasFastPath) {
@@ -225,8 +226,8 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
       try_with(metric);
     }
 
-    const Gradient to = schedule.parts.count == 1 ? vjp.gradient : Gradient{worker.partials, problem.real};
-    const int64_t first = part * schedule.elements.length + (kept * problem.rows + rows.begin) * problem.features;
+    const Gradient to = schedule.splits.count == 1 ? vjp.gradient : Gradient{worker.partials, problem.real};
+    const int64_t first = split * schedule.elements.length + (kept * problem.rows + rows.begin) * problem.features;
     for (int64_t i = 0; i < rows.size(); ++i) {
       write({to.data, to.dtype, first + i * problem.features + features.begin, 1, features.size()},
             totals + i * sums.stride);
@@ -235,7 +236,7 @@ CDIST_NOINLINE void sum_gradient(const Metric metric, const BackwardSchedule& sc
 }
 
 template <class T>
-CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_NOINLINE void reduce_partials(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
   const Gradient gradient = schedule.vjp.gradient;
   T sums[kGradientLineBytes / sizeof(T)];
   for (int64_t task = tasks.begin; task < tasks.end; ++task) {
@@ -243,8 +244,8 @@ CDIST_NOINLINE void merge_parts(const BackwardSchedule& schedule, Worker& worker
     for (int64_t n = 0; n < elements.size(); n += kLanes<T>) {
       const T* saved = static_cast<const T*>(worker.partials) + elements.begin + n;
       Vector<T> total{}, run{};
-      for (int64_t part = 0; part < schedule.parts.count; ++part) {
-        run += load_up_to(saved + part * schedule.elements.length, elements.size() - n);
+      for (int64_t split = 0; split < schedule.splits.count; ++split) {
+        run += load_up_to(saved + split * schedule.elements.length, elements.size() - n);
         compensated_add_lanes(total, run);
       }
       store(sums + n, total + run);

@@ -28,8 +28,8 @@ __attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, Wor
 }
 
 void backward_merge(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
-  if (schedule.vjp.problem.real == Dtype::float64) return merge_parts<double>(schedule, worker, tasks);
-  merge_parts<float>(schedule, worker, tasks);
+  if (schedule.vjp.problem.real == Dtype::float64) return reduce_partials<double>(schedule, worker, tasks);
+  reduce_partials<float>(schedule, worker, tasks);
 }
 
 __attribute__((flatten)) void search_sum(const SearchSchedule& schedule, Worker& worker, Range tasks) {

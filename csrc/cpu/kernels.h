@@ -29,7 +29,7 @@ namespace avx512 {
 extern const Kernels kKernels;
 }
 
-// Those of the best instruction set, or of the one that TORCH_CDIST_SAFE_CPU names.
+// The kernels of the best instruction set, or of the one that TORCH_CDIST_SAFE_CPU names.
 const Kernels& kernels();
 
 // A task is one matrix of the chunk. `entries` has room for its edges twice, and gets them sorted in its first half.

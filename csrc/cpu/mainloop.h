@@ -1,12 +1,12 @@
-// sums[i, j] = the norm's steps over x[i, k] - y[j, k] for every feature k, for one block of pairs.
+// sums[i, j] = the metric's accumulate(x[i, k], y[j, k]) over every feature k, for one block of pairs.
 //
-// Column tiles: a lane is a column. A run of y's features is transposed into a panel, and a register tile of
-// kTileRows rows by two vectors of columns walks down it.
-// Row sweeps: a lane is a feature, and nothing is copied. This is for blocks too thin to repay a transposition.
+// Column tiles: each lane holds a column. A run of y's features is transposed into a panel, and a register tile of
+// kTileRows rows by two vectors of columns iterates over it.
+// Skinny: each lane holds a feature, and nothing is copied. This is for blocks too thin to be worth a transposition.
 //
-// Sums are folded after each run of at most 128 steps, so their relative error is at most about 135 roundings
-// (8.1e-6 in float32) beyond that of a term, for any number of features. Within a kernel, every pair takes the same
-// operations in the same order wherever it lies, which makes cdist(x, x) symmetric to the bit.
+// Each run of at most 128 terms is added to a compensated total. So the relative error of a sum is at most about 135
+// roundings (8.1e-6 in float32) beyond that of a term, for any number of features. Within a kernel, every pair takes
+// the same operations in the same order wherever it lies, which makes cdist(x, x) bitwise symmetric.
 #pragma once
 
 #include "cpu/prefetch.h"
@@ -98,7 +98,7 @@ CDIST_NOINLINE void sum_by_column_tiles(const Metric metric, const Rows<T> x, co
   }
 }
 
-// Asking costs a few percent of a short row, and a block of short rows ends soon anyway.
+// Polling would cost a few percent on short rows, and a block of short rows finishes quickly anyway.
 template <class T>
 CDIST_INLINE bool is_interrupted_in_row(Worker& worker, const Rows<T>& rows) {
   constexpr int64_t kLongRow = 2048;
@@ -106,11 +106,11 @@ CDIST_INLINE bool is_interrupted_in_row(Worker& worker, const Rows<T>& rows) {
 }
 
 template <int kGroup, class Metric, class V>
-CDIST_INLINE Lane<V> join_lanes(const Metric& metric, V sums) {
+CDIST_INLINE Lane<V> reduce_lanes(const Metric& metric, V sums) {
   const V even = interleave<kGroup, false>(sums, sums), odd = interleave<kGroup, true>(sums, sums);
-  const V joined = metric.merge(even, odd);
-  if constexpr (kGroup > 1) return join_lanes<kGroup / 2>(metric, joined);
-  return joined[0];
+  const V merged = metric.merge(even, odd);
+  if constexpr (kGroup > 1) return reduce_lanes<kGroup / 2>(metric, merged);
+  return merged[0];
 }
 
 // One row of x against kCols rows of y. The lanes past the last feature hold a difference of 0, which adds nothing.
@@ -118,7 +118,7 @@ template <int kCols, class Metric, class T>
 CDIST_INLINE void mainloop(const Metric& metric, const T* x, const T* y, int64_t y_stride, int64_t features, T* sums) {
   constexpr int64_t kWidth = kLanes<T>, kRunFeatures = Metric::kRun * kWidth;
   Vector<T> totals[kCols] = {}, runs[kCols] = {};
-  const auto step = [&](int64_t k, int64_t available) CDIST_INLINE_LAMBDA {
+  const auto accumulate = [&](int64_t k, int64_t available) CDIST_INLINE_LAMBDA {
     const Vector<T> coordinates = load_up_to(x + k, available);
     CDIST_UNROLL
     for (int c = 0; c < kCols; ++c)
@@ -126,8 +126,8 @@ CDIST_INLINE void mainloop(const Metric& metric, const T* x, const T* y, int64_t
   };
   for (int64_t k = 0; k < features;) {
     const int64_t end = min(k + kRunFeatures, features);
-    for (; k + kWidth <= end; k += kWidth) step(k, kWidth);
-    if (k < end) step(k, end - k);
+    for (; k + kWidth <= end; k += kWidth) accumulate(k, kWidth);
+    if (k < end) accumulate(k, end - k);
     k = end;
     if (Metric::kAdds && k < features) {
       CDIST_UNROLL
@@ -135,7 +135,7 @@ CDIST_INLINE void mainloop(const Metric& metric, const T* x, const T* y, int64_t
     }
   }
   CDIST_UNROLL
-  for (int c = 0; c < kCols; ++c) sums[c] = join_lanes<kWidth / 2>(metric, totals[c] + runs[c]);
+  for (int c = 0; c < kCols; ++c) sums[c] = reduce_lanes<kWidth / 2>(metric, totals[c] + runs[c]);
 }
 
 template <class Metric, class T>

@@ -12,7 +12,7 @@ CDIST_INLINE Bits<V> sort_keys_of(V distances) {
   return Bits<V>(distances == distances ? distances : splat(Lane<V>(__builtin_nanf(""))));
 }
 
-// It lives in the arrays that it will be sorted into.
+// The heap is stored in the result's arrays, and sorted in place.
 template <class T>
 struct NeighbourHeap {
   T* distances;
@@ -38,7 +38,7 @@ struct NeighbourHeap {
     if (candidate.before(farthest())) sift_down(candidate, k);
   }
 
-  // Leaves the result, which is a heap no more.
+  // Sorts nearest first, after which the arrays are no longer a heap.
   CDIST_INLINE void sort() const {
     for (int64_t last = k - 1; last >= 0; --last) {
       const Neighbour<T> top = farthest();

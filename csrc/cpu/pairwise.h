@@ -1,7 +1,7 @@
-// distances[b, i, j] = finish(sums[b, i, j]), with the sums and their error bound from pair_sums.h.
+// distances[b, i, j] = finalize(sums[b, i, j]), with the sums and their error bound from mainloop.h.
 //
-// A task owns one block of one matrix (see ForwardSchedule). A pair whose sum may have over- or underflowed is redone
-// from the inputs, rescaled by its largest difference.
+// A task owns one block of one matrix (see ForwardSchedule). A pair whose sum may have overflowed or underflowed is
+// recomputed from the inputs, rescaled by its largest difference.
 #pragma once
 
 #include "cpu/mainloop.h"
@@ -28,7 +28,7 @@ CDIST_NOINLINE bool has_nonzero_below(const Rows<T> rows, T bound) {
   return any(found);
 }
 
-// Whether a block's sums of 0 are exact. Its inputs are read once, and only if such a sum turns up.
+// Whether a block's sums of 0 are exact. Its inputs are read once, and only if there is such a sum.
 template <class T>
 struct ZeroCheck {
   const Rows<T>&x, &y;
@@ -91,7 +91,8 @@ CDIST_NOINLINE void finalize_block(const Metric metric, const Problem& problem, 
   }
 }
 
-// A 0 that may be an underflow is saved as a number that is negligible in any trusted sum, and doubted by itself.
+// A 0 that may be an underflow is saved as the smallest normal number. That is negligible in any sum within the safe
+// range, and by itself causes the pair to be recomputed.
 template <class Metric, class T>
 CDIST_NOINLINE void save_split(const Metric metric, const Rows<T> x, const Rows<T> y, const T* sums, int64_t stride,
                                T* saved, int64_t saved_stride) {

@@ -1,5 +1,5 @@
-// The rows of a block lie too far apart for the CPU to foresee. So the kernels ask for the next block while they work
-// on this one, a few cache lines for each register tile: a burst would stall as the loads themselves do.
+// The rows of a block are too far apart for the hardware prefetcher. So the kernels prefetch the next block while they
+// work on this one, a few cache lines per register tile, since a burst would stall just as the loads do.
 #pragma once
 
 #include "cpu/storage.h"
@@ -10,7 +10,7 @@ class Prefetcher {
  public:
   CDIST_INLINE Prefetcher() {}
 
-  // Spreads its work over so many calls of advance().
+  // Spreads the prefetches over `calls` calls of advance().
   template <class T>
   CDIST_INLINE Prefetcher(const Rows<T>& rows, int64_t calls)
       : Prefetcher(rows.data, rows.stride * sizeof(T), rows.count, rows.features * sizeof(T), calls) {}

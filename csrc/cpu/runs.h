@@ -1,11 +1,11 @@
-// Long sums, kept in memory between runs as a total and what the total could not hold (see fold() in real.h).
+// Long sums, kept in memory between runs as a total and its rounding error (see compensated_add in core/real.h).
 #pragma once
 
 #include "simd/vector.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-// Where a run lies among those of a sum. The first reads no state, and the last leaves the whole sum in the totals.
+// The position of a run in its sum. The first reads no state, and the last leaves the whole sum in the totals.
 struct RunPlace {
   bool first, last;
 };

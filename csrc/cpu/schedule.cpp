@@ -8,11 +8,11 @@ namespace cdist::cpu {
 namespace {
 
 constexpr int64_t kRowQuantum = 24;  // a multiple of every register tile's height
-constexpr int64_t kMaxPieces = 64;   // slices or parts
+constexpr int64_t kMaxSplits = 64;
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kFewRows = 4;
 
-// Work is counted in features of one pair under a cheap norm. This much takes about as long as waking a thread.
+// Work is counted in features of one pair under a cheap metric. This much takes about as long as waking a thread.
 constexpr double kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
@@ -28,7 +28,7 @@ int64_t worthwhile_tasks(const Problem& problem, int64_t maximum) {
   return static_cast<int64_t>(max(min(work_of(problem) / kTaskWork, double(maximum)), 1.0));
 }
 
-// Pieces of about equal size, in whole quanta, of at most `most` (which is at least one quantum).
+// Pieces of about equal size, in whole quanta, of at most `maximum` (which is at least one quantum).
 Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
   const int64_t count = ceil_div(length, maximum / quantum * quantum);
   return {length, min(round_up(ceil_div(length, count), quantum), length)};
@@ -48,18 +48,18 @@ int64_t panel_cols(const Problem& problem) {
   return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kMaxPanelK);
 }
 
-// A few long rows have too few pairs to share out, so their features are shared out too.
+// Split-K: a few long rows have too few pairs to keep the threads busy, so their features are split too.
 Cut splits_of(const Problem& problem) {
   constexpr int64_t kMinSplitLength = 4096;
   const int64_t fitting = kMaxPartialsBytes / size_of(problem.real) / problem.batch.count / problem.rows / problem.cols;
-  const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxPieces));
+  const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxSplits));
   return {problem.features, round_up(ceil_div(problem.features, max<int64_t>(count, 1)), kMaxPanelK)};
 }
 
-// Likewise a small gradient has too few elements, so the walk is shared out.
-Cut parts_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
+// Likewise a small gradient has too few elements, so its sum over the columns is split.
+Cut splits_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
   const int64_t blocks = vjp.kept * ceil_div(vjp.problem.rows, kRowQuantum) * feature_blocks;
-  const int64_t count = min(kMaxPartialsBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxPieces) / blocks);
+  const int64_t count = min(kMaxPartialsBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxSplits) / blocks);
   return {steps, ceil_div(steps, max<int64_t>(count, 1))};
 }
 
@@ -95,27 +95,27 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
   const Problem& problem = vjp.problem;
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
   Cut features = even_cut(problem.features, kGradientLineBytes / size, lanes);
-  Cut rows = even_cut(problem.rows, kWeightLineBytes / size, kRowQuantum);
-  static_assert(kWeightLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
+  Cut rows = even_cut(problem.rows, kCoefficientLineBytes / size, kRowQuantum);
+  static_assert(kCoefficientLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
 
   const Cut runs{problem.cols, kStepCols};
   const Cut elements{vjp.kept * problem.rows * problem.features, kGradientLineBytes / size};
-  const Cut parts = parts_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
+  const Cut splits = splits_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
 
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
-  const int64_t blocks = ceil_div(wanted, vjp.kept * parts.count);
+  const int64_t blocks = ceil_div(wanted, vjp.kept * splits.count);
   refine(rows, ceil_div(blocks, features.count), kRowQuantum / 2);
   refine(features, ceil_div(blocks, rows.count), 4 * lanes);
 
-  const int64_t tasks = vjp.kept * parts.count * rows.count * features.count;
-  const int64_t merge_tasks = parts.count > 1 ? elements.count : 0;
-  const int64_t partials_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
+  const int64_t tasks = vjp.kept * splits.count * rows.count * features.count;
+  const int64_t merge_tasks = splits.count > 1 ? elements.count : 0;
+  const int64_t partials_bytes = splits.count > 1 ? splits.count * elements.length * size : 0;
   return {{wanted > 1, tasks, merge_tasks, partials_bytes, kBackwardScratchBytes},
           vjp,
           rows,
           features,
           runs,
-          parts,
+          splits,
           elements};
 }
 
@@ -128,7 +128,7 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
 
-  // Columns are shared out first, since every block of rows reads and transposes all of its part.
+  // Columns are partitioned first, since every block of rows reads and transposes all of its part.
   const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
   const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
   const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));

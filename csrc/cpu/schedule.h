@@ -1,5 +1,5 @@
-// How a call is cut into tasks. Block sizes follow the number of threads, but never change a result's bits. What does
-// change them (the kernel, slices and parts) follows the problem's shape alone.
+// How a call is partitioned into tasks. Block sizes depend on the number of threads, but never change a result's bits.
+// The choices that do change them (the kernel and the splits of a sum) depend only on the problem.
 #pragma once
 
 #include "core/copy.h"
@@ -10,23 +10,23 @@ namespace cdist::cpu {
 
 // Blocks are sized to these buffers, which together stay in the L2 cache.
 inline constexpr int kWidestVectorBytes = 64;
-inline constexpr int kSumsBytes = 48 << 10;     // a block of results; as much again holds its current runs
-inline constexpr int kPanelBytes = 32 << 10;    // forward: a run of features of a block's columns
-inline constexpr int kMaxPanelK = 128;          // forward: the most features in that run
-inline constexpr int kWeightLineBytes = 384;    // backward: one weight for each row of a block
-inline constexpr int kGradientLineBytes = 512;  // backward: the features of one row of a block
-inline constexpr int kStepCols = 128;           // backward: the columns of one step
+inline constexpr int kSumsBytes = 48 << 10;        // a block of results; as much again holds its current runs
+inline constexpr int kPanelBytes = 32 << 10;       // forward: a run of features of a block's columns
+inline constexpr int kMaxPanelK = 128;             // forward: the maximum number of features in that run
+inline constexpr int kCoefficientLineBytes = 384;  // backward: one coefficient for each row of a block
+inline constexpr int kGradientLineBytes = 512;     // backward: the features of one row of a block
+inline constexpr int kStepCols = 128;              // backward: the columns of one step
 
 // Each thread has those buffers in the workspace, since a thread's stack may be as small as 128 KiB.
 inline constexpr int64_t kForwardScratchBytes = 128 << 10, kBackwardScratchBytes = 312 << 10;
 // The partial results of a call take at most this, whatever the limits, so that the limits never change its bits.
 inline constexpr int64_t kMaxPartialsBytes = 512 << 10;
 
-// What every schedule has. A second pass, of merge_tasks, joins the partial results of the first.
+// The base of every schedule. A second pass, of merge_tasks, reduces the partial results of the first.
 struct Tasks {
   bool threaded;
   int64_t tasks, merge_tasks;
-  int64_t partials_bytes, scratch_bytes;  // of the call; of each thread
+  int64_t partials_bytes, scratch_bytes;  // per call and per thread, respectively
 };
 
 // [0, length) in pieces of `piece`; the last may be shorter.
@@ -35,7 +35,7 @@ struct Cut {
 
   CDIST_INLINE Cut(int64_t length, int64_t piece) : length(length), piece(piece), count(ceil_div(length, piece)) {}
 
-  // Takes this cut's digit off a task number.
+  // Removes this cut's index from a mixed-radix task number, and returns it.
   CDIST_INLINE int64_t take_index(int64_t& task) const {
     if (count == 1) return 0;
     const int64_t index = task % count;
@@ -46,25 +46,26 @@ struct Cut {
   CDIST_INLINE Range take(int64_t& task) const { return at(take_index(task)); }
 };
 
-// A task is one block of rows and columns of one matrix, over one slice of the features. With several slices, their
-// sums go to the workspace as [slice, batch, row, column], and a second pass has a task for each row of each matrix.
+// A task is one block of rows and columns of one matrix, over one split of the features. With several splits, their
+// sums go to the workspace as [split, batch, row, column], and a second pass has a task for each row of each matrix.
 struct ForwardSchedule : Tasks {
   Problem problem;  // transposed, if that fills the vectors better
   bool lanes_hold_features;
   Cut rows, cols, splits;
 };
 
-// A task is one block of rows and features of one gradient matrix, over one part of the walk. A step of the walk is
-// one run of columns of one summed batch. With several parts, their sums go to the workspace as [part, element], and
+// A task is one block of rows and features of one gradient matrix, over one split of the steps. A step is
+// one run of columns of one summed batch. With several splits, their sums go to the workspace as [split, element], and
 // a second pass has a task for each piece of the elements.
 struct BackwardSchedule : Tasks {
   Vjp vjp;
-  Cut rows, features, runs, parts, elements;
+  Cut rows, features, runs, splits, elements;
 };
 
-// A task is one block of rows of one matrix, over one part of the columns, which it walks step_cols at a time. With
+// A task is one block of rows of one matrix, over one part of the columns, which it reads step_cols at a time. With
 // several parts, their lists go to the workspace as indices[part, batch, row, slot] and then the distances likewise,
-// and a second pass has a task for each row of each matrix. These parts change no bits, so they follow the threads.
+// and a second pass has a task for each row of each matrix. The parts change no bits, so they may depend on the
+// threads.
 struct SearchSchedule : Tasks {
   Search search;
   bool lanes_hold_features;
@@ -87,8 +88,7 @@ struct CopySchedule : Tasks {
   Cut elements;
 };
 
-// These need a problem with no empty dimension, but a search
-// may have no columns or features.
+// These need a problem with no empty dimension, but a search may have no columns or features.
 ForwardSchedule schedule_forward(const Problem& problem, int threads);
 BackwardSchedule schedule_backward(const Vjp& vjp, int threads);
 SearchSchedule schedule_search(const Search& search, int threads);

@@ -1,8 +1,8 @@
-// The k nearest rows of y for each row of x, with the sums of pair_sums.h and the finish of forward.h.
+// The k nearest rows of y for each row of x, with the sums of mainloop.h and the finalization of pairwise.h.
 //
-// A task owns a block of rows and walks one part of the columns, a block at a step (see SearchSchedule). Most sums are
-// too large to matter and are never finished. Candidates are ordered by distance and then by index, and a pair's
-// distance does not depend on its block, so no cut changes the result.
+// A task owns a block of rows and loops over one part of the columns, a block per step (see SearchSchedule). Most sums
+// are too large to matter and are never finalized. Candidates are ordered by distance and then by index, and a pair's
+// distance does not depend on its block, so the partition never changes the result.
 #pragma once
 
 #include "cpu/neighbour_heap.h"
@@ -29,7 +29,7 @@ CDIST_INLINE NeighbourHeap<T> lists_of_part(const SearchSchedule& schedule, void
   return NeighbourHeap<T>{reinterpret_cast<T*>(indices + slots), indices, k}[part * schedule.merge_tasks];
 }
 
-// The least sum in each lane, or inf. NaN is passed over.
+// The minimum sum in each lane, or inf. NaN is ignored.
 template <class T>
 CDIST_INLINE Vector<T> min_sums(const T* sums, int64_t count) {
   constexpr int kWidth = kLanes<T>, kChains = 4;
@@ -45,7 +45,7 @@ CDIST_INLINE Vector<T> min_sums(const T* sums, int64_t count) {
   return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3]));
 }
 
-// Offers row i of a block to its list. The columns start at first_col, and `skipped` is the index of none or one.
+// Offers row i of a block to its list. The columns start at first_col, and `skipped` is a column to exclude, or -1.
 template <class Metric, class T>
 CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& block, int64_t i, int64_t first_col,
                               int64_t skipped, const NeighbourHeap<T> nearest) {
@@ -55,7 +55,7 @@ CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& 
     const Vector<T> vector = load(sums + j);
     if (!any(~(vector > bound))) continue;
     const Bits<Vector<T>> keys = sort_keys_of(finalize_vector(metric, vector, block, i, j));
-    // Columns come in order, so one that ties with the farthest has lost.
+    // Columns come in order, so one that ties with the farthest has the higher index and is rejected.
     for (uint32_t lanes = lane_flags(keys < nearest.farthest().key); lanes; lanes &= lanes - 1) {
       const int lane = __builtin_ctz(lanes);
       const int64_t index = first_col + j + lane;

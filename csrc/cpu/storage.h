@@ -6,25 +6,25 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-// Rows of coordinates, cut down to a block.
+// Rows of coordinates, restricted to a block.
 template <class T>
 struct Rows {
   const T* data;
   int64_t stride, count, features;
 
-  CDIST_INLINE Rows(const Points& points, int64_t batch_offset, Range rows, Range slice)
-      : data(static_cast<const T*>(points.data) + batch_offset + rows.begin * points.row_stride + slice.begin),
+  CDIST_INLINE Rows(const Points& points, int64_t batch_offset, Range rows, Range k)
+      : data(static_cast<const T*>(points.data) + batch_offset + rows.begin * points.row_stride + k.begin),
         stride(points.row_stride),
         count(rows.size()),
-        features(slice.size()) {}
-  CDIST_INLINE Rows sliced(Range slice) const { return {{data, stride}, 0, {0, count}, slice}; }
+        features(k.size()) {}
+  CDIST_INLINE Rows sliced(Range k) const { return {{data, stride}, 0, {0, count}, k}; }
   CDIST_INLINE const T* operator[](int64_t row) const { return data + row * stride; }
 };
 
 // A half-precision number sits in the low 16 bits of a lane.
 using Words = Vector<uint32_t>;
 
-inline constexpr uint32_t kFloat16Sign = 0x8000, kFloat16Infinity = 0x7c00, kFloat16LeastNormal = 0x400;
+inline constexpr uint32_t kFloat16Sign = 0x8000, kFloat16Infinity = 0x7c00, kFloat16MinNormal = 0x400;
 inline constexpr uint32_t kFloat16Nan = 0x7e00, kBfloat16Nan = 0x7fc0;
 inline constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 inline constexpr int kFloat16DroppedBits = 13, kBfloat16DroppedBits = 16;
@@ -38,9 +38,7 @@ CDIST_INLINE Floats widen(Words half, Dtype dtype) {
   if (dtype == Dtype::bfloat16) return Floats(half << kBfloat16DroppedBits);
   const Words size = half & ~kFloat16Sign, normal = (size << kFloat16DroppedBits) + kFloat16Rebias;
   const Words subnormal = Words(__builtin_convertvector(Vector<int32_t>(size), Floats) * 0x1p-24f);
-  const Words bits = size < kFloat16LeastNormal ? subnormal
-                     : size < kFloat16Infinity  ? normal
-                                                : normal + kFloat16Rebias;
+  const Words bits = size < kFloat16MinNormal ? subnormal : size < kFloat16Infinity ? normal : normal + kFloat16Rebias;
   return Floats(bits | (half & kFloat16Sign) << 16);
 }
 

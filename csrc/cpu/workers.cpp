@@ -11,7 +11,7 @@ bool Worker::poll() {
 }
 
 bool Pool::is_interrupted() {
-  // A check takes Python's lock, for which it may have to wait 5 ms.
+  // A check takes the GIL, for which it may have to wait 5 ms.
   constexpr auto kPeriod = 100ms;
   if (interrupted_ || std::this_thread::get_id() != caller_) return interrupted_;
   const Clock::time_point now = Clock::now();
@@ -27,24 +27,24 @@ bool Pool::is_interrupted() {
   return interrupted_;
 }
 
-// Threads take stretches of tasks as they come free: a triangle, recomputed pairs and a busy core all make tasks
-// unequal. A stretch is long, so that two threads seldom fault on the same page of a fresh result.
-void Pool::share_out(const Work& work) {
-  constexpr int64_t kStretchesPerThread = 16;
+// Threads take chunks of tasks dynamically, because a triangle, recomputed pairs and a busy core all make tasks
+// unequal. A chunk is long, so that two threads seldom fault on the same page of a fresh result.
+void Pool::run_parallel(const Work& work) {
+  constexpr int64_t kChunksPerThread = 16;
   struct Queue {
     Pool& pool;
     const Work& work;
-    Cut stretches;
+    Cut chunks;
     std::atomic<int64_t> next{0}, busy_threads{0};
-  } queue{*this, work, {work.tasks, ceil_div(work.tasks, work.threads * kStretchesPerThread)}};
+  } queue{*this, work, {work.tasks, ceil_div(work.tasks, work.threads * kChunksPerThread)}};
 
   const auto drain = [](int64_t thread, int64_t, void* context) {
     Queue& queue = *static_cast<Queue*>(context);
     const Work& work = queue.work;
     Worker worker(queue.pool, work.partials, static_cast<char*>(work.scratch) + thread * work.scratch_bytes);
     ++queue.busy_threads;
-    for (int64_t index; !queue.pool.interrupted_ && (index = queue.next++) < queue.stretches.count;)
-      work.body(work.context, worker, queue.stretches.at(index));
+    for (int64_t index; !queue.pool.interrupted_ && (index = queue.next++) < queue.chunks.count;)
+      work.body(work.context, worker, queue.chunks.at(index));
     --queue.busy_threads;
 
     // No other thread can see a signal, so the caller must not yet sleep in the thread pool's barrier.
@@ -60,7 +60,7 @@ void Pool::share_out(const Work& work) {
 void Pool::run(const Work& work) {
   if (work.tasks > 0 && !is_interrupted()) {
     Worker worker(*this, work.partials, work.scratch);
-    work.threads > 1 ? share_out(work) : work.body(work.context, worker, {0, work.tasks});
+    work.threads > 1 ? run_parallel(work) : work.body(work.context, worker, {0, work.tasks});
   }
   if (interrupted_) std::rethrow_exception(cause_);
 }

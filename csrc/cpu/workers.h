@@ -14,13 +14,13 @@ struct Threads {
   int count;
   // Calls body(begin, end, context) on disjoint ranges that cover [0, tasks).
   void (*run)(int64_t tasks, void (*body)(int64_t begin, int64_t end, void* context), void* context);
-  // Throws if a signal such as Ctrl-C should end the call. Only the thread that made the call may ask.
+  // Throws if a signal such as Ctrl-C should end the call. Only the calling thread may check.
   void (*check_signals)();
 };
 
 class Pool;
 
-// What one thread has while it runs tasks. The kernels leave at once if they are interrupted, and the pool then throws.
+// The state of one thread while it runs tasks. An interrupted kernel returns at once, and the pool then throws.
 class Worker {
  public:
   Worker(Pool& pool, void* partials, void* scratch) : partials(partials), pool_(pool), scratch_(scratch) {}
@@ -32,7 +32,7 @@ class Worker {
     return *static_cast<Buffers*>(scratch_);
   }
 
-  // For steps of up to a few milliseconds. It reads the clock only now and then.
+  // Call this at least every few milliseconds. Only some calls read the clock.
   CDIST_INLINE bool is_interrupted() { return --countdown_ < 0 && poll(); }
   bool poll();
 
@@ -66,7 +66,7 @@ class Pool {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void share_out(const Work& work);
+  void run_parallel(const Work& work);
 
   const Threads threads_;
   const std::thread::id caller_ = std::this_thread::get_id();
