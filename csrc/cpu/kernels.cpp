@@ -19,6 +19,7 @@ __attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, Worke
 }
 
 __attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+  if (schedule.mirrors) return mirror(schedule.problem, worker, tasks);
   with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, worker, tasks); });
 }
 

@@ -22,9 +22,16 @@ class Prefetcher {
              cols.size() * size, calls};
   }
 
+  // Prefetches row order[n] in place of row n.
+  CDIST_INLINE Prefetcher gathered(const int32_t* order) const {
+    Prefetcher result = *this;
+    result.order_ = order;
+    return result;
+  }
+
   CDIST_INLINE void advance() {
     for (credit_ += rows_per_call_; credit_ >= kWhole && next_ < rows_; credit_ -= kWhole, ++next_) {
-      const char* row = data_ + next_ * stride_;
+      const char* row = data_ + (order_ ? order_[next_] : next_) * stride_;
       for (int64_t at = 0; at < row_bytes_; at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
       __builtin_prefetch(row + row_bytes_ - 1, 0, 2);
     }
@@ -41,6 +48,7 @@ class Prefetcher {
         rows_per_call_(ceil_div(rows * kWhole, calls)) {}
 
   const char* data_ = nullptr;
+  const int32_t* order_ = nullptr;
   int64_t stride_ = 0, rows_ = 0, row_bytes_ = 0, rows_per_call_ = 0, credit_ = 0, next_ = 0;
 };
 

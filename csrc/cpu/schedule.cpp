@@ -48,6 +48,13 @@ int64_t panel_cols(const Problem& problem) {
   return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kMaxPanelK);
 }
 
+// Copying a distance across the diagonal is cheaper than computing it only if rows are wide.
+bool is_worth_mirroring(const Problem& problem) {
+  constexpr int64_t kMinRows = 384, kMinCost = 48;
+  return problem.same_points && !problem.distances.condensed_rows && problem.rows >= kMinRows &&
+         problem.features * traits_of(problem).cpu_cost >= kMinCost;
+}
+
 // Split-K: a few long rows have too few pairs to keep the threads busy, so their features are split too.
 Cut splits_of(const Problem& problem) {
   constexpr int64_t kMinSplitLength = 4096;
@@ -81,11 +88,14 @@ ForwardSchedule schedule_forward(const Problem& given, int threads) {
   refine(rows, ceil_div(blocks, cols.count), lanes_hold_features ? 1 : kRowQuantum / 4);
 
   const int64_t tasks = problem.batch.count * splits.count * rows.count * cols.count;
-  const int64_t merge_tasks = splits.count > 1 ? problem.batch.count * problem.rows : 0;
-  const int64_t partials_bytes = splits.count * merge_tasks * problem.cols * size;
+  const int64_t split_rows = splits.count > 1 ? problem.batch.count * problem.rows : 0;
+  const int64_t partials_bytes = splits.count * split_rows * problem.cols * size;
+  const bool mirrors = splits.count == 1 && is_worth_mirroring(problem);
+  const int64_t merge_tasks = mirrors ? problem.batch.count * ceil_div(problem.rows, kMirrorRows) : split_rows;
   return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes},
           problem,
           lanes_hold_features,
+          mirrors,
           rows,
           cols,
           splits};

@@ -48,11 +48,13 @@ struct Cut {
 
 // A task is one block of rows and columns of one matrix, over one split of the features. With several splits, their
 // sums go to the workspace as [split, batch, row, column], and a second pass has a task for each row of each matrix.
+// If `mirrors`, blocks below the diagonal are skipped, and the second pass fills them, kMirrorRows rows per task.
 struct ForwardSchedule : Tasks {
   Problem problem;  // transposed, if that fills the vectors better
-  bool lanes_hold_features;
+  bool lanes_hold_features, mirrors;
   Cut rows, cols, splits;
 };
+inline constexpr int kMirrorRows = 64;
 
 // A task is one block of rows and features of one gradient matrix, over one split of the steps. A step is
 // one run of columns of one summed batch. With several splits, their sums go to the workspace as [split, element], and
@@ -64,8 +66,7 @@ struct BackwardSchedule : Tasks {
 
 // A task is one block of rows of one matrix, over one part of the columns, which it reads step_cols at a time. With
 // several parts, their lists go to the workspace as indices[part, batch, row, slot] and then the distances likewise,
-// and a second pass has a task for each row of each matrix. The parts change no bits, so they may depend on the
-// threads.
+// and a second pass has a task for each row of each matrix. The parts change no bits and depend on the threads.
 struct SearchSchedule : Tasks {
   Search search;
   bool lanes_hold_features;
