@@ -1,9 +1,9 @@
-add_library(cdist_cpu STATIC backend.cpp instruction_sets.cpp schedule.cpp sort_edges.cpp workers.cpp)
+add_library(cdist_cpu STATIC backend.cpp gemm.cpp instruction_sets.cpp schedule.cpp sort_edges.cpp workers.cpp)
 
 # Only the kernels get an instruction set's flags. They fuse multiply-adds by name and never at the compiler's choice,
 # so that every tile shape rounds alike.
 function(add_kernels name)
-  add_library(cdist_cpu_${name} OBJECT kernels.cpp)
+  add_library(cdist_cpu_${name} OBJECT kernels.cpp gemm_kernels.cpp)
   target_compile_definitions(cdist_cpu_${name} PRIVATE CDIST_INSTRUCTION_SET=${name})
   target_compile_options(cdist_cpu_${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-exceptions ${ARGN})
   target_sources(cdist_cpu PRIVATE $<TARGET_OBJECTS:cdist_cpu_${name}>)

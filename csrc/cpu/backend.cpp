@@ -26,6 +26,10 @@ struct Resources {
   }
 };
 
+Limits without(const RowGroups& groups, const Limits& limits) {
+  return {limits.launch_ms, limits.workspace_bytes - groups.bytes};
+}
+
 // The number of entries in the result of forward.
 int64_t count_pairs(const Problem& problem) {
   if (problem.batch.count == 0) return 0;
@@ -40,6 +44,19 @@ template <class Visit>
 void for_each_vjp(const Problem& problem, Gradient of_x, Gradient of_y, const Visit& visit) {
   if (of_x.data) visit(vjp_of_x(problem, of_x));
   if (of_y.data) visit(vjp_of_x(transposed(problem), of_y));
+}
+
+template <class Visit>
+void for_each_gemm_gradient(const Problem& problem, const RowGroups& groups, Gradient of_x, Gradient of_y, int threads,
+                            const Visit& visit) {
+  if (of_x.data) visit(schedule_gemm_backward(problem, groups, of_x, true, threads));
+  if (of_y.data) visit(schedule_gemm_backward(problem, groups, of_y, false, threads));
+}
+
+// An upper bound for all passes of the GEMM.
+int64_t gemm_workspace_bytes(const RowGroups& groups, const Limits& limits, int threads) {
+  const int64_t fitting = without(groups, limits).workspace_bytes / kGemmScratchBytes;
+  return groups.bytes + min<int64_t>(threads, fitting) * kGemmScratchBytes;
 }
 
 // Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
@@ -79,6 +96,19 @@ void CpuBackend::run(const Passes<Schedule>& passes, const Schedule& schedule, c
   }
 }
 
+// Groups the rows of x and, if the data suits the GEMM, calls multiply(groups, remaining limits) and returns true.
+template <class Multiply>
+bool CpuBackend::try_gemm(const Problem& problem, Direction direction, const Limits& limits, const Multiply& multiply) {
+  if (!gemm_applies(problem, direction, limits)) return false;
+  const Array arrays = allocator_.workspace(lay_out_groups(problem, nullptr).bytes);
+  const RowGroups groups = lay_out_groups(problem, arrays.data);
+  const Limits remaining = without(groups, limits);
+  run(gemm_kernels().group, schedule_groups(problem, groups, direction), remaining);
+  if (!sample_favours_gemm(problem, groups, direction)) return false;
+  multiply(groups, remaining);
+  return true;
+}
+
 Backend::Traits CpuBackend::traits() const { return {kMaxPartialsBytes + kBackwardScratchBytes, INT64_MAX, 0, false}; }
 
 void CpuBackend::copy(const Copies& copies, const Limits& limits) {
@@ -89,10 +119,23 @@ void CpuBackend::forward(const Problem& problem, const Limits& limits) {
   const int64_t bytes = count_pairs(problem) * size_of(problem.distances.dtype);
   advise_huge_pages(problem.distances.data, bytes);
   if (!has_terms(problem)) return fill_zeros(problem.distances.data, bytes);
+  const auto multiply = [&](const RowGroups& groups, const Limits& remaining) {
+    run(gemm_kernels().forward, schedule_gemm_forward(problem, groups, pool_.thread_count()), remaining);
+  };
+  if (try_gemm(problem, Direction::forward, limits, multiply)) return;
   run(kernels().forward, schedule_forward(problem, pool_.thread_count()), limits);
 }
 
 void CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) {
+  const auto multiply = [&](const RowGroups& groups, const Limits& remaining) {
+    for_each_gemm_gradient(problem, groups, of_x, of_y, pool_.thread_count(),
+                           [&](const GemmBackwardSchedule& schedule) {
+                             const int64_t elements = problem.batch.count * schedule.blocks.length * problem.features;
+                             advise_huge_pages(schedule.gradient.data, elements * size_of(schedule.gradient.dtype));
+                             run(gemm_kernels().backward, schedule, remaining);
+                           });
+  };
+  if (has_terms(problem) && try_gemm(problem, Direction::backward, limits, multiply)) return;
   for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
     const int64_t bytes = vjp.kept * vjp.problem.rows * problem.features * size_of(vjp.gradient.dtype);
     advise_huge_pages(vjp.gradient.data, bytes);
@@ -129,8 +172,12 @@ void CpuBackend::edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const
 Summary summarize_forward(const Problem& problem, const Limits& limits, int threads) {
   if (!has_terms(problem)) return {"zeros", 0, 0};
   const ForwardSchedule schedule = schedule_forward(problem, threads);
-  return {schedule.lanes_hold_features ? "skinny" : "column tiles", schedule.tasks,
-          Resources(schedule, threads, limits).workspace.bytes};
+  const int64_t bytes = Resources(schedule, threads, limits).workspace.bytes;
+  if (!gemm_applies(problem, Direction::forward, limits))
+    return {schedule.lanes_hold_features ? "skinny" : "column tiles", schedule.tasks, bytes};
+  const RowGroups groups = lay_out_groups(problem, nullptr);
+  return {"gemm or column tiles", schedule_gemm_forward(problem, groups, threads).tasks,
+          max(bytes, gemm_workspace_bytes(groups, limits, threads))};
 }
 
 Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits, int threads) {
@@ -141,6 +188,11 @@ Summary summarize_backward(const Problem& problem, Gradient of_x, Gradient of_y,
     summary.tasks += schedule.tasks;
     summary.workspace_bytes = max(summary.workspace_bytes, Resources(schedule, threads, limits).workspace.bytes);
   });
+  if (!gemm_applies(problem, Direction::backward, limits)) return summary;
+  const RowGroups groups = lay_out_groups(problem, nullptr);
+  summary = {"gemm or gradient tiles", 0, max(summary.workspace_bytes, gemm_workspace_bytes(groups, limits, threads))};
+  for_each_gemm_gradient(problem, groups, of_x, of_y, threads,
+                         [&](const Tasks& schedule) { summary.tasks += schedule.tasks; });
   return summary;
 }
 

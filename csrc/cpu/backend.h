@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/gemm.h"
 
 namespace cdist::cpu {
 
@@ -22,6 +22,8 @@ class CpuBackend final : public Backend {
  private:
   template <class Schedule>
   void run(const Passes<Schedule>& passes, const Schedule& schedule, const Limits& limits);
+  template <class Multiply>
+  bool try_gemm(const Problem& problem, Direction direction, const Limits& limits, const Multiply& multiply);
 
   Allocator& allocator_;
   Pool pool_;

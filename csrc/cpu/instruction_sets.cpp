@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cpu/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/gemm.h"
 
 namespace cdist::cpu {
 namespace {
@@ -12,6 +12,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const GemmKernels* gemm_kernels;
   bool supported;
 };
 
@@ -23,10 +24,10 @@ InstructionSet choose_instruction_set() {
 #endif
   const InstructionSet best_first[] = {
 #ifdef CDIST_WITH_AVX
-      {"avx512", &avx512::kKernels, has_avx512},
-      {"avx2", &avx2::kKernels, has_avx2},
+      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, has_avx512},
+      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, has_avx2},
 #endif
-      {"baseline", &baseline::kKernels, true},
+      {"baseline", &baseline::kKernels, &baseline::kGemmKernels, true},
   };
   const char* variable = std::getenv("TORCH_CDIST_SAFE_CPU");
   const std::string wanted = variable ? variable : "";
@@ -48,5 +49,6 @@ const InstructionSet& in_use() {
 
 const char* instruction_set() { return in_use().name; }
 const Kernels& kernels() { return *in_use().kernels; }
+const GemmKernels& gemm_kernels() { return *in_use().gemm_kernels; }
 
 }  // namespace cdist::cpu

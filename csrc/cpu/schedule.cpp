@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/partition.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cpu {
@@ -26,17 +27,6 @@ double work_of(const Problem& problem) {
 
 int64_t worthwhile_tasks(const Problem& problem, int64_t maximum) {
   return static_cast<int64_t>(max(min(work_of(problem) / kTaskWork, double(maximum)), 1.0));
-}
-
-// Pieces of about equal size, in whole quanta, of at most `maximum` (which is at least one quantum).
-Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
-  const int64_t count = ceil_div(length, maximum / quantum * quantum);
-  return {length, min(round_up(ceil_div(length, count), quantum), length)};
-}
-
-// Cuts finer, down to one quantum a piece, until there are `wanted` pieces.
-void refine(Cut& cut, int64_t wanted, int64_t quantum) {
-  if (cut.count < wanted) cut = even_cut(cut.length, max(round_up(cut.length / wanted, quantum), quantum), quantum);
 }
 
 bool is_skinny(const Problem& problem) {
@@ -72,6 +62,19 @@ Cut splits_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t fea
 
 }  // namespace
 
+int64_t wanted_tasks(const Problem& problem, int threads) {
+  return threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+}
+
+Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
+  const int64_t count = ceil_div(length, maximum / quantum * quantum);
+  return {length, min(round_up(ceil_div(length, count), quantum), length)};
+}
+
+void refine(Cut& cut, int64_t wanted, int64_t quantum) {
+  if (cut.count < wanted) cut = even_cut(cut.length, max(round_up(cut.length / wanted, quantum), quantum), quantum);
+}
+
 ForwardSchedule schedule_forward(const Problem& given, int threads) {
   constexpr int64_t kMaxCols = 256;
   const Problem problem = given.cols <= kFewRows && given.rows > given.cols ? transposed(given) : given;
@@ -82,7 +85,7 @@ ForwardSchedule schedule_forward(const Problem& given, int threads) {
   Cut cols = even_cut(problem.cols, min(panel_cols(problem), kMaxCols), 2 * lanes);
   Cut rows = even_cut(problem.rows, kSumsBytes / size / round_up(cols.piece, lanes), kRowQuantum);
 
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  const int64_t wanted = wanted_tasks(problem, threads);
   const int64_t blocks = ceil_div(wanted, problem.batch.count * splits.count);
   refine(cols, ceil_div(blocks, rows.count), lanes_hold_features ? kFewRows : 2 * lanes);
   refine(rows, ceil_div(blocks, cols.count), lanes_hold_features ? 1 : kRowQuantum / 4);
@@ -112,7 +115,7 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
   const Cut elements{vjp.kept * problem.rows * problem.features, kGradientLineBytes / size};
   const Cut splits = splits_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
 
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  const int64_t wanted = wanted_tasks(problem, threads);
   const int64_t blocks = ceil_div(wanted, vjp.kept * splits.count);
   refine(rows, ceil_div(blocks, features.count), kRowQuantum / 2);
   refine(features, ceil_div(blocks, rows.count), 4 * lanes);
@@ -139,7 +142,7 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
 
   // Columns are partitioned first, since every block of rows reads and transposes all of its part.
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  const int64_t wanted = wanted_tasks(problem, threads);
   const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
   const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));
   const int64_t count = max<int64_t>(min(ceil_div(blocks, rows.count), kMaxPartialsBytes / part_bytes), 1);

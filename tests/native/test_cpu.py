@@ -169,7 +169,10 @@ def test_other_instruction_sets(name):
         pytest.skip(f"this CPU has no {name}")
     if name == C.instruction_set():
         pytest.skip(f"TestKernels runs on {name} in this process")
-    run = run_python(name, "-m", "pytest", "-x", "-p", "no:cacheprovider", f"{Path(__file__).resolve()}::TestKernels")
+    classes = [
+        f"{Path(__file__).resolve().with_name(file)}::TestKernels" for file in ("test_cpu.py", "test_cpu_gemm.py")
+    ]
+    run = run_python(name, "-m", "pytest", "-x", "-p", "no:cacheprovider", *classes)
     assert run.returncode == 0, run.stdout + run.stderr
     assert f"CPU kernels: {name}," in run.stdout
 
