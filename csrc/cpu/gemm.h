@@ -14,7 +14,7 @@ namespace cdist::cpu {
 inline constexpr int kGemmBlock = 128;       // the maximum rows in a group, and terms in a step
 inline constexpr int kGemmLineBytes = 1024;  // one row of a block of results
 inline constexpr int kMaxSectionGroups = 64;
-inline constexpr int64_t kGemmScratchBytes = 544 << 10;
+inline constexpr int64_t kGemmScratchBytes = 560 << 10;
 
 enum class Direction { forward, backward };
 

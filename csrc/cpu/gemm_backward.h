@@ -5,13 +5,16 @@
 // A task owns one block of rows and features of the gradient (see GemmBackwardSchedule), and a lane holds a feature.
 // Pairs that fail the guard are added by the direct formula, and get a coefficient of 0 in the GEMM.
 //
-// In float32 the guard keeps |x - c| within 0.9 times the distance, and so |y - c| within 1.9 times. Then the sums err
-// by at most 83 roundings of the sum of the terms' lengths, and w by 82, which makes 9.9e-6.
+// In float32 the guard keeps |x - c| within 1.5 times the distance, and so |y - c| within 2.5 times. Then the sums err
+// by at most 81 roundings of the sum of the terms' lengths, and w by 82, which makes 9.9e-6.
 #pragma once
 
 #include "cpu/gemm_tile.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+
+template <class T>
+inline constexpr int kBackwardRun = sizeof(T) == 4 ? 16 : kGemmBlock;
 
 // The pairs of one row of x that the GEMM may take, given that row's squared distance from the centre.
 template <class T>
@@ -19,17 +22,18 @@ struct BackwardGuard {
   using V = Vector<T>;
   // Neither a step's sum of coefficients nor its sum of products can overflow.
   static constexpr T kMaxSize = RealTraits<T>::kMax / (64 * kGemmBlock);
-  static constexpr T kMaxRadiusRatio = sizeof(T) == 4 ? 0.9 : 4;
+  static constexpr T kMaxRadiusRatio = sizeof(T) == 4 ? 1.5 : 8;
   T min_distance;
 
   CDIST_INLINE explicit BackwardGuard(T norm) : min_distance(root(norm) / kMaxRadiusRatio) {}
 
-  // NaN fails. Equal rows pass, since their coefficient is 0.
-  CDIST_INLINE Mask<V> passes(V coefficient, V grad_output, V distance) const {
+  // A bit for each lane that fails, as NaN does. A pair with no term passes, and its coefficient is 0.
+  CDIST_INLINE uint32_t failures(V coefficient, V grad_output, V distance) const {
     const V size = absolute(coefficient);
-    const Mask<V> in_range =
-        (size >= RealTraits<T>::kMinNormal) & (size <= kMaxSize) & (absolute(grad_output) <= kMaxSize);
-    return (in_range & (distance >= min_distance)) | (distance == 0) | ((grad_output == 0) & (coefficient == 0));
+    const uint32_t passed = lane_flags((distance >= min_distance) & (size >= RealTraits<T>::kMinNormal) &
+                                       (size + absolute(grad_output) <= kMaxSize));
+    constexpr uint32_t kAll = (1 << kLanes<T>)-1;
+    return kAll & ~passed & ~lane_flags(distance == 0) & ~lane_flags(size + absolute(grad_output) == 0);
   }
 };
 
@@ -75,7 +79,7 @@ CDIST_NOINLINE void compute_gemm_coefficients(const GemmStep<T>& step, T* coeffi
         const Vector<T> distance = load_up_to(distances + j, count - j);
         const Vector<T> coefficient = gemm_coefficient<T>(grad_output, distance);
         store(coefficients + j, coefficient);
-        failed |= uint64_t{lane_flags(~guard.passes(coefficient, grad_output, distance))} << (j - first);
+        failed |= uint64_t{guard.failures(coefficient, grad_output, distance)} << (j - first);
       }
       if (step.is_of_x) {
         flagged[i][first / 64] = failed;
@@ -191,46 +195,59 @@ CDIST_NOINLINE void sum_lines(const T* coefficients, int64_t lines, int64_t coun
   }
 }
 
-// The sum across the lines. It errs by at most 22 roundings.
+// The sum across the lines. It errs by at most 12 roundings.
 template <class T>
 CDIST_NOINLINE void sum_across_lines(const T* coefficients, int64_t lines, int64_t count, T* sums) {
-  constexpr int64_t kRun = 16;
+  constexpr int64_t kRun = 32;
   for (int64_t j = 0; j < count; j += kLanes<T>) {
     Vector<T> total{};
     for (int64_t first = 0; first < lines; first += kRun) {
-      Vector<T> run{};
-      for (int64_t i = first; i < min(first + kRun, lines); ++i)
-        run += load(coefficients + i * GemmScratch<T>::kLeftStride + j);
-      total += run;
+      Vector<T> chains[4] = {};
+      for (int64_t i = first; i < min(first + kRun, lines); i += 4) {
+        CDIST_UNROLL
+        for (int c = 0; c < 4; ++c) {
+          if (i + c < lines) chains[c] += load(coefficients + (i + c) * GemmScratch<T>::kLeftStride + j);
+        }
+      }
+      total += (chains[0] + chains[1]) + (chains[2] + chains[3]);
     }
     store(sums + j, total);
   }
 }
 
-// to[vector, row, lane] = rows - centre
+// to[vector, row, lane] = rows - centre, or the rows themselves without a centre.
 template <class T>
-CDIST_NOINLINE void pack_centred_panel(const GatheredRows<T> rows, const T* centre, T* to) {
-  for (int64_t n = 0; n < rows.count; ++n) {
-    const T* const row = rows[n];
-    for (int64_t k = 0; k < rows.features; k += kLanes<T>)
-      store(to + GemmScratch<T>::at(n, k),
-            load_up_to(row + k, rows.features - k) - load_up_to(centre + k, rows.features - k));
-  }
+CDIST_NOINLINE void pack_rows(const GatheredRows<T> rows, const T* centre, T* to) {
+  for_each_tile<2>(0, ceil_div(rows.features, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    const int64_t k = vector * kLanes<T>, left = rows.features - k;
+    Vector<T> origin[kVectors] = {};
+    for (int v = 0; centre && v < kVectors; ++v)
+      origin[v] = load_up_to(centre + k + v * kLanes<T>, left - v * kLanes<T>);
+    for (int64_t n = 0; n < rows.count; ++n) {
+      CDIST_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store(to + GemmScratch<T>::at(n, k + v * kLanes<T>),
+              load_up_to(rows[n] + k + v * kLanes<T>, left - v * kLanes<T>) - origin[v]);
+    }
+  });
 }
 
 template <bool kIsOfX, class T>
 CDIST_NOINLINE void add_gemm_step(const GemmStep<T>& step, GemmScratch<T>& scratch, Prefetcher (&next)[3]) {
-  const GatheredRows<T> own = step.own(), other = step.other();
+  const int64_t features = step.y.features;
   const T* const centre = step.group.centre;
   T sums[kGemmBlock];
   (kIsOfX ? sum_lines<T> : sum_across_lines<T>)(scratch.left, step.group.rows.count, step.y.count, sums);
-  pack_centred_panel(other, centre, scratch.panel);
-  multiply_block<!kIsOfX>(scratch, own.count, own.features, other.count, next,
-                          [&](int64_t row, int64_t k, Vector<T> products) CDIST_INLINE_LAMBDA {
-                            const Vector<T> centred =
-                                load_up_to(own[row] + k, own.features - k) - load_up_to(centre + k, own.features - k);
-                            add_to_total(scratch, row, k, multiply_add(centred, splat(sums[row]), -products));
-                          });
+  const auto pack = [&](Range k) CDIST_INLINE_LAMBDA {
+    pack_rows<T>({step.other().sliced(k), step.other().order}, centre + k.begin, scratch.panel);
+  };
+  const auto epilogue = [&](int64_t row, int64_t k, Vector<T> products) CDIST_INLINE_LAMBDA {
+    const Vector<T> centred = load(scratch.own + scratch.at(row, k)) - load_up_to(centre + k, features - k);
+    add_to_total(scratch, row, k, multiply_add(centred, splat(sums[row]), -products));
+  };
+  multiply_block<!kIsOfX, kBackwardRun<T>>(scratch, step.own().count, features, step.other().count, next, pack,
+                                           epilogue);
 }
 
 template <class T>
@@ -260,6 +277,7 @@ CDIST_NOINLINE void gemm_gradient(const GemmBackwardSchedule& schedule, Worker& 
       for (T* sums : {scratch.totals, scratch.runs})
         __builtin_memset(sums + scratch.at(0, k), 0, rows.size() * kVectorBytes);
     }
+    pack_rows<T>(step_at(0).own(), nullptr, scratch.own);
     for (int64_t index = 0; index < schedule.steps.count; ++index) {
       if (worker.is_interrupted()) return;
       const GemmStep<T> step = step_at(index);

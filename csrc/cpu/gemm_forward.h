@@ -13,6 +13,10 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
+// Short runs keep the worst-case error small. The bound of float64 has room for a whole step.
+template <class T>
+inline constexpr int kForwardRun = sizeof(T) == 4 ? 32 : kGemmBlock;
+
 // NaN fails.
 template <class T, class V>
 CDIST_INLINE auto passes_forward_guard(V square, V norms) {
@@ -37,10 +41,10 @@ CDIST_NOINLINE void pack_centred_rows(const GatheredRows<T> x, const T* centre, 
 }
 
 template <class T>
-CDIST_NOINLINE void pack_centred_columns(const Rows<T> y, const T* centre, T* panel, ColumnNorms<T>& norms) {
+CDIST_NOINLINE void pack_centred_columns(const Rows<T> y, const T* centre, T* panel, T* totals, T* runs) {
   constexpr int kWidth = kLanes<T>;
   for (int64_t j = 0; j < y.count; j += kWidth) {
-    Vector<T> total = load(norms.totals + j), run = load(norms.runs + j);
+    Vector<T> total = load(totals + j), run = load(runs + j);
     const auto pack_square = [&](int64_t k, int64_t rows, int64_t available) CDIST_INLINE_LAMBDA {
       const Vector<T> origin = load_up_to(centre + k, available);
       Vector<T> square[kWidth], chains[2] = {};
@@ -59,8 +63,8 @@ CDIST_NOINLINE void pack_centred_columns(const Rows<T> y, const T* centre, T* pa
     int64_t k = 0;
     for (; j + kWidth <= y.count && k + kWidth <= y.features; k += kWidth) pack_square(k, kWidth, kWidth);
     for (; k < y.features; k += kWidth) pack_square(k, y.count - j, y.features - k);
-    store(norms.totals + j, total);
-    store(norms.runs + j, run);
+    store(totals + j, total);
+    store(runs + j, run);
   }
 }
 
@@ -116,7 +120,6 @@ CDIST_NOINLINE void gemm_distances(const GemmForwardSchedule& schedule, Worker& 
       const Range k = steps.at(step);
       const RunPlace place{step == 0, step + 1 == steps.count};
       pack_centred_rows(x, group.centre, k, scratch.left);
-      pack_centred_columns(y.sliced(k), group.centre + k.begin, scratch.panel, norms);
       Prefetcher next[3];
       if (place.last) {
         next[0] = Prefetcher(problem.distances, at.distances, {0, x.count}, cols, tiles).gathered(x.order);
@@ -125,11 +128,15 @@ CDIST_NOINLINE void gemm_distances(const GemmForwardSchedule& schedule, Worker& 
         next[0] = x.prefetcher(steps.at(step + 1), tiles);
         next[1] = {y.sliced(steps.at(step + 1)), tiles};
       }
-      multiply_block<false>(
-          scratch, x.count, y.count, k.size(), next, [&](int64_t i, int64_t j, Vector<T> dots) CDIST_INLINE_LAMBDA {
-            T *const total = scratch.totals + scratch.at(i, j), *const run = scratch.runs + scratch.at(i, j);
-            end_run<true>(place, place.first ? dots : dots + load(run), total, run);
-          });
+      const auto pack = [&](Range part) CDIST_INLINE_LAMBDA {
+        pack_centred_columns(Rows<T>({y.data, y.stride}, 0, part, k), group.centre + k.begin, scratch.panel,
+                             norms.totals + part.begin, norms.runs + part.begin);
+      };
+      const auto epilogue = [&](int64_t i, int64_t j, Vector<T> dots) CDIST_INLINE_LAMBDA {
+        T *const total = scratch.totals + scratch.at(i, j), *const run = scratch.runs + scratch.at(i, j);
+        end_run<true>(place, place.first ? dots : dots + load(run), total, run);
+      };
+      multiply_block<false, kForwardRun<T>>(scratch, x.count, y.count, k.size(), next, pack, epilogue);
     }
 
     for (int64_t j = 0; j < y.count; ++j)

@@ -36,15 +36,19 @@ CDIST_NOINLINE const T* distant_row(const Rows<T> x, const KeyedRow* rows, int64
   return farthest;
 }
 
-// (row - from) . (to - from)
+// (row - from) . (to - from). Zero rows, which are often padding, and NaN come last, so that they fill their own
+// groups.
 template <class T>
-CDIST_INLINE T projection(const T* row, const T* from, const T* to, int64_t features) {
+CDIST_INLINE T bisection_key(const T* row, const T* from, const T* to, int64_t features) {
   Vector<T> sum{};
+  Bits<Vector<T>> bits{};
   for (int64_t k = 0; k < features; k += kLanes<T>) {
-    const Vector<T> origin = load_up_to(from + k, features - k);
-    sum += (load_up_to(row + k, features - k) - origin) * (load_up_to(to + k, features - k) - origin);
+    const Vector<T> coordinates = load_up_to(row + k, features - k), origin = load_up_to(from + k, features - k);
+    sum += (coordinates - origin) * (load_up_to(to + k, features - k) - origin);
+    bits |= Bits<Vector<T>>(coordinates);
   }
-  return sum_of_lanes(sum);
+  const T key = sum_of_lanes(sum);
+  return key == key && any(Vector<T>(bits) != 0) ? key : RealTraits<T>::kInfinity;
 }
 
 template <class T>
@@ -54,8 +58,7 @@ CDIST_NOINLINE void bisect(const Rows<T> x, KeyedRow* rows, int64_t count, int64
   const T* const to = distant_row(x, rows, count, from);
   for (int64_t n = 0; n < count; ++n) {
     if (is_interrupted_in_row(worker, x)) return;
-    const T key = projection(x[rows[n].row], from, to, x.features);
-    rows[n].key = key == key ? key : RealTraits<T>::kInfinity;
+    rows[n].key = bisection_key(x[rows[n].row], from, to, x.features);
   }
   const int64_t half = ceil_div(count, group_rows) / 2 * group_rows;
   std::nth_element(rows, rows + half, rows + count);
@@ -91,8 +94,7 @@ CDIST_INLINE bool is_flagged(const GroupSchedule& schedule, BatchOffsets at, con
   }
   const Vector<T> grad_output = read_splat<T>(problem.grad_output, at.grad_output, group.rows.index(i), j);
   const Vector<T> distance = read_splat<T>(problem.distances, at.distances, group.rows.index(i), j);
-  return !any(
-      BackwardGuard<T>(group.norms[i]).passes(gemm_coefficient<T>(grad_output, distance), grad_output, distance));
+  return BackwardGuard<T>(group.norms[i]).failures(gemm_coefficient<T>(grad_output, distance), grad_output, distance);
 }
 
 template <class T>

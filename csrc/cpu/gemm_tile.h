@@ -7,9 +7,6 @@
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 inline constexpr int kGemmTileRows = kRegisters == 16 ? 6 : 8;
-// Short runs keep the worst-case error small. The bound of float64 has room for a whole step.
-template <class T>
-inline constexpr int kGemmRun = sizeof(T) == 4 ? 32 : kGemmBlock;
 
 // The padding in the strides keeps successive lines out of each other's cache sets.
 template <class T>
@@ -20,8 +17,10 @@ struct GemmScratch {
 
   // A block of results, as [vector, row, lane] (see runs.h).
   alignas(kVectorBytes) T totals[kLine / kLanes<T> * kPanelStride], runs[kLine / kLanes<T> * kPanelStride];
-  // The operands of one step. The panel is [vector, term, lane].
-  alignas(kVectorBytes) T left[kGemmBlock * kLeftStride], panel[kLine / kLanes<T> * kPanelStride];
+  // The operands of one step. The panel is two vectors of columns, as [vector, term, lane], and fits the L1 cache.
+  alignas(kVectorBytes) T left[kGemmBlock * kLeftStride], panel[2 * kPanelStride];
+  // Backward: the rows whose gradient the block holds, as [vector, row, lane].
+  alignas(kVectorBytes) T own[kLine / kLanes<T> * kPanelStride];
 
   static CDIST_INLINE int64_t at(int64_t row, int64_t col) {
     return uint64_t(col) / kLanes<T> * kPanelStride + row * kLanes<T>;
@@ -63,16 +62,16 @@ CDIST_INLINE Lane<V> sum_of_lanes(V vector) {
   return reduce_lanes<kLanes<Lane<V>> / 2>(Add{}, vector);
 }
 
-// products[r][v] = the sum over k of left[r, k] * panel[v, k], where `left` may be stored transposed. In float32 it
-// errs by at most 35 roundings of the sum of the terms' sizes: 32 within a run, and 3 to add the runs.
-template <bool kTransposed, int kRows, int kVectors, class T>
+// products[r][v] = the sum over k of left[r, k] * panel[v, k], where `left` may be stored transposed. It errs by at
+// most kRun + kGemmBlock / kRun - 1 roundings of the sum of the terms' sizes.
+template <bool kTransposed, int kRun, int kRows, int kVectors, class T>
 CDIST_NOINLINE void multiply_tile(const T* left, const T* panel, int64_t terms, Vector<T> (*products)[2]) {
   constexpr int kRowStride = kTransposed ? 1 : GemmScratch<T>::kLeftStride;
   constexpr int kTermStride = kTransposed ? GemmScratch<T>::kLeftStride : 1;
-  for (int64_t first = 0; first < terms; first += kGemmRun<T>) {
+  for (int64_t first = 0; first < terms; first += kRun) {
     Vector<T> sums[kRows][kVectors];
     for_each_cell<kRows, kVectors>([&](int r, int v) CDIST_INLINE_LAMBDA { sums[r][v] = Vector<T>{}; });
-    const T* const end = panel + min<int64_t>(kGemmRun<T>, terms - first) * kLanes<T>;
+    const T* const end = panel + min<int64_t>(kRun, terms - first) * kLanes<T>;
     do {
       Vector<T> right[kVectors];
       CDIST_UNROLL
@@ -94,17 +93,19 @@ CDIST_INLINE int64_t count_tiles(int64_t rows, int64_t cols) {
   return ceil_div(rows, kGemmTileRows) * ceil_div(cols, 2 * kLanes<T>);
 }
 
-// Multiplies the operands in `scratch`, and calls epilogue(row, first column, products) for each vector of the result.
-template <bool kTransposed, class T, class Epilogue>
+// Multiplies scratch.left by each panel that pack(columns) fills, and calls epilogue(row, first column, products) for
+// each vector of the result.
+template <bool kTransposed, int kRun, class T, class Pack, class Epilogue>
 CDIST_INLINE void multiply_block(const GemmScratch<T>& scratch, int64_t rows, int64_t cols, int64_t terms,
-                                 Prefetcher (&next)[3], const Epilogue& epilogue) {
+                                 Prefetcher (&next)[3], const Pack& pack, const Epilogue& epilogue) {
   for_each_tile<2>(0, ceil_div(cols, kLanes<T>), [&](int64_t vector, auto vectors) CDIST_INLINE_LAMBDA {
+    pack(Range{vector * kLanes<T>, min((vector + vectors) * kLanes<T>, cols)});
     for_each_tile<kGemmTileRows>(0, rows, [&](int64_t i, auto tile_rows) CDIST_INLINE_LAMBDA {
       constexpr int kRows = decltype(tile_rows)::value, kVectors = decltype(vectors)::value;
       for (Prefetcher& prefetcher : next) prefetcher.advance();
       Vector<T> products[kRows][2];
-      multiply_tile<kTransposed, kRows, kVectors>(scratch.left + i * (kTransposed ? 1 : scratch.kLeftStride),
-                                                  scratch.panel + vector * scratch.kPanelStride, terms, products);
+      multiply_tile<kTransposed, kRun, kRows, kVectors>(scratch.left + i * (kTransposed ? 1 : scratch.kLeftStride),
+                                                        scratch.panel, terms, products);
       for (int v = 0; v < kVectors; ++v) {
         for (int r = 0; r < kRows; ++r) epilogue(i + r, (vector + v) * kLanes<T>, products[r][v]);
       }

@@ -7,6 +7,7 @@
 #include "cpu/backward.h"
 #include "cpu/copy.h"
 #include "cpu/edges.h"
+#include "cpu/mirror.h"
 #include "cpu/pairwise.h"
 #include "cpu/search.h"
 
