@@ -103,8 +103,9 @@ bool CpuBackend::try_gemm(const Problem& problem, Direction direction, const Lim
   const Array arrays = allocator_.workspace(lay_out_groups(problem, nullptr).bytes);
   const RowGroups groups = lay_out_groups(problem, arrays.data);
   const Limits remaining = without(groups, limits);
-  run(gemm_kernels().group, schedule_groups(problem, groups, direction), remaining);
-  if (!sample_favours_gemm(problem, groups, direction)) return false;
+  run(gemm_kernels().sort, schedule_sort(problem, groups, direction, pool_.thread_count()), remaining);
+  run(gemm_kernels().describe, schedule_describe(problem, groups, direction, pool_.thread_count()), remaining);
+  if (!sample_favours_gemm(problem, groups)) return false;
   multiply(groups, remaining);
   return true;
 }

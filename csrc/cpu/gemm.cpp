@@ -12,10 +12,16 @@ namespace {
 
 constexpr int64_t kTileQuantum = 8;
 
-bool is_large_enough(const Problem& problem) {
-  // Each row of y is centred once per group, and each row of x is sorted once. Both must be shared by enough pairs.
-  constexpr int64_t kMinRows = 64, kMinCols = 256, kMinFeatures = 48;
-  return problem.rows >= kMinRows && problem.cols >= kMinCols && problem.features >= kMinFeatures;
+// Each row of y is centred once per group, and each row of x is sorted once, so both must be in enough terms. Backward
+// has more work per pair, and does not split its sums between threads.
+bool is_large_enough(const Problem& problem, Direction direction) {
+  constexpr int64_t kMinCols = 256;
+  constexpr double kMinRowTerms = 48 << 10, kMinTerms = 1 << 25;
+  const bool is_forward = direction == Direction::forward;
+  const int64_t min_rows = is_forward ? 64 : 256, min_features = is_forward ? 64 : 128;
+  const double row_terms = double(problem.cols) * problem.features;
+  return problem.rows >= min_rows && problem.cols >= kMinCols && problem.features >= min_features &&
+         row_terms >= kMinRowTerms && row_terms * problem.rows * problem.batch.count >= kMinTerms;
 }
 
 // Mirroring is as fast as the GEMM. Unlike it, that keeps both the symmetry and the ties of cdist(x, x).
@@ -32,9 +38,9 @@ bool backward_applies(const Problem& problem) {
 }  // namespace
 
 bool gemm_applies(const Problem& problem, Direction direction, const Limits& limits) {
-  constexpr int64_t kMaxFeatures = 1 << 16;  // keeps the work between two polls short
-  return problem.allow_mm && (is_large_enough(problem) || switches.prefers_gemm) && traits_of(problem).is_euclidean &&
-         problem.features <= kMaxFeatures && problem.rows <= INT32_MAX && !problem.distances.condensed_rows &&
+  return problem.allow_mm && (is_large_enough(problem, direction) || switches.prefers_gemm) &&
+         traits_of(problem).is_euclidean && problem.features <= kMaxGemmFeatures && problem.rows <= INT32_MAX &&
+         !problem.distances.condensed_rows &&
          (direction == Direction::forward ? forward_applies(problem) : backward_applies(problem)) &&
          lay_out_groups(problem, nullptr).bytes + kGemmScratchBytes <= limits.workspace_bytes;
 }
@@ -49,11 +55,13 @@ RowGroups lay_out_groups(const Problem& problem, void* workspace) {
               max(kMinSamples / all_groups, kMinGroupSamples)};
 
   WorkspaceLayout layout;
+  const Slot sketches = layout.take(all_rows * kSketchFeatures * size_of(problem.real));
   const Slot order = layout.take(all_rows * sizeof(int32_t)), norms = layout.take(all_rows * size_of(problem.real));
   const Slot centres = layout.take(all_groups * problem.features * size_of(problem.real));
   const Slot flagged = layout.take(all_groups * sizeof(int32_t));
   x.bytes = layout.bytes;
   if (!workspace) return x;
+  x.sketches = sketches.in<char>(workspace);
   x.order = order.in<int32_t>(workspace);
   x.norms = norms.in<char>(workspace);
   x.centres = centres.in<char>(workspace);
@@ -61,24 +69,31 @@ RowGroups lay_out_groups(const Problem& problem, void* workspace) {
   return x;
 }
 
-bool sample_favours_gemm(const Problem& problem, const RowGroups& x, Direction direction) {
+bool sample_favours_gemm(const Problem& problem, const RowGroups& x) {
   // A flagged pair has a cost per feature, and a fixed cost that matters more on narrow rows.
-  constexpr double kOverheadFeatures = 200;
-  const double max_share =
-      (direction == Direction::forward ? 0.12 : 0.12) * problem.features / (problem.features + kOverheadFeatures);
+  constexpr double kMaxShare = 0.12, kOverheadFeatures = 200;
+  const double max_share = kMaxShare * problem.features / (problem.features + kOverheadFeatures);
   const int64_t groups = problem.batch.count * x.groups.count;
   const int64_t flagged = std::accumulate(x.flagged, x.flagged + groups, int64_t{0});
   return switches.prefers_gemm || flagged <= max_share * groups * x.samples;
 }
 
-GroupSchedule schedule_groups(const Problem& problem, const RowGroups& x, Direction direction) {
-  return {{true, problem.batch.count * x.sections.count, 0, 0, kGemmScratchBytes}, problem, x, direction};
+GroupSchedule schedule_sort(const Problem& problem, const RowGroups& x, Direction direction, int threads) {
+  GroupSchedule schedule = schedule_describe(problem, x, direction, threads);
+  schedule.merge_tasks = problem.batch.count * x.sections.count;
+  return schedule;
+}
+
+GroupSchedule schedule_describe(const Problem& problem, const RowGroups& x, Direction direction, int threads) {
+  const int64_t tasks = problem.batch.count * x.groups.count;
+  return {{wanted_tasks(problem, threads) > 1, tasks, 0, 0, kGemmScratchBytes}, problem, x, direction};
 }
 
 GemmForwardSchedule schedule_gemm_forward(const Problem& problem, const RowGroups& x, int threads) {
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
   const int64_t wanted = wanted_tasks(problem, threads), groups = problem.batch.count * x.groups.count;
-  Cut cols = even_cut(problem.cols, kGemmLineBytes / size, quantum);
+  // Wider blocks would save little here, and would not stay in the L2 cache.
+  Cut cols = even_cut(problem.cols, kGemmLineBytes / 2 / size, quantum);
   refine(cols, ceil_div(wanted, groups), quantum);
   return {{wanted > 1, groups * cols.count, 0, 0, kGemmScratchBytes}, problem, x, cols};
 }
@@ -92,8 +107,8 @@ GemmBackwardSchedule schedule_gemm_backward(const Problem& problem, const RowGro
   // Smaller blocks repeat the packing, so they are cut only to give each thread a task.
   const int64_t wanted = min<int64_t>(wanted_tasks(problem, threads), threads);
   const int64_t per_block = ceil_div(wanted, problem.batch.count * blocks.count);
-  refine(features, per_block, 4 * lanes);
-  refine(pieces, ceil_div(per_block, features.count), 2 * kTileQuantum);
+  refine(pieces, ceil_div(per_block, features.count), 4 * kTileQuantum);
+  refine(features, ceil_div(per_block, pieces.count), 4 * lanes);
   const int64_t tasks = problem.batch.count * blocks.count * pieces.count * features.count;
   return {{wanted > 1, tasks, 0, 0, kGemmScratchBytes},
           problem,

@@ -12,9 +12,11 @@
 namespace cdist::cpu {
 
 inline constexpr int kGemmBlock = 128;       // the maximum rows in a group, and terms in a step
-inline constexpr int kGemmLineBytes = 1024;  // one row of a block of results
+inline constexpr int kGemmLineBytes = 2048;  // one row of a block of results
+inline constexpr int kSketchFeatures = 16;
+inline constexpr int64_t kMaxGemmFeatures = 1 << 16;  // keeps the work between two polls short
 inline constexpr int kMaxSectionGroups = 64;
-inline constexpr int64_t kGemmScratchBytes = 560 << 10;
+inline constexpr int64_t kGemmScratchBytes = 944 << 10;
 
 enum class Direction { forward, backward };
 
@@ -24,13 +26,14 @@ struct RowGroups {
   int64_t samples;       // of each group's pairs
   int64_t bytes = 0;     // of the arrays below
 
+  void* sketches = nullptr;    // [batch, row, kSketchFeatures]
   int32_t* order = nullptr;    // [batch, position]: the row of x
   void* norms = nullptr;       // [batch, position]: the squared distance from the centre (see checked_norm)
   void* centres = nullptr;     // [batch, group, feature]
   int32_t* flagged = nullptr;  // [batch, group]: how many of the samples fail the guard
 };
 
-// A task is one section of one matrix.
+// A task is one group of one matrix, and in the second pass one section.
 struct GroupSchedule : Tasks {
   const Problem& problem;
   const RowGroups& x;
@@ -55,7 +58,7 @@ struct GemmBackwardSchedule : Tasks {
 };
 
 struct GemmKernels {
-  Passes<GroupSchedule> group;
+  Passes<GroupSchedule> sort, describe;
   Passes<GemmForwardSchedule> forward;
   Passes<GemmBackwardSchedule> backward;
 };
@@ -78,9 +81,10 @@ bool gemm_applies(const Problem& problem, Direction direction, const Limits& lim
 // The arrays lie in `workspace`. If that is null, only the sizes are valid.
 RowGroups lay_out_groups(const Problem& problem, void* workspace);
 // Whether the data suits the GEMM, once the groups are filled.
-bool sample_favours_gemm(const Problem& problem, const RowGroups& x, Direction direction);
+bool sample_favours_gemm(const Problem& problem, const RowGroups& x);
 
-GroupSchedule schedule_groups(const Problem& problem, const RowGroups& x, Direction direction);
+GroupSchedule schedule_sort(const Problem& problem, const RowGroups& x, Direction direction, int threads);
+GroupSchedule schedule_describe(const Problem& problem, const RowGroups& x, Direction direction, int threads);
 GemmForwardSchedule schedule_gemm_forward(const Problem& problem, const RowGroups& x, int threads);
 GemmBackwardSchedule schedule_gemm_backward(const Problem& problem, const RowGroups& x, Gradient gradient, bool is_of_x,
                                             int threads);

@@ -6,17 +6,18 @@
 // Pairs that fail the guard are added by the direct formula, and get a coefficient of 0 in the GEMM.
 //
 // In float32 the guard keeps |x - c| within 1.5 times the distance, and so |y - c| within 2.5 times. Then the sums err
-// by at most 81 roundings of the sum of the terms' lengths, and w by 82, which makes 9.9e-6.
+// by at most 84 roundings of the sum of the terms' lengths, and w by 82, which makes 9.9e-6.
 #pragma once
 
 #include "cpu/gemm_tile.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
+// Runs are shorter than in forward, since the error of the distances takes half of the bound.
 template <class T>
 inline constexpr int kBackwardRun = sizeof(T) == 4 ? 16 : kGemmBlock;
 
-// The pairs of one row of x that the GEMM may take, given that row's squared distance from the centre.
+// Decides which pairs of one row of x the GEMM may take, given that row's squared distance from the centre.
 template <class T>
 struct BackwardGuard {
   using V = Vector<T>;
@@ -59,7 +60,7 @@ struct GemmStep {
 };
 
 // One bit for each pair of a step, as [own row, word of other rows].
-using FlaggedPairs = uint64_t[kGemmBlock][kGemmBlock / 64];
+using FlaggedPairs = uint64_t[kGemmBlock][kGemmBlock / kWordBits];
 
 // coefficients[row of x, row of y], with zeros to the end of each line's last vector.
 template <class T>
@@ -72,9 +73,9 @@ CDIST_NOINLINE void compute_gemm_coefficients(const GemmStep<T>& step, T* coeffi
     const T* grad_outputs = read(problem.grad_output, step.at.grad_output, row, step.cols, grad_output_buffer);
     const T* distances = read(problem.distances, step.at.distances, row, step.cols, distance_buffer);
     const BackwardGuard<T> guard(step.group.norms[i]);
-    for (int64_t first = 0; first < count; first += 64) {
+    for (int64_t first = 0; first < count; first += kWordBits) {
       uint64_t failed = 0;
-      for (int64_t j = first; j < min(first + 64, count); j += kLanes<T>) {
+      for (int64_t j = first; j < min(first + kWordBits, count); j += kLanes<T>) {
         const Vector<T> grad_output = load_up_to(grad_outputs + j, count - j);
         const Vector<T> distance = load_up_to(distances + j, count - j);
         const Vector<T> coefficient = gemm_coefficient<T>(grad_output, distance);
@@ -82,9 +83,10 @@ CDIST_NOINLINE void compute_gemm_coefficients(const GemmStep<T>& step, T* coeffi
         failed |= uint64_t{guard.failures(coefficient, grad_output, distance)} << (j - first);
       }
       if (step.is_of_x) {
-        flagged[i][first / 64] = failed;
+        flagged[i][first / kWordBits] = failed;
       } else {
-        for (; failed; failed &= failed - 1) flagged[first + __builtin_ctzll(failed)][i / 64] |= uint64_t{1} << i % 64;
+        for (; failed; failed &= failed - 1)
+          flagged[first + __builtin_ctzll(failed)][i / kWordBits] |= uint64_t{1} << i % kWordBits;
       }
     }
   }
@@ -146,13 +148,13 @@ CDIST_NOINLINE void factor_coefficient(const Metric metric, const GemmStep<T>& s
   factors[1] = coefficient[1][0];
 }
 
-// Adds the flagged pairs in runs of at most 64, and takes them out of the GEMM.
+// Adds the flagged pairs in runs of at most kGradientRun, and takes them out of the GEMM.
 template <class T>
 CDIST_NOINLINE void add_flagged_pairs(const GemmStep<T>& step, const FlaggedPairs& flagged, GemmScratch<T>& scratch) {
   const auto metric = vector_form(Euclidean<T>(step.problem.metric));
   const GatheredRows<T> own = step.own(), other = step.other();
   for (int64_t row = 0; row < own.count; ++row) {
-    DirectTerm<T> terms[64];
+    DirectTerm<T> terms[kGradientRun];
     int count = 0;
     bool all_in_range = true;
     const auto flush = [&]() CDIST_INLINE_LAMBDA {
@@ -163,9 +165,10 @@ CDIST_NOINLINE void add_flagged_pairs(const GemmStep<T>& step, const FlaggedPair
       }
       count = 0;
     };
-    for (int word = 0; word < kGemmBlock / 64; ++word) {
+    for (int word = 0; word < kGemmBlock / kWordBits; ++word) {
       for (uint64_t bits = flagged[row][word]; bits; bits &= bits - 1) {
-        const int64_t n = word * 64 + __builtin_ctzll(bits), i = step.is_of_x ? row : n, j = step.is_of_x ? n : row;
+        const int64_t n = word * kWordBits + __builtin_ctzll(bits), i = step.is_of_x ? row : n,
+                      j = step.is_of_x ? n : row;
         T& coefficient = scratch.left[i * step.kStride + j];
         terms[count] = {other[n], {coefficient, 1}};
         if (!is_finite(coefficient) || magnitude(coefficient) < RealTraits<T>::kMinNormal) {
@@ -173,14 +176,14 @@ CDIST_NOINLINE void add_flagged_pairs(const GemmStep<T>& step, const FlaggedPair
           all_in_range = false;
         }
         coefficient = 0;
-        if (++count == 64) flush();
+        if (++count == kGradientRun) flush();
       }
     }
     if (count > 0) flush();
   }
 }
 
-// The sum of each line. It errs by at most 11 roundings, for any vector width.
+// The sum of each line. In float32 it errs by at most 11 roundings, for any vector width.
 template <class T>
 CDIST_NOINLINE void sum_lines(const T* coefficients, int64_t lines, int64_t count, T* sums) {
   for (int64_t i = 0; i < lines; ++i, coefficients += GemmScratch<T>::kLeftStride) {

@@ -79,10 +79,9 @@ CDIST_INLINE T direct_distance(const Metric& metric, const T* x, const T* y, int
 template <class Metric, class T>
 CDIST_NOINLINE void finalize_gemm_row(const Metric metric, const Group<T>& group, int64_t i, const Rows<T> y,
                                       const T* dots, const T* y_norms, T* to, Worker& worker) {
-  constexpr int kWord = 64;
   const T x_norm = group.norms[i];
-  for (int64_t first = 0; first < y.count; first += kWord) {
-    const int64_t count = min<int64_t>(kWord, y.count - first);
+  for (int64_t first = 0; first < y.count; first += kWordBits) {
+    const int64_t count = min<int64_t>(kWordBits, y.count - first);
     uint64_t passed = 0;
     for (int64_t j = first; j < first + count; j += kLanes<T>) {
       const Vector<T> norms = load(y_norms + j) + x_norm;
@@ -90,7 +89,7 @@ CDIST_NOINLINE void finalize_gemm_row(const Metric metric, const Group<T>& group
       passed |= uint64_t{lane_flags(passes_forward_guard<T>(square, norms))} << (j - first);
       store_up_to(to + j, metric.finalize(square), y.count - j);
     }
-    for (uint64_t flagged = ~passed & ~uint64_t{0} >> (kWord - count); flagged; flagged &= flagged - 1) {
+    for (uint64_t flagged = ~passed & ~uint64_t{0} >> (kWordBits - count); flagged; flagged &= flagged - 1) {
       if (is_interrupted_in_row(worker, y)) return;
       const int64_t j = first + __builtin_ctzll(flagged);
       to[j] = direct_distance(metric, group.rows[i], y[j], y.features);

@@ -1,6 +1,7 @@
 // Sorts the rows of x into groups of nearby rows, finds their centres, and samples how many pairs fail the guard.
 //
-// A task owns one section (see GroupSchedule), and bisects it recursively along the line through two distant rows.
+// Each row is first reduced to a sketch: a random projection to a few features, which roughly keeps distances. A task
+// then bisects one section recursively, along the line through two distant sketches (see GroupSchedule).
 // Any order and any centres give correct results. Good ones only flag fewer pairs.
 #pragma once
 
@@ -23,6 +24,43 @@ static_assert(kMaxSectionGroups * kGemmBlock * sizeof(KeyedRow) <= kGemmScratchB
 
 }  // namespace
 
+// A linear congruential generator.
+struct Random {
+  uint64_t state;
+
+  CDIST_INLINE uint32_t next() { return (state = state * 6364136223846793005u + 1442695040888963407u) >> 32; }
+  CDIST_INLINE int64_t below(int64_t limit) { return next() % limit; }
+};
+
+// sketch[n] = the sum of the features k = n (mod kSketchFeatures), each with a random sign.
+template <class T>
+CDIST_NOINLINE void sketch_rows(const GroupSchedule& schedule, Worker& worker, Range tasks) {
+  constexpr int kVectors = kSketchFeatures / kLanes<T>;
+  static_assert(kMaxGemmFeatures * sizeof(T) <= kGemmScratchBytes);
+  const Problem& problem = schedule.problem;
+  T* const signs = worker.scratch<T[kMaxGemmFeatures]>();
+  Random random{1};
+  for (int64_t k = 0; k < round_up(problem.features, kSketchFeatures); ++k) signs[k] = int(random.next() >> 31) * 2 - 1;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
+    int64_t batch = task;
+    const Range rows = schedule.x.groups.take(batch);
+    const Rows<T> x(problem.x, problem.batch.offsets(batch).x, rows, {0, problem.features});
+    T* sketch = static_cast<T*>(schedule.x.sketches) + (batch * problem.rows + rows.begin) * kSketchFeatures;
+    for (int64_t i = 0; i < x.count; ++i, sketch += kSketchFeatures) {
+      Vector<T> sums[kVectors] = {};
+      for (int64_t first = 0; first < x.features; first += kSketchFeatures) {
+        CDIST_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const int64_t k = first + v * kLanes<T>;
+          if (k < x.features) sums[v] += load_up_to(x[i] + k, x.features - k) * load(signs + k);
+        }
+      }
+      CDIST_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(sketch + v * kLanes<T>, sums[v]);
+    }
+  }
+}
+
 // The row farthest from `from`, among a few.
 template <class T>
 CDIST_NOINLINE const T* distant_row(const Rows<T> x, const KeyedRow* rows, int64_t count, const T* from) {
@@ -39,12 +77,12 @@ CDIST_NOINLINE const T* distant_row(const Rows<T> x, const KeyedRow* rows, int64
 // (row - from) . (to - from). Zero rows, which are often padding, and NaN come last, so that they fill their own
 // groups.
 template <class T>
-CDIST_INLINE T bisection_key(const T* row, const T* from, const T* to, int64_t features) {
+CDIST_INLINE T bisection_key(const T* row, const T* from, const T* to) {
   Vector<T> sum{};
   Bits<Vector<T>> bits{};
-  for (int64_t k = 0; k < features; k += kLanes<T>) {
-    const Vector<T> coordinates = load_up_to(row + k, features - k), origin = load_up_to(from + k, features - k);
-    sum += (coordinates - origin) * (load_up_to(to + k, features - k) - origin);
+  for (int k = 0; k < kSketchFeatures; k += kLanes<T>) {
+    const Vector<T> coordinates = load(row + k), origin = load(from + k);
+    sum += (coordinates - origin) * (load(to + k) - origin);
     bits |= Bits<Vector<T>>(coordinates);
   }
   const T key = sum_of_lanes(sum);
@@ -52,18 +90,30 @@ CDIST_INLINE T bisection_key(const T* row, const T* from, const T* to, int64_t f
 }
 
 template <class T>
-CDIST_NOINLINE void bisect(const Rows<T> x, KeyedRow* rows, int64_t count, int64_t group_rows, Worker& worker) {
+CDIST_NOINLINE void bisect(const Rows<T> x, KeyedRow* rows, int64_t count, int64_t group_rows) {
   if (count <= group_rows) return;
   const T* const from = distant_row(x, rows, count, x[rows[count / 2].row]);
   const T* const to = distant_row(x, rows, count, from);
-  for (int64_t n = 0; n < count; ++n) {
-    if (is_interrupted_in_row(worker, x)) return;
-    rows[n].key = bisection_key(x[rows[n].row], from, to, x.features);
-  }
+  for (int64_t n = 0; n < count; ++n) rows[n].key = bisection_key(x[rows[n].row], from, to);
   const int64_t half = ceil_div(count, group_rows) / 2 * group_rows;
   std::nth_element(rows, rows + half, rows + count);
-  bisect(x, rows, half, group_rows, worker);
-  bisect(x, rows + half, count - half, group_rows, worker);
+  bisect(x, rows, half, group_rows);
+  bisect(x, rows + half, count - half, group_rows);
+}
+
+template <class T>
+CDIST_NOINLINE void sort_sections(const GroupSchedule& schedule, Worker& worker, Range tasks) {
+  const RowGroups& x = schedule.x;
+  KeyedRow* const rows = worker.scratch<KeyedRow[kMaxSectionGroups * kGemmBlock]>();
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
+    int64_t batch = task;
+    const Range section = x.sections.take(batch);
+    const int64_t first = batch * x.sections.length;
+    const Rows<T> sketches({x.sketches, kSketchFeatures}, 0, {first, first + x.sections.length}, {0, kSketchFeatures});
+    for (int64_t n = 0; n < section.size(); ++n) rows[n].row = int32_t(section.begin + n);
+    bisect(sketches, rows, section.size(), x.groups.piece);
+    for (int64_t n = 0; n < section.size(); ++n) x.order[first + section.begin + n] = rows[n].row;
+  }
 }
 
 // The mean of some of the rows. It is taken relative to the first, so that equal rows are exactly their centre.
@@ -108,40 +158,23 @@ CDIST_NOINLINE void describe_group(const GroupSchedule& schedule, int64_t batch,
         checked_norm(squared_distance(row, group.centre, problem.features), row, group.centre, problem.features);
   }
 
-  // A linear congruential generator, since evenly spaced samples could miss a periodic pattern.
+  // Evenly spaced samples could miss a periodic pattern.
   const int64_t number = batch * schedule.x.groups.count + index;
-  uint64_t state = number;
-  const auto random_below = [&](int64_t limit) CDIST_INLINE_LAMBDA {
-    state = state * 6364136223846793005u + 1442695040888963407u;
-    return int64_t(state >> 16) % limit;
-  };
+  Random random{uint64_t(number)};
   const BatchOffsets at = problem.batch.offsets(batch);
   int32_t flagged = 0;
   for (int64_t n = 0; n < schedule.x.samples; ++n) {
-    const int64_t i = random_below(group.rows.count), j = random_below(problem.cols);
+    const int64_t i = random.below(group.rows.count), j = random.below(problem.cols);
     flagged += is_flagged(schedule, at, group, i, j);
   }
   schedule.x.flagged[number] = flagged;
 }
 
 template <class T>
-CDIST_NOINLINE void group_rows(const GroupSchedule& schedule, Worker& worker, Range tasks) {
-  const Problem& problem = schedule.problem;
-  const int64_t size = schedule.x.groups.piece;
-  KeyedRow* const rows = worker.scratch<KeyedRow[kMaxSectionGroups * kGemmBlock]>();
-  for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-    int64_t batch = task;
-    const Range section = schedule.x.sections.take(batch);
-    const Rows<T> x(problem.x, problem.batch.offsets(batch).x, {0, problem.rows}, {0, problem.features});
-    for (int64_t n = 0; n < section.size(); ++n) rows[n].row = int32_t(section.begin + n);
-    bisect(x, rows, section.size(), size, worker);
-    for (int64_t n = 0; n < section.size(); ++n)
-      schedule.x.order[batch * problem.rows + section.begin + n] = rows[n].row;
-    for (int64_t first = section.begin; first < section.end; first += size) {
-      if (worker.is_interrupted()) return;
-      describe_group<T>(schedule, batch, first / size);
-    }
-  }
+CDIST_NOINLINE void describe_groups(const GroupSchedule& schedule, Worker& worker, Range tasks) {
+  const int64_t groups = schedule.x.groups.count;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task)
+    describe_group<T>(schedule, task / groups, task % groups);
 }
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -13,7 +13,9 @@ void by_type(const Schedule& schedule, Worker& worker, Range tasks) {
 
 }  // namespace
 
-const GemmKernels kGemmKernels{{by_type<GroupSchedule, group_rows<float>, group_rows<double>>, nullptr},
+const GemmKernels kGemmKernels{{by_type<GroupSchedule, sketch_rows<float>, sketch_rows<double>>,
+                                by_type<GroupSchedule, sort_sections<float>, sort_sections<double>>},
+                               {by_type<GroupSchedule, describe_groups<float>, describe_groups<double>>, nullptr},
                                {by_type<GemmForwardSchedule, gemm_distances<float>, gemm_distances<double>>, nullptr},
                                {by_type<GemmBackwardSchedule, gemm_gradient<float>, gemm_gradient<double>>, nullptr}};
 

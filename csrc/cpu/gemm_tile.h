@@ -7,6 +7,7 @@
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 inline constexpr int kGemmTileRows = kRegisters == 16 ? 6 : 8;
+inline constexpr int kWordBits = 64;  // flags are gathered in words
 
 // The padding in the strides keeps successive lines out of each other's cache sets.
 template <class T>

@@ -160,10 +160,14 @@ def uses_gemm(x1, x2):
 
 
 def test_the_sample_chooses_the_kernel():
-    x1, x2 = points("cpu", 128, 600, 128)
-    assert all(uses_gemm(x1, x2))
-    # Two tight clusters in one group: half of the pairs would be flagged.
-    assert not any(uses_gemm(*clustered(728, 128, 2, 1e-3).split([128, 600])))
+    assert all(uses_gemm(*points("cpu", 256, 1100, 128)))
+    # Two groups cannot separate five tight clusters, so a fifth of the pairs would be flagged.
+    assert not any(uses_gemm(*clustered(1356, 128, 5, 1e-3).split([256, 1100])))
+
+
+def test_sorting_separates_padding():
+    x = torch.randn(1200, 128) * (torch.arange(1200) % 2)[:, None]
+    assert all(uses_gemm(*x.split([512, 688])))
 
 
 def test_sorting_separates_clusters():
@@ -180,7 +184,7 @@ def test_the_direct_mode_and_searches_never_use_it():
 
 
 def test_the_smallest_workspace_is_enough():
-    x1, x2 = points("cpu", 128, 600, 128)
+    x1, x2 = points("cpu", 256, 1100, 128)
     result, grad_output, gradients = both_passes(x1, x2)
     with limits(workspace_bytes=MIB):
         identical(both_passes(x1, x2, 2, grad_output), (result, grad_output, gradients))
