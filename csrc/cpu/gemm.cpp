@@ -71,7 +71,7 @@ RowGroups lay_out_groups(const Problem& problem, void* workspace) {
 
 bool sample_favours_gemm(const Problem& problem, const RowGroups& x) {
   // A flagged pair has a cost per feature, and a fixed cost that matters more on narrow rows.
-  constexpr double kMaxShare = 0.12, kOverheadFeatures = 200;
+  constexpr double kMaxShare = 0.09, kOverheadFeatures = 200;
   const double max_share = kMaxShare * problem.features / (problem.features + kOverheadFeatures);
   const int64_t groups = problem.batch.count * x.groups.count;
   const int64_t flagged = std::accumulate(x.flagged, x.flagged + groups, int64_t{0});
