@@ -7,6 +7,7 @@
 #include "cpu/backward.h"
 #include "cpu/copy.h"
 #include "cpu/edges.h"
+#include "cpu/mirror.h"
 #include "cpu/pairwise.h"
 #include "cpu/search.h"
 
@@ -19,6 +20,7 @@ __attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, Worke
 }
 
 __attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+  if (schedule.mirrors) return mirror(schedule.problem, worker, tasks);
   with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, worker, tasks); });
 }
 
@@ -28,8 +30,8 @@ __attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, Wor
 }
 
 void backward_merge(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
-  if (schedule.vjp.problem.real == Dtype::float64) return merge_parts<double>(schedule, worker, tasks);
-  merge_parts<float>(schedule, worker, tasks);
+  if (schedule.vjp.problem.real == Dtype::float64) return reduce_partials<double>(schedule, worker, tasks);
+  reduce_partials<float>(schedule, worker, tasks);
 }
 
 __attribute__((flatten)) void search_sum(const SearchSchedule& schedule, Worker& worker, Range tasks) {

@@ -1,5 +1,5 @@
-// The rows of a block lie too far apart for the CPU to foresee. So the kernels ask for the next block while they work
-// on this one, a few cache lines for each register tile: a burst would stall as the loads themselves do.
+// The rows of a block are too far apart for the hardware prefetcher. So the kernels prefetch the next block while they
+// work on this one, a few cache lines per register tile, since a burst would stall just as the loads do.
 #pragma once
 
 #include "cpu/storage.h"
@@ -10,7 +10,7 @@ class Prefetcher {
  public:
   CDIST_INLINE Prefetcher() {}
 
-  // Spreads its work over so many calls of advance().
+  // Spreads the prefetches over `calls` calls of advance().
   template <class T>
   CDIST_INLINE Prefetcher(const Rows<T>& rows, int64_t calls)
       : Prefetcher(rows.data, rows.stride * sizeof(T), rows.count, rows.features * sizeof(T), calls) {}
@@ -22,9 +22,16 @@ class Prefetcher {
              cols.size() * size, calls};
   }
 
+  // Prefetches row order[n] in place of row n.
+  CDIST_INLINE Prefetcher gathered(const int32_t* order) const {
+    Prefetcher result = *this;
+    result.order_ = order;
+    return result;
+  }
+
   CDIST_INLINE void advance() {
     for (credit_ += rows_per_call_; credit_ >= kWhole && next_ < rows_; credit_ -= kWhole, ++next_) {
-      const char* row = data_ + next_ * stride_;
+      const char* row = data_ + (order_ ? order_[next_] : next_) * stride_;
       for (int64_t at = 0; at < row_bytes_; at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
       __builtin_prefetch(row + row_bytes_ - 1, 0, 2);
     }
@@ -41,6 +48,7 @@ class Prefetcher {
         rows_per_call_(ceil_div(rows * kWhole, calls)) {}
 
   const char* data_ = nullptr;
+  const int32_t* order_ = nullptr;
   int64_t stride_ = 0, rows_ = 0, row_bytes_ = 0, rows_per_call_ = 0, credit_ = 0, next_ = 0;
 };
 

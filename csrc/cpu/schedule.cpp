@@ -2,17 +2,18 @@
 
 #include <algorithm>
 
+#include "cpu/partition.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cpu {
 namespace {
 
 constexpr int64_t kRowQuantum = 24;  // a multiple of every register tile's height
-constexpr int64_t kMaxPieces = 64;   // slices or parts
+constexpr int64_t kMaxSplits = 64;
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kFewRows = 4;
 
-// Work is counted in features of one pair under a cheap norm. This much takes about as long as waking a thread.
+// Work is counted in features of one pair under a cheap metric. This much takes about as long as waking a thread.
 constexpr double kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
@@ -28,17 +29,6 @@ int64_t worthwhile_tasks(const Problem& problem, int64_t maximum) {
   return static_cast<int64_t>(max(min(work_of(problem) / kTaskWork, double(maximum)), 1.0));
 }
 
-// Pieces of about equal size, in whole quanta, of at most `most` (which is at least one quantum).
-Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
-  const int64_t count = ceil_div(length, maximum / quantum * quantum);
-  return {length, min(round_up(ceil_div(length, count), quantum), length)};
-}
-
-// Cuts finer, down to one quantum a piece, until there are `wanted` pieces.
-void refine(Cut& cut, int64_t wanted, int64_t quantum) {
-  if (cut.count < wanted) cut = even_cut(cut.length, max(round_up(cut.length / wanted, quantum), quantum), quantum);
-}
-
 bool is_skinny(const Problem& problem) {
   constexpr int64_t kFewCols = 12, kLongRow = 32;
   return problem.features >= kLongRow && (problem.rows <= kFewRows || max(problem.rows, problem.cols) <= kFewCols);
@@ -48,22 +38,42 @@ int64_t panel_cols(const Problem& problem) {
   return kPanelBytes / size_of(problem.real) / std::clamp<int64_t>(problem.features, 1, kMaxPanelK);
 }
 
-// A few long rows have too few pairs to share out, so their features are shared out too.
+// Copying a distance across the diagonal is cheaper than computing it only if rows are wide.
+bool is_worth_mirroring(const Problem& problem) {
+  constexpr int64_t kMinRows = 384, kMinCost = 48;
+  return problem.same_points && !problem.distances.condensed_rows && problem.rows >= kMinRows &&
+         problem.features * traits_of(problem).cpu_cost >= kMinCost;
+}
+
+// Split-K: a few long rows have too few pairs to keep the threads busy, so their features are split too.
 Cut splits_of(const Problem& problem) {
   constexpr int64_t kMinSplitLength = 4096;
   const int64_t fitting = kMaxPartialsBytes / size_of(problem.real) / problem.batch.count / problem.rows / problem.cols;
-  const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxPieces));
+  const int64_t count = min(min(fitting, problem.features / kMinSplitLength), worthwhile_tasks(problem, kMaxSplits));
   return {problem.features, round_up(ceil_div(problem.features, max<int64_t>(count, 1)), kMaxPanelK)};
 }
 
-// Likewise a small gradient has too few elements, so the walk is shared out.
-Cut parts_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
+// Likewise a small gradient has too few elements, so its sum over the columns is split.
+Cut splits_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t feature_blocks) {
   const int64_t blocks = vjp.kept * ceil_div(vjp.problem.rows, kRowQuantum) * feature_blocks;
-  const int64_t count = min(kMaxPartialsBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxPieces) / blocks);
+  const int64_t count = min(kMaxPartialsBytes / gradient_bytes, worthwhile_tasks(vjp.problem, kMaxSplits) / blocks);
   return {steps, ceil_div(steps, max<int64_t>(count, 1))};
 }
 
 }  // namespace
+
+int64_t wanted_tasks(const Problem& problem, int threads) {
+  return threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+}
+
+Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
+  const int64_t count = ceil_div(length, maximum / quantum * quantum);
+  return {length, min(round_up(ceil_div(length, count), quantum), length)};
+}
+
+void refine(Cut& cut, int64_t wanted, int64_t quantum) {
+  if (cut.count < wanted) cut = even_cut(cut.length, max(round_up(cut.length / wanted, quantum), quantum), quantum);
+}
 
 ForwardSchedule schedule_forward(const Problem& given, int threads) {
   constexpr int64_t kMaxCols = 256;
@@ -75,17 +85,20 @@ ForwardSchedule schedule_forward(const Problem& given, int threads) {
   Cut cols = even_cut(problem.cols, min(panel_cols(problem), kMaxCols), 2 * lanes);
   Cut rows = even_cut(problem.rows, kSumsBytes / size / round_up(cols.piece, lanes), kRowQuantum);
 
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  const int64_t wanted = wanted_tasks(problem, threads);
   const int64_t blocks = ceil_div(wanted, problem.batch.count * splits.count);
   refine(cols, ceil_div(blocks, rows.count), lanes_hold_features ? kFewRows : 2 * lanes);
   refine(rows, ceil_div(blocks, cols.count), lanes_hold_features ? 1 : kRowQuantum / 4);
 
   const int64_t tasks = problem.batch.count * splits.count * rows.count * cols.count;
-  const int64_t merge_tasks = splits.count > 1 ? problem.batch.count * problem.rows : 0;
-  const int64_t partials_bytes = splits.count * merge_tasks * problem.cols * size;
+  const int64_t split_rows = splits.count > 1 ? problem.batch.count * problem.rows : 0;
+  const int64_t partials_bytes = splits.count * split_rows * problem.cols * size;
+  const bool mirrors = splits.count == 1 && is_worth_mirroring(problem);
+  const int64_t merge_tasks = mirrors ? problem.batch.count * ceil_div(problem.rows, kMirrorRows) : split_rows;
   return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes},
           problem,
           lanes_hold_features,
+          mirrors,
           rows,
           cols,
           splits};
@@ -95,27 +108,27 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
   const Problem& problem = vjp.problem;
   const int64_t size = size_of(problem.real), lanes = kWidestVectorBytes / size;
   Cut features = even_cut(problem.features, kGradientLineBytes / size, lanes);
-  Cut rows = even_cut(problem.rows, kWeightLineBytes / size, kRowQuantum);
-  static_assert(kWeightLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
+  Cut rows = even_cut(problem.rows, kCoefficientLineBytes / size, kRowQuantum);
+  static_assert(kCoefficientLineBytes / sizeof(float) * kGradientLineBytes <= kSumsBytes);
 
   const Cut runs{problem.cols, kStepCols};
   const Cut elements{vjp.kept * problem.rows * problem.features, kGradientLineBytes / size};
-  const Cut parts = parts_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
+  const Cut splits = splits_of(vjp, vjp.summed * runs.count, elements.length * size, features.count);
 
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
-  const int64_t blocks = ceil_div(wanted, vjp.kept * parts.count);
+  const int64_t wanted = wanted_tasks(problem, threads);
+  const int64_t blocks = ceil_div(wanted, vjp.kept * splits.count);
   refine(rows, ceil_div(blocks, features.count), kRowQuantum / 2);
   refine(features, ceil_div(blocks, rows.count), 4 * lanes);
 
-  const int64_t tasks = vjp.kept * parts.count * rows.count * features.count;
-  const int64_t merge_tasks = parts.count > 1 ? elements.count : 0;
-  const int64_t partials_bytes = parts.count > 1 ? parts.count * elements.length * size : 0;
+  const int64_t tasks = vjp.kept * splits.count * rows.count * features.count;
+  const int64_t merge_tasks = splits.count > 1 ? elements.count : 0;
+  const int64_t partials_bytes = splits.count > 1 ? splits.count * elements.length * size : 0;
   return {{wanted > 1, tasks, merge_tasks, partials_bytes, kBackwardScratchBytes},
           vjp,
           rows,
           features,
           runs,
-          parts,
+          splits,
           elements};
 }
 
@@ -128,8 +141,8 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
 
-  // Columns are shared out first, since every block of rows reads and transposes all of its part.
-  const int64_t wanted = threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  // Columns are partitioned first, since every block of rows reads and transposes all of its part.
+  const int64_t wanted = wanted_tasks(problem, threads);
   const int64_t blocks = ceil_div(wanted, problem.batch.count), lists = problem.batch.count * problem.rows;
   const int64_t part_bytes = lists * search.k * (size + sizeof(int64_t));
   const int64_t count = max<int64_t>(min(ceil_div(blocks, rows.count), kMaxPartialsBytes / part_bytes), 1);
