@@ -198,7 +198,8 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
   const double slots =
       double(is_forward(pass) ? pass.size.rows : 0) + double(pass.gemm()->y.slots) * y_rounds * y_repeats;
   const double bytes = 3 * double(pass.size.batches) * slots * double(pass.gemm()->features) * pass.element_bytes;
-  const double other_launches = pass.selection ? 4 : 6 + launches;
+  // The launches for pivots and flagged pairs are short, and mostly hidden behind the GEMM.
+  const double other_launches = pass.selection ? 4 : 4.5 + launches / 2;
   const double time = candidate.expected_ns * idle + bytes / device.bytes_per_ns + kAllocationNs +
                       (other_launches + launches) * kLaunchNs + (pass.selection ? selection_ns(pass, device) : 0);
   return {pass, switches.prefers_gemm ? 0 : time};

@@ -151,20 +151,27 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     const T weight = uses_pivots ? T(0) : T(weight_sums[h]);
     const T* x = row_of<T>(problem.x, window.at.x, row) + first_feature;
     T* out = static_cast<T*>(output.matrix.data) + output.offset(place.split.index, place.batch, row, first_feature);
+    // The loops have no branches, so that their loads overlap. Features past the end read the last one.
     const auto for_each_sum = [&](auto visit) {
 #pragma unroll
       for (int e = 0; e < kFeatures / 2; ++e) {
-        if (e / 2 % 2 == h && sum_col(e) < features)
-          visit(weighted_sums.sums[e / kWarpSums][e % kWarpSums], sum_col(e));
+        if (e / 2 % 2 == h) visit(weighted_sums.sums[e / kWarpSums][e % kWarpSums], sum_col(e));
       }
     };
-    // A row whose pairs were all flagged has zero weight here, and its coordinates may not be finite.
-    for_each_sum([&](T& sum, int k) { sum = (weight != 0 ? __ldg(x + k) - __ldg(centre + k) : T(0)) * weight - sum; });
-    for_each_sum([&](T sum, int k) { out[k] = sum; });
+    for_each_sum([&](T& sum, int k) {
+      const T centred = __ldg(x + min(k, features - 1)) - __ldg(centre + min(k, features - 1));
+      // A row whose pairs were all flagged has zero weight here, and its coordinates may not be finite.
+      sum = (weight != 0 ? centred : T(0)) * weight - sum;
+    });
+    for_each_sum([&](T sum, int k) {
+      if (k < features) out[k] = sum;
+    });
     if (!rounded.matrix.data) continue;
     with_elements<T>(rounded.matrix, [&](auto* result) {
       result += rounded.offset(0, place.batch, row, first_feature);
-      for_each_sum([&](T sum, int k) { result[k] = sum; });
+      for_each_sum([&](T sum, int k) {
+        if (k < features) result[k] = sum;
+      });
     });
   }
 #endif
