@@ -81,17 +81,20 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
       distance_reader.read(pairs.distances, window, problem.cols);
     };
     const bool squared = problem.metric.squared;
-    unsigned flagged[2];
-    bool are_in_range;
+    Verdict verdict;
     // The common case is a separate copy of the code, so that it has no branches.
     if (Layout::kIsKnown && grad_output_reader.is_staged() & distance_reader.is_staged() & !squared) {
       read();
-      are_in_range = try_weights<false>(pairs, has_row, flagged);
+      verdict = try_weights<false>(pairs, has_row);
     } else {
       read();
-      are_in_range = squared ? try_weights<true>(pairs, has_row, flagged) : try_weights<false>(pairs, has_row, flagged);
+      verdict = squared ? try_weights<true>(pairs, has_row) : try_weights<false>(pairs, has_row);
     }
-    if (!__all_sync(kAllLanes, are_in_range)) compute_weights(pairs, squared, flagged);
+    unsigned flagged[2] = {};
+    const bool all_pass = __all_sync(kAllLanes, verdict.are_in_range & verdict.are_far);
+    if (!all_pass)
+      __all_sync(kAllLanes, verdict.are_in_range) ? flag_close_pairs(pairs, flagged)
+                                                  : flag_any_pairs(pairs, squared, flagged);
     sum_and_scale(pairs, weight_sums);
     weighted_sums.take(pairs.weights);
     weighted_sums.add(shared_address(stage), [&] {
@@ -101,10 +104,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
       distance_reader.advance();
       window.first_col += kStep;
       if (place.col_tile > 0) return;
-      // A byte of a row's mask holds the flags of one lane of its quad.
-      unsigned own_bytes = flagged[0] | flagged[1] << 16;
-      own_bytes = __byte_perm(own_bytes, __shfl_xor_sync(kAllLanes, own_bytes, 1), is_odd ? 0x2604 : 0x6240);
-      const unsigned mask = __byte_perm(own_bytes, __shfl_xor_sync(kAllLanes, own_bytes, 2), is_odd ? 0x7632 : 0x5410);
+      const uint32_t mask = all_pass ? 0 : gather_row_mask(flagged);
       if (mask) first_flagged = min(first_flagged, step);
       if (writes_flags && step >= first_flagged) masks[step] = mask;
     });

@@ -21,7 +21,15 @@ struct SplitGroup {
         length(int(min(count * launch.split_length, launch.k_size - begin))) {}
 };
 
-// The column in a step for which a bit of a mask stands. Each byte comes from one lane of a quad.
+// Joins the flags that the lanes of a quad have for its two rows, a byte from each. Lanes 0 and 1 get the rows' masks.
+__device__ __forceinline__ uint32_t gather_row_mask(const unsigned (&flagged)[2]) {
+  const bool is_odd = threadIdx.x % 2;
+  uint32_t bytes = flagged[0] | flagged[1] << 16;
+  bytes = __byte_perm(bytes, __shfl_xor_sync(~0u, bytes, 1), is_odd ? 0x2604 : 0x6240);
+  return __byte_perm(bytes, __shfl_xor_sync(~0u, bytes, 2), is_odd ? 0x7632 : 0x5410);
+}
+
+// The column in a step for which a bit of such a mask stands.
 __device__ __forceinline__ int column_of_flag(int bit) { return bit / 8 + bit % 8 * 4; }
 
 // Each array has one item for each split, batch and row of the launch's box.

@@ -30,8 +30,7 @@ __device__ __forceinline__ T weight_of(T grad_output, T distance) {
 
 // The weight of a pair, or 0 if it fails the guard.
 template <class T>
-__device__ __forceinline__ T guarded_weight(T grad_output, T distance, T min_distance, bool squared) {
-  const T weight = squared ? weight_of<true>(grad_output, distance) : weight_of<false>(grad_output, distance);
+__device__ __forceinline__ T guarded(T weight, T distance, T min_distance) {
   const bool is_in_range =
       (magnitude(weight) <= WeightRange<T>::kLargest) & (magnitude(weight) >= RealTraits<T>::kMinNormal);
   return is_in_range & (distance > min_distance) ? weight : T(0);
@@ -50,47 +49,68 @@ struct Pairs {
   ColumnStats<T> columns[kOwn];
 };
 
-// Computes the weights, with 0 for the pairs that are too close, and sets bit e of flagged[h] for those. The results
-// count only if it returns true, which says that every weight is 0 or in range. Comparisons and selections have half
-// the throughput of arithmetic, so it uses sums and products in their place.
+// What is certain about all of a thread's pairs in one step.
+struct Verdict {
+  bool are_in_range;  // every weight is 0 or in range
+  bool are_far;       // every distance exceeds its min_distance
+};
+
+// Computes every weight as if its pair passed the guard. Comparisons have half the throughput of arithmetic, so sums
+// stand in for maxima.
 template <bool kSquared, class T, int kOwn>
-__device__ __forceinline__ bool try_weights(Pairs<T, kOwn>& pairs, const bool (&has_row)[2], unsigned (&flagged)[2]) {
+__device__ __forceinline__ Verdict try_weights(Pairs<T, kOwn>& pairs, const bool (&has_row)[2]) {
   using Range = WeightRange<T>;
   // This key orders values by magnitude, except that 0 comes last.
   const auto key = [](T grad_output) { return 2 * bits_of(grad_output) - 1; };
-  bool are_in_range = true;
+  Verdict verdict{true, true};
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     T weights_bound = 0, distances_bound = 0;
-    float flags = 0x1p23f + ((1 << kOwn) - 1);  // its low bits are those of an integer
     SortKey<T> min_key = kEmptyKey<T>;
+    bool are_far = true;
 #pragma unroll
     for (int e = 0; e < kOwn; ++e) {
-      const T distance = pairs.distances[h][e], weight = weight_of<kSquared>(pairs.grad_outputs[h][e], distance);
-      const float is_far = one_if_greater(distance, pairs.columns[e].min_distance);
-      pairs.weights[h][e] = sizeof(T) == 4 ? weight * is_far : is_far != 0 ? weight : T(0);
-      flags -= is_far * (1 << e);
-      weights_bound += magnitude(weight);
-      if (!kSquared) distances_bound += distance;
+      const T distance = pairs.distances[h][e];
+      const T size = magnitude(pairs.weights[h][e] = weight_of<kSquared>(pairs.grad_outputs[h][e], distance));
+      are_far &= distance > pairs.columns[e].min_distance;
+      weights_bound = e == 0 ? size : weights_bound + size;
+      if (!kSquared) distances_bound = e == 0 ? distance : distances_bound + distance;
       min_key = min(min_key, key(pairs.grad_outputs[h][e]));
     }
-    flagged[h] = bits_of(flags) % (1 << kOwn);
-    are_in_range &= !has_row[h] | ((weights_bound <= Range::kLargest) & (min_key >= key(Range::kSafeGradOutput)) &
-                                   (distances_bound < Range::kSafeDistance));
+    verdict.are_far &= are_far | !has_row[h];
+    verdict.are_in_range &=
+        !has_row[h] | ((weights_bound <= Range::kLargest) & (min_key >= key(Range::kSafeGradOutput)) &
+                       (distances_bound < Range::kSafeDistance));
   }
-  return are_in_range;
+  return verdict;
 }
 
-// The same for any weights. It flags only the pairs whose term may be nonzero.
+// Zeroes the weights of the pairs that are too close, and sets bit e of flagged[h] for those. The weights are in range.
 template <class T, int kOwn>
-__device__ __forceinline__ void compute_weights(Pairs<T, kOwn>& pairs, bool squared, unsigned (&flagged)[2]) {
+__device__ __forceinline__ void flag_close_pairs(Pairs<T, kOwn>& pairs, unsigned (&flagged)[2]) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    flagged[h] = 0;
+    float flags = 0x1p23f + ((1 << kOwn) - 1);  // its low bits are those of an integer
+#pragma unroll
+    for (int e = 0; e < kOwn; ++e) {
+      const float is_far = one_if_greater(pairs.distances[h][e], pairs.columns[e].min_distance);
+      T& weight = pairs.weights[h][e];
+      weight = sizeof(T) == 4 ? weight * is_far : is_far != 0 ? weight : T(0);
+      flags -= is_far * (1 << e);
+    }
+    flagged[h] = bits_of(flags) % (1 << kOwn);
+  }
+}
+
+// The same for weights of any size. It flags only the pairs whose term may be nonzero.
+template <class T, int kOwn>
+__device__ __forceinline__ void flag_any_pairs(Pairs<T, kOwn>& pairs, bool squared, unsigned (&flagged)[2]) {
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
 #pragma unroll
     for (int e = 0; e < kOwn; ++e) {
       const T grad_output = pairs.grad_outputs[h][e], distance = pairs.distances[h][e];
-      pairs.weights[h][e] = guarded_weight(grad_output, distance, pairs.columns[e].min_distance, squared);
+      pairs.weights[h][e] = guarded(pairs.weights[h][e], distance, pairs.columns[e].min_distance);
       // A squared distance of 0 may have underflowed.
       if ((pairs.weights[h][e] == 0) & (grad_output != 0) & (squared | (distance != 0))) flagged[h] |= 1u << e;
     }

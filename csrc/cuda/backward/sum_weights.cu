@@ -67,8 +67,9 @@ __global__ void __launch_bounds__(plan::kMaxWeightWarps* kWarp, 1)
       load_pairs(distances, problem.distances, at.distances);
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        own_sums[cells[u] * threads] +=
-            guarded_weight(grad_outputs[u], distances[u], min_distance(norms[u], guard, squared), squared);
+        const T weight =
+            squared ? weight_of<true>(grad_outputs[u], distances[u]) : weight_of<false>(grad_outputs[u], distances[u]);
+        own_sums[cells[u] * threads] += guarded(weight, distances[u], min_distance(norms[u], guard, squared));
       }
     }
   }

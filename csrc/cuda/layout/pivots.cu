@@ -14,7 +14,8 @@ namespace {
 constexpr int kWarps = plan::kFlatThreads / kWarp;
 
 // A warp samples one feature of 32 rows, and takes their interquartile mean, which is robust to outliers, NaN and inf.
-// A constant feature gets exactly its value. The warp also copies that feature of the sampled pivots.
+// A median that many rows share is taken exactly, so that padding needs no pivots. The warp also copies its feature of
+// the sampled pivots.
 template <class T>
 __global__ void __launch_bounds__(plan::kFlatThreads)
     find_centres(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres, bool samples_x) {
@@ -43,7 +44,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
   const T median = __shfl_sync(kAllLanes, value, __ffs(__ballot_sync(kAllLanes, rank == kWarp / 2)) - 1);
   T shift[1] = {rank >= kWarp / 4 && rank < 3 * kWarp / 4 ? (value - median) / (kWarp / 2) : T(0)};
   merge_lanes<true>(shift, kWarp);
-  const T centre = is_finite(median + shift[0]) ? median + shift[0] : median;
+  const bool is_common = __popc(__ballot_sync(kAllLanes, value == median)) > kWarp / 4;
+  const T centre = is_common || !is_finite(median + shift[0]) ? median : median + shift[0];
   if (lane == 0) centres.row(blockIdx.z, 0)[feature] = centre;
   if (!centres.close_pairs) return;
 
