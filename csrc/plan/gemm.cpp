@@ -332,8 +332,8 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   pass.tile = {1, kGemmTile, tile_features(format)};
   pass.k_size = vjp.summed * ceil_div(problem.cols, step);
 
-  gemm.stages = min(stages_for(gemm.window_stages),
-                    5);  // leaves the rest to the L1 cache
+  constexpr int kGradientStages = 5;  // leaves the rest to the L1 cache
+  gemm.stages = min(stages_for(gemm.window_stages), +kGradientStages);
   pass.shared_bytes = gemm.stages * kGradientStageBytes + gemm.window_stages * windows_bytes;
   pass.reduce_worst = reduce_time(device, 4);
   const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);

@@ -15,14 +15,6 @@ struct WeightRange {
   static constexpr T kSafeDistance = sizeof(T) == 4 ? 0x1p50 : 0x1p400;
 };
 
-// What a pair's distance must exceed, given the squared length of its centred row of y. It is NaN if that row could not
-// be packed. A row that equals its pivot causes no cancellation, so any squared distance to it passes, even 0.
-template <class T>
-__device__ __forceinline__ T min_distance(T norm, T guard, bool squared) {
-  if (squared) return norm == 0 ? T(-1) : guard * norm;
-  return root(guard * norm) + RealTraits<T>::kMinNormal;
-}
-
 template <bool kSquared, class T>
 __device__ __forceinline__ T weight_of(T grad_output, T distance) {
   return kSquared ? 2 * grad_output : fast_divide(grad_output, distance);
@@ -35,12 +27,6 @@ __device__ __forceinline__ T guarded(T weight, T distance, T min_distance) {
       (magnitude(weight) <= WeightRange<T>::kLargest) & (magnitude(weight) >= RealTraits<T>::kMinNormal);
   return is_in_range & (distance > min_distance) ? weight : T(0);
 }
-
-// What gradient_gemm needs to know of a row of y. It follows each packed tile.
-template <class T>
-struct alignas(2 * sizeof(T)) ColumnStats {
-  T min_distance, unit;
-};
 
 // One thread's pairs in one step.
 template <class T, int kOwn>

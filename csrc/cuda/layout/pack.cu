@@ -1,7 +1,6 @@
 // Packs the GEMM's operands: subtracts each row's pivot, scales the row, and stores the rows as packed tiles.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/tensor_cores.cuh"
-#include "cuda/backward/pair_weights.cuh"
 #include "cuda/layout/source_rows.cuh"
 #include "cuda/mainloop/sums.cuh"
 

@@ -4,8 +4,8 @@
 // keeps the centred rows short relative to their distances, so that few pairs fail the guard. The sampled pivots are
 // used only if enough of their own pairs would fail the guard with the centre alone.
 #include "core/search.h"
-#include "cuda/epilogue/pivot_tables.cuh"
 #include "cuda/layout/source_rows.cuh"
+#include "cuda/mainloop/pivot_tables.cuh"
 #include "cuda/mainloop/sums.cuh"
 
 namespace cdist::cuda {

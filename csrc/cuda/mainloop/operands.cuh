@@ -1,6 +1,7 @@
 // The packed operands that the packing kernels write to the workspace for the GEMM kernels.
 #pragma once
 
+#include "core/real.h"
 #include "cuda/arch/launch.cuh"
 #include "plan/gemm_shapes.h"
 
@@ -16,6 +17,21 @@ using RealOf = std::conditional_t<kFormat == Format::fp64, double, float>;
 template <class T>
 struct alignas(2 * sizeof(T)) RowStats {
   T norm, unit;
+};
+
+// In backward, what a pair's distance must exceed, given the squared length of its centred row of y. It is NaN if that
+// row could not be packed. A row that equals its pivot causes no cancellation, so any squared distance to it passes,
+// even 0.
+template <class T>
+__device__ __forceinline__ T min_distance(T norm, T guard, bool squared) {
+  if (squared) return norm == 0 ? T(-1) : guard * norm;
+  return root(guard * norm) + RealTraits<T>::kMinNormal;
+}
+
+// What gradient_gemm needs to know of a row of y. It follows each packed tile.
+template <class T>
+struct alignas(2 * sizeof(T)) ColumnStats {
+  T min_distance, unit;
 };
 
 // A centred row can be packed if its largest coordinate is within this factor of 1. Then no norm, dot product or weight

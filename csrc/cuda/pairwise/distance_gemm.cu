@@ -7,9 +7,9 @@
 //
 // A block owns a 128 x 128 tile, and a warp 16 of its rows. When x and y are the same tensor, only the upper triangle
 // is computed, and then mirrored. docs/accuracy.md derives the error bound.
-#include "cuda/epilogue/pivot_tables.cuh"
 #include "cuda/epilogue/store_rows.cuh"
 #include "cuda/mainloop/gemm.cuh"
+#include "cuda/mainloop/pivot_tables.cuh"
 #include "cuda/mainloop/sums.cuh"
 #include "cuda/pairwise/flagged_pairs.cuh"
 
