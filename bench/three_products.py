@@ -1,4 +1,4 @@
-"""A peer: distances from three TF32 products, in Triton. It has the arithmetic of cuVS, and no guard or repair."""
+"""A peer: distances from three TF32 products, in Triton. It has the arithmetic of cuVS, and no guard."""
 
 import torch
 import triton
