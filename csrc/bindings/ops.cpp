@@ -4,7 +4,6 @@
 // It turns tensors into views, and gives an operation torch's allocator, threads and stream.
 #include "ops/ops.h"
 
-#include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
@@ -13,6 +12,7 @@
 #include <optional>
 
 #include "bindings/python.h"
+#include "core/system.h"
 #include "cpu/backend.h"
 #include "ops/checks.h"
 #include "ops/cuda_backend.h"
@@ -65,10 +65,8 @@ std::string device_name(const Tensor& tensor) {
 // Looked up at run time, so that one binary loads beside CPU-only builds of torch too.
 void* current_stream(int32_t device) {
   using GetStream = AOTITorchError (*)(int32_t, void**);
-  static const auto get_stream = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<GetStream>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr);
-  }();
+  static const auto get_stream =
+      reinterpret_cast<GetStream>(find_loaded_function("torch_cuda", "aoti_torch_get_current_cuda_stream"));
   void* stream = nullptr;
   require(get_stream && get_stream(device, &stream) == AOTI_TORCH_SUCCESS, "torch gave no CUDA stream for device ",
           device);

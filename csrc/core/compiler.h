@@ -1,4 +1,7 @@
-// Compiler-specific macros, and the integer helpers that all code shares.
+// What differs between compilers, and the integer helpers that all code shares.
+//
+// GCC or Clang compiles every .cpp file, on Windows too. What a .cu file includes must also suit MSVC, which nvcc calls
+// there.
 #pragma once
 
 #include <cstdint>
@@ -29,9 +32,11 @@ struct Range {
   CDIST_INLINE int64_t size() const { return end - begin; }
 };
 
+#ifndef __CUDACC__
 // Multiplies in place. Returns false on overflow.
 inline bool multiply_checked(int64_t& product, int64_t factor) {
   return !__builtin_mul_overflow(product, factor, &product);
 }
+#endif
 
 }  // namespace cdist

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <limits>
+
 #include "core/problem.h"
 
 namespace cdist {
@@ -15,7 +17,8 @@ template <>
 struct RealTraits<float> {
   static constexpr Dtype kDtype = Dtype::float32;
   static constexpr int kMaxExponent = 126;
-  static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f, kInfinity = __builtin_huge_valf();
+  static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f;
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
   // In a sum at least this large, terms that underflowed are negligible.
   static constexpr float kMinSafeSum = 0x1p-100f;
   // Unequal numbers that are zero or at least this large have a difference whose square is not zero.
@@ -26,7 +29,8 @@ template <>
 struct RealTraits<double> {
   static constexpr Dtype kDtype = Dtype::float64;
   static constexpr int kMaxExponent = 1022;
-  static constexpr double kMinNormal = 0x1p-1022, kMax = 0x1.fffffffffffffp1023, kInfinity = __builtin_huge_val();
+  static constexpr double kMinNormal = 0x1p-1022, kMax = 0x1.fffffffffffffp1023;
+  static constexpr double kInfinity = std::numeric_limits<double>::infinity();
   static constexpr double kMinSafeSum = 0x1p-960;
   static constexpr double kTinyInput = 0x1p-480;
 };

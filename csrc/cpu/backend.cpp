@@ -1,10 +1,9 @@
 #include "cpu/backend.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <stdexcept>
 
+#include "core/system.h"
 #include "core/workspace.h"
 #include "metrics/metrics.h"
 
@@ -57,16 +56,6 @@ void for_each_gemm_gradient(const Problem& problem, const RowGroups& groups, Gra
 int64_t gemm_workspace_bytes(const RowGroups& groups, const Limits& limits, int threads) {
   const int64_t fitting = without(groups, limits).workspace_bytes / kGemmScratchBytes;
   return groups.bytes + min<int64_t>(threads, fitting) * kGemmScratchBytes;
-}
-
-// Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage, last = (start + bytes) / kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first * kHugePage), (last - first) * kHugePage, MADV_HUGEPAGE);
-#endif
 }
 
 void fill_zeros(void* data, int64_t bytes) {

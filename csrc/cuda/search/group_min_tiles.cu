@@ -182,7 +182,8 @@ template <>
 void launch_kernel(const Job& job, const plan::GroupMinTiles&) {
   with_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
-    constexpr int kShape = plan::largest_tile_shape(Metric::kHasLargeTile);
+    // Static, because MSVC does not take a captured constant as a template argument.
+    static constexpr int kShape = plan::largest_tile_shape(Metric::kHasLargeTile);
     auto kernel = group_min_tiles<Metric, kShape, 0>;
     if constexpr (kShape == 0) {
       with_index<plan::kMaxFixedFeatures + 1>(int(min<int64_t>(job.problem().features, INT_MAX)), [&](auto features) {
