@@ -10,6 +10,7 @@ import torch
 
 import torch_cdist_safe
 from support.allocations import allocating_with, poisoned
+from support.cards import CARDS
 from support.ranks import Ranks
 from torch_cdist_safe._native import C
 
@@ -18,7 +19,13 @@ pytest.register_assert_rewrite("support.checks", "support.formula", "support.nei
 _HAS_CUDA = bool(C.cuda_version) and torch.cuda.is_available()
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--card", choices=list(CARDS), help="plan as for a card of this compute capability")
+
+
+def pytest_configure(config):
+    if card := config.getoption("--card"):
+        CARDS[card].pretend()
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 

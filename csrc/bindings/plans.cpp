@@ -172,6 +172,9 @@ void bind_plans(py::module_& module) {
       .def(py::init<int, int, int, int, int, int, double, double>(), "capability"_a, "compiled_capability"_a,
            "num_sms"_a, "threads_per_sm"_a, "shared_bytes_per_sm"_a, "float64_slowdown"_a, "clock_ghz"_a,
            "bytes_per_ns"_a)
+      .def_readonly("capability", &plan::Device::capability)
+      .def_readonly("compiled_capability", &plan::Device::compiled_capability)
+      .def_readonly("shared_bytes_per_sm", &plan::Device::shared_bytes_per_sm)
       .def_readonly("float64_slowdown", &plan::Device::float64_slowdown)
       .def_readonly("clock_ghz", &plan::Device::clock_ghz);
   py::class_<Planner>(module, "Planner")
@@ -183,6 +186,9 @@ void bind_plans(py::module_& module) {
       .def("search", &Planner::search)
       .def("search_backward", &Planner::search_backward);
   module.def("device_properties", &cuda::device_properties, "index"_a);
+  module.def("pretend_card", [](int capability, int threads_per_sm, int shared_bytes_per_sm, int float64_slowdown) {
+    pretended_card = {capability, threads_per_sm, shared_bytes_per_sm, float64_slowdown};
+  });
   module.def(
       "switch_planner",
       [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots) {

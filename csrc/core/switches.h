@@ -14,4 +14,11 @@ struct Switches {
 
 inline Switches switches;
 
+// If set, plans are made as if the GPU had these properties of another card.
+struct PretendedCard {
+  int capability, threads_per_sm, shared_bytes_per_sm, float64_slowdown;
+};
+
+inline std::optional<PretendedCard> pretended_card;
+
 }  // namespace cdist

@@ -117,6 +117,12 @@ plan::Device device_properties(int device) {
   const std::lock_guard lock(mutex);
   const auto found = known.find(device);
   plan::Device properties = found != known.end() ? found->second : known[device] = query(device);
+  if (const auto& card = pretended_card) {
+    properties.capability = card->capability;
+    properties.threads_per_sm = card->threads_per_sm;
+    properties.shared_bytes_per_sm = card->shared_bytes_per_sm;
+    properties.float64_slowdown = card->float64_slowdown;
+  }
   if (const int pretended = switches.num_sms) {
     properties.bytes_per_ns *= double(pretended) / properties.num_sms;
     properties.num_sms = pretended;

@@ -217,6 +217,10 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
       format == Format::fp16 && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
   pass.gemm()->stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
   pass.shared_bytes = pass.gemm()->stages * kDistanceStageBytes + kPackedTileAlignment;
+  if (pass.kernel() == Kernel::distance_gemm) {
+    pass.shared_bytes = max(pass.shared_bytes, result_bytes(format) + kPackedTileAlignment);
+    if (stages_within(device, pass.blocks_per_sm, result_bytes(format), other_bytes) == 0) pass.gemm()->stages = 0;
+  }
   pass.tile_flags = Slot{};
   return pass;
 }
@@ -252,7 +256,7 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   const Guards guards = guards_for(format, problem, device);
   Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
   auto& gemm = std::get<DistanceGemm>(pass.config);
-  if (gemm.stages * kDistanceStageBytes < result_bytes(format)) return {{}, INFINITY};
+  if (gemm.stages < 2) return {{}, INFINITY};
   gemm.guard = guards.centre;
   gemm.guard_with_pivots = problem.metric.squared ? guards.pivots_if_squared : guards.pivots;
   gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);

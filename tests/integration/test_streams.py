@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support import formula, oracle
+from support.cards import is_hopper
 from support.checks import assert_sample, both_passes, check, points, tiny_limits
 from support.neighbours import assert_edge_gradients, assert_neighbours
 from support.regimes import FAMILIES, regime_points
@@ -51,7 +52,7 @@ def test_graph_replays_on_new_data(gpu, regime, dtype, p):
 
 @pytest.mark.parametrize("shape", [(4099, 4101, 129), (200_003, 65, 127)], ids=str)
 def test_overlapping_launches_all_end_before_later_work(gpu, shape):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper():
         pytest.skip("these shapes overlap on sm_90")
     x1, x2 = points(gpu, *shape)
     # Pairs of these rows are redone, which makes the last blocks of the last launch but one the slowest.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support.allocations import allocating_with
+from support.cards import has_gemm
 from support.checks import HALF_TYPES, kernels_of, points, switch_planner, tiny_limits
 from support.regimes import FAMILIES, regime_points
 from torch_cdist_safe import cdist, knn, limits
@@ -79,5 +80,5 @@ def test_threads_that_launch_one_kernel_with_different_shared_memory(gpu, reques
     with allocating_with(None), ThreadPoolExecutor(threads) as pool:
         expected = [[call() for call in own] for own in calls]
         assert list(pool.map(call_all, range(threads))) == [[]] * threads
-    if torch.cuda.get_device_capability() == (9, 0):
+    if has_gemm():
         assert "gradient_gemm" in kernels_of(calls[0][0])

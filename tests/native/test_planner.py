@@ -10,32 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.cards import A100, CARDS, GTX_1650, H100, RTX_4090, RTX_5090, Card
 from support.regimes import FEW_SMS, MINIATURES, REGIMES
 from torch_cdist_safe import limits
 from torch_cdist_safe._api.explain import planner
 from torch_cdist_safe._native import C
-
-
-class Card(NamedTuple):
-    capability: int
-    num_sms: int
-    threads_per_sm: int
-    shared_bytes_per_sm: int
-    float64_slowdown: int
-    clock_ghz: float
-    bytes_per_ns: float
-
-    def instructions_per_ms(self, dtype):
-        lanes = 64 if self.capability <= 80 else 128
-        slowdown = self.float64_slowdown if dtype == torch.float64 else 1
-        return self.num_sms * lanes * self.clock_ghz * 1e6 / slowdown
-
-
-H100 = Card(90, 132, 2048, 228 * 1024, 2, 1.98, 3352)
-A100 = Card(80, 108, 2048, 164 * 1024, 2, 1.41, 1555)
-RTX_4090 = Card(89, 128, 1536, 100 * 1024, 64, 2.52, 1008)
-RTX_3050 = Card(86, 16, 1536, 100 * 1024, 64, 1.2, 176)
-GTX_1650 = Card(75, 14, 1024, 64 * 1024, 32, 1.4, 128)
 
 LISTED = 300
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)
@@ -89,7 +68,7 @@ def calls(draw, max_bits):
         features,
         draw(st.sampled_from([0, 0.5, 1, 2, 2, 2, 3, math.inf])),
         draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16])),
-        draw(st.sampled_from([H100, A100, RTX_4090, RTX_3050, GTX_1650])),
+        draw(st.sampled_from(list(CARDS.values()))),
         draw(st.sampled_from([1, 5, 100, math.inf])),
         draw(st.sampled_from([2**20, 3 * 2**20 + 1, 2**28, 2**40])),
         draw(st.booleans()),
@@ -274,7 +253,7 @@ def test_launches_overlap_only_where_no_display_waits():
     call = Call(1, 1, 8192, 8192, 10000, p=3)
     for step in call.passes():
         assert [launch["overlaps"] for launch in step["launches"]] == [False] + [True] * (step["launch_count"] - 1)
-    for card in (A100, RTX_4090, RTX_4090._replace(capability=120)):
+    for card in (A100, RTX_4090, RTX_5090):
         assert not any(launch["overlaps"] for step in call._replace(card=card).passes() for launch in step["launches"])
 
 
@@ -300,7 +279,8 @@ def test_wide_euclidean_rows_get_the_gemm_where_it_is_allowed(dtype):
         return {step["kernel"] for step in call.passes()}
 
     call = Call(1, 1, 8192, 8192, 256, dtype=dtype, allow_mm=True)
-    assert kernels(call) == {"distance_gemm", "distance_tiles", "gradient_gemm"}
+    for card in (H100, A100):
+        assert kernels(call._replace(card=card)) == {"distance_gemm", "distance_tiles", "gradient_gemm"}
     for other in (call._replace(allow_mm=False), call._replace(card=GTX_1650), call._replace(p=3)):
         assert kernels(other) == {"distance_tiles", "gradient_tiles"}
 

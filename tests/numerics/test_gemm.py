@@ -9,6 +9,7 @@ import torch
 from sklearn import datasets
 
 from support import oracle
+from support.cards import has_gemm
 from support.checks import (
     HALF_TYPES,
     NO_MM,
@@ -29,7 +30,7 @@ GUARDS = (0.25, 0.41, 0.225)  # forward without and with pivots, and backward, f
 @pytest.fixture(autouse=True, params=[False, True], ids=["one-centre", "pivots"])
 def pivots(gpu, request):
     """Left alone, the planner would give these small inputs to the direct kernels."""
-    if torch.cuda.get_device_capability() < (8, 0):
+    if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
 
     switch_planner(prefers_gemm=True, pivots=request.param)
@@ -45,7 +46,7 @@ def unguarded(pivots):
 
 
 def check_gemm(x1, x2, grad_output=None):
-    assert "distance_gemm" in str(explain(x1, x2))
+    assert ("distance_gemm" in str(explain(x1, x2))) == has_gemm(x1.dtype)
     with described(str(x1.dtype)):
         return check(x1, x2, 2, grad_output)
 
@@ -75,14 +76,14 @@ def clusters(count, rows, d, device, dtype=torch.float32):
 def test_both_passes_reach_the_tensor_cores_unless_forbidden(gpu, dtype, squared):
     x1, x2 = points(gpu, 300, 400, 160, dtype)
     used = kernels_of(lambda: check(x1, x2, squared=squared))
-    assert "distance_gemm" in used and "gradient_gemm" in used
+    assert ("distance_gemm" in used) == has_gemm(dtype) and "gradient_gemm" in used
     used = kernels_of(lambda: both_passes(x1, x2, squared=squared, compute_mode=NO_MM))
     assert "distance_" in used and "_gemm" not in used
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_width(gpu, dtype):
-    for d in (17, 31, 32, 33, 64, 65, 127, 129, 257, 768, 2049, 4096):
+    for d in (17, 31, 32, 33, 64, 65, 127, 129, 192, 193, 257, 321, 768, 2049, 4096):
         check_gemm(*points(gpu, 131, 203, d, dtype))
     if dtype != torch.float64:
         check_gemm(*points(gpu, 70, 130, 16384, dtype))
@@ -179,7 +180,7 @@ def test_self_distances_are_symmetric_to_the_bit(gpu, dtype):
         for setting in (limits, tiny_limits):
             with setting():
                 result = cdist(x, x)
-                assert "distance_gemm" in str(explain(x, x))
+                assert ("distance_gemm" in str(explain(x, x))) == has_gemm(dtype)
             assert torch.equal(result, result.mT)
             oracle.assert_values(result, x, x)
 
@@ -246,6 +247,8 @@ def test_real_data(gpu, name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 def test_close_pairs_break_the_gemm_without_its_guard(gpu, dtype, pivots):
+    if not has_gemm(dtype):
+        pytest.skip("this card has no GEMM for that type")
     ratios = torch.logspace(-14, -1, 80).repeat(8)
     x1, x2 = (x[: len(ratios)] for x in pairs_at(ratios, 160, gpu, dtype))
     grad_output = torch.eye(len(x1), device=gpu, dtype=dtype)

@@ -7,6 +7,7 @@ import torch
 
 from bench.datasets import DATASETS, pair
 from support import oracle
+from support.cards import has_gemm
 from support.checks import HALF_TYPES, both_passes, check, check_pdist, points, switch_planner, tiny_limits
 from torch_cdist_safe import cdist, explain, limits
 
@@ -15,7 +16,7 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 
 @pytest.fixture
 def gemm(gpu):
-    if torch.cuda.get_device_capability() < (8, 0):
+    if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
     switch_planner(prefers_gemm=True, pivots=True)
     yield gpu
@@ -23,7 +24,7 @@ def gemm(gpu):
 
 
 def check_plain_and_squared(x1, x2, grad_output=None):
-    assert "distance_gemm" in str(explain(x1, x2))
+    assert ("distance_gemm" in str(explain(x1, x2))) == has_gemm(x1.dtype)
     check(x1, x2, 2, grad_output)
     check(x1, x2, 2, grad_output, squared=True)
 

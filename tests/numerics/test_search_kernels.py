@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.allocations import allocating_with, poisoned
+from support.cards import has_gemm
 from support.checks import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
 from torch_cdist_safe import knn, limits
@@ -21,7 +22,7 @@ def group_min(gpu):
 
 @pytest.fixture
 def gemm(group_min):
-    if torch.cuda.get_device_capability() < (8, 0):
+    if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
     return group_min
 

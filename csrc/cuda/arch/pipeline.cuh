@@ -12,6 +12,14 @@
 
 #if __CUDA_ARCH__ >= 800
 
+// On sm_120, a bulk copy to shared::cluster is a system call, for which the driver reserves gigabytes. No nvcc that
+// lacks shared::cta can compile for that card.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define CDIST_BULK_COPY "cp.async.bulk.shared::cta.global"
+#else
+#define CDIST_BULK_COPY "cp.async.bulk.shared::cluster.global"
+#endif
+
 namespace cdist::cuda {
 
 struct PipelineBarriers {
@@ -125,8 +133,7 @@ class Pipeline {
                  : "memory");
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                       destination(stage, s)),
+      asm volatile(CDIST_BULK_COPY ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination(stage, s)),
                    "l"(sources_[s] + int64_t{step} * kPieceBytes), "n"(kPieceBytes), "r"(barrier)
                    : "memory");
     }
@@ -160,5 +167,7 @@ class Pipeline {
 };
 
 }  // namespace cdist::cuda
+
+#undef CDIST_BULK_COPY
 
 #endif
