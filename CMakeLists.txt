@@ -1,6 +1,20 @@
 # Driven by setup.py, which finds torch and nvcc.
 cmake_minimum_required(VERSION 3.24)
+
+# On Windows only clang-cl will do: MSVC has no vector types, and torch cannot catch MinGW's exceptions.
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX})
+  find_program(CMAKE_CXX_COMPILER clang-cl)
+endif()
+string(CONCAT needs_clang_cl
+  "On Windows the build needs clang-cl. In the Visual Studio Installer, add \"Desktop development with C++\" and its "
+  "component \"C++ Clang Compiler for Windows\". Then install from the x64 Native Tools Command Prompt, with CXX unset.")
+if(CMAKE_CXX_COMPILER MATCHES "NOTFOUND$")
+  message(FATAL_ERROR "${needs_clang_cl}")
+endif()
 project(torch_cdist_safe LANGUAGES CXX)
+if(WIN32 AND NOT (MSVC AND CMAKE_CXX_COMPILER_ID MATCHES "Clang"))
+  message(FATAL_ERROR "The C++ compiler is ${CMAKE_CXX_COMPILER}. ${needs_clang_cl}")
+endif()
 
 set(TORCH_ROOT "" CACHE PATH "The folder of the torch package")
 set(CDIST_CUDA_ARCHITECTURES "" CACHE STRING "CMake CUDA architectures; empty for a build without CUDA")
@@ -10,8 +24,17 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories(csrc)
+
+if(MSVC)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/W4>")
+  # nvcc calls MSVC itself, which follows the standard only when asked to.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/permissive-,/Zc:preprocessor,/Zc:__cplusplus,/bigobj>")
+  # With its constexpr constructor, std::mutex crashes in an older msvcp140.dll, which another package may have loaded.
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS _DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+else()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -29,7 +52,7 @@ target_link_libraries(_C PRIVATE cdist_torch)
 target_link_directories(_C PRIVATE ${TORCH_ROOT}/lib)
 target_link_libraries(_C PRIVATE torch_cpu ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
-if(NOT APPLE)
+if(NOT APPLE AND NOT WIN32)
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 

@@ -11,6 +11,13 @@
 #define CDIST_INLINE __host__ __device__ __forceinline__
 #else
 #define CDIST_INLINE inline __attribute__((always_inline))
+#define CDIST_FLATTEN __attribute__((flatten))
+#define CDIST_LIKELY(condition) __builtin_expect(condition, true)
+#define CDIST_CONVERT_LANES(vector, To) __builtin_convertvector(vector, To)
+#define CDIST_NOINLINE static __attribute__((noinline))
+#define CDIST_INLINE_LAMBDA __attribute__((always_inline))
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#define CDIST_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace cdist {
@@ -37,6 +44,12 @@ struct Range {
 inline bool multiply_checked(int64_t& product, int64_t factor) {
   return !__builtin_mul_overflow(product, factor, &product);
 }
+
+// The bits must not all be zero.
+CDIST_INLINE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
+CDIST_INLINE int lowest_set_bit(uint64_t bits) { return __builtin_ctzll(bits); }
+
+CDIST_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 #endif
 
 }  // namespace cdist

@@ -19,6 +19,7 @@ struct RealTraits<float> {
   static constexpr int kMaxExponent = 126;
   static constexpr float kMinNormal = 0x1p-126f, kMax = 0x1.fffffep127f;
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  static constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
   // In a sum at least this large, terms that underflowed are negligible.
   static constexpr float kMinSafeSum = 0x1p-100f;
   // Unequal numbers that are zero or at least this large have a difference whose square is not zero.
@@ -31,6 +32,7 @@ struct RealTraits<double> {
   static constexpr int kMaxExponent = 1022;
   static constexpr double kMinNormal = 0x1p-1022, kMax = 0x1.fffffffffffffp1023;
   static constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  static constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
   static constexpr double kMinSafeSum = 0x1p-960;
   static constexpr double kTinyInput = 0x1p-480;
 };

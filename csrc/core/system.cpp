@@ -7,6 +7,10 @@
 #include <sys/mman.h>
 #endif
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace cdist {
 
 void* find_loaded_function(const std::string& library, const char* name) {
@@ -27,5 +31,25 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
   if (first < last) madvise(reinterpret_cast<void*>(first * kHugePage), (last - first) * kHugePage, MADV_HUGEPAGE);
 #endif
 }
+
+#ifdef __x86_64__
+
+// __builtin_cpu_supports would need a run-time library that clang-cl does not link.
+static bool cpu_has(unsigned extended_features, unsigned saved_registers) {
+  const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return false;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, extended_features)) return false;
+  asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+  return has_all(a, saved_registers);
+}
+
+// The bits of XCR0 that say that the system saves these registers when it switches threads.
+constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+
+bool has_avx2() { return cpu_has(bit_AVX2, kYmmState); }
+bool has_avx512() { return cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, kZmmState); }
+
+#endif
 
 }  // namespace cdist

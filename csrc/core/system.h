@@ -12,4 +12,10 @@ void* find_loaded_function(const std::string& library, const char* name);
 // Faulting in a fresh result 4 KiB at a time can take longer than computing it. NumPy gives the same advice.
 void advise_huge_pages(void* data, int64_t bytes);
 
+#ifdef __x86_64__
+// Whether both the CPU and the system support AVX2 with FMA, and on top of that AVX-512 F, BW, DQ and VL.
+bool has_avx2();
+bool has_avx512();
+#endif
+
 }  // namespace cdist

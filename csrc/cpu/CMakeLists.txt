@@ -5,7 +5,11 @@ add_library(cdist_cpu STATIC backend.cpp gemm.cpp instruction_sets.cpp schedule.
 function(add_kernels name)
   add_library(cdist_cpu_${name} OBJECT kernels.cpp gemm_kernels.cpp)
   target_compile_definitions(cdist_cpu_${name} PRIVATE CDIST_INSTRUCTION_SET=${name})
-  target_compile_options(cdist_cpu_${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-exceptions ${ARGN})
+  set(flags -O2 -ffp-contract=off -fno-math-errno -fno-exceptions ${ARGN})
+  if(MSVC)
+    list(TRANSFORM flags PREPEND /clang:)
+  endif()
+  target_compile_options(cdist_cpu_${name} PRIVATE ${flags})
   target_sources(cdist_cpu PRIVATE $<TARGET_OBJECTS:cdist_cpu_${name}>)
 endfunction()
 

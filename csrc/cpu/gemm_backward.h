@@ -86,7 +86,7 @@ CDIST_NOINLINE void compute_gemm_coefficients(const GemmStep<T>& step, T* coeffi
         flagged[i][first / kWordBits] = failed;
       } else {
         for (; failed; failed &= failed - 1)
-          flagged[first + __builtin_ctzll(failed)][i / kWordBits] |= uint64_t{1} << i % kWordBits;
+          flagged[first + lowest_set_bit(failed)][i / kWordBits] |= uint64_t{1} << i % kWordBits;
       }
     }
   }
@@ -167,7 +167,7 @@ CDIST_NOINLINE void add_flagged_pairs(const GemmStep<T>& step, const FlaggedPair
     };
     for (int word = 0; word < kGemmBlock / kWordBits; ++word) {
       for (uint64_t bits = flagged[row][word]; bits; bits &= bits - 1) {
-        const int64_t n = word * kWordBits + __builtin_ctzll(bits), i = step.is_of_x ? row : n,
+        const int64_t n = word * kWordBits + lowest_set_bit(bits), i = step.is_of_x ? row : n,
                       j = step.is_of_x ? n : row;
         T& coefficient = scratch.left[i * step.kStride + j];
         terms[count] = {other[n], {coefficient, 1}};
@@ -277,8 +277,7 @@ CDIST_NOINLINE void gemm_gradient(const GemmBackwardSchedule& schedule, Worker& 
     };
 
     for (int64_t k = 0; k < features.size(); k += kLanes<T>) {
-      for (T* sums : {scratch.totals, scratch.runs})
-        __builtin_memset(sums + scratch.at(0, k), 0, rows.size() * kVectorBytes);
+      for (T* sums : {scratch.totals, scratch.runs}) memset(sums + scratch.at(0, k), 0, rows.size() * kVectorBytes);
     }
     pack_rows<T>(step_at(0).own(), nullptr, scratch.own);
     for (int64_t index = 0; index < schedule.steps.count; ++index) {

@@ -91,7 +91,7 @@ CDIST_NOINLINE void finalize_gemm_row(const Metric metric, const Group<T>& group
     }
     for (uint64_t flagged = ~passed & ~uint64_t{0} >> (kWordBits - count); flagged; flagged &= flagged - 1) {
       if (is_interrupted_in_row(worker, y)) return;
-      const int64_t j = first + __builtin_ctzll(flagged);
+      const int64_t j = first + lowest_set_bit(flagged);
       to[j] = direct_distance(metric, group.rows[i], y[j], y.features);
     }
   }

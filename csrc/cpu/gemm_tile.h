@@ -149,7 +149,7 @@ CDIST_INLINE T checked_norm(T norm, const T* row, const T* centre, int64_t featu
   Mask<Vector<T>> differs{};
   for (int64_t k = 0; k < features; k += kLanes<T>)
     differs |= load_up_to(row + k, features - k) != load_up_to(centre + k, features - k);
-  return any(differs) ? T(__builtin_nanf("")) : 0;
+  return any(differs) ? RealTraits<T>::kNan : 0;
 }
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

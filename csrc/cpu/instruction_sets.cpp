@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/system.h"
 #include "cpu/backend.h"
 #include "cpu/gemm.h"
 
@@ -17,15 +18,10 @@ struct InstructionSet {
 };
 
 InstructionSet choose_instruction_set() {
-#ifdef CDIST_WITH_AVX
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#endif
   const InstructionSet best_first[] = {
 #ifdef CDIST_WITH_AVX
-      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, has_avx512},
-      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, has_avx2},
+      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, has_avx512()},
+      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, has_avx2()},
 #endif
       {"baseline", &baseline::kKernels, &baseline::kGemmKernels, true},
   };

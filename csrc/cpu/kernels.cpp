@@ -15,16 +15,16 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 namespace {
 
 // Flattened, so that the constructors of the metrics leave no such copy either.
-__attribute__((flatten)) void forward_sum(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_FLATTEN void forward_sum(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
   with_metric(schedule.problem, [&](auto metric) { sum_distances(vector_form(metric), schedule, worker, tasks); });
 }
 
-__attribute__((flatten)) void forward_merge(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_FLATTEN void forward_merge(const ForwardSchedule& schedule, Worker& worker, Range tasks) {
   if (schedule.mirrors) return mirror(schedule.problem, worker, tasks);
   with_metric(schedule.problem, [&](auto metric) { reduce_splits(vector_form(metric), schedule, worker, tasks); });
 }
 
-__attribute__((flatten)) void backward_sum(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_FLATTEN void backward_sum(const BackwardSchedule& schedule, Worker& worker, Range tasks) {
   with_gradient_metric(schedule.vjp.problem,
                        [&](auto metric) { sum_gradient(vector_form(metric), schedule, worker, tasks); });
 }
@@ -34,7 +34,7 @@ void backward_merge(const BackwardSchedule& schedule, Worker& worker, Range task
   reduce_partials<float>(schedule, worker, tasks);
 }
 
-__attribute__((flatten)) void search_sum(const SearchSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_FLATTEN void search_sum(const SearchSchedule& schedule, Worker& worker, Range tasks) {
   with_metric(schedule.search.problem,
               [&](auto metric) { search_parts(vector_form(metric), schedule, worker, tasks); });
 }
@@ -44,7 +44,7 @@ void search_merge(const SearchSchedule& schedule, Worker& worker, Range tasks) {
   merge_lists<float>(schedule, worker, tasks);
 }
 
-__attribute__((flatten)) void edges_sum(const EdgeSchedule& schedule, Worker& worker, Range tasks) {
+CDIST_FLATTEN void edges_sum(const EdgeSchedule& schedule, Worker& worker, Range tasks) {
   with_gradient_metric(schedule.vjp, [&](auto metric) { sum_edges(vector_form(metric), schedule, worker, tasks); });
 }
 

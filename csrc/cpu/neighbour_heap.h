@@ -9,7 +9,7 @@ namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 // The vector form of sort_key_of.
 template <class V>
 CDIST_INLINE Bits<V> sort_keys_of(V distances) {
-  return Bits<V>(distances == distances ? distances : splat(Lane<V>(__builtin_nanf(""))));
+  return Bits<V>(distances == distances ? distances : splat(RealTraits<Lane<V>>::kNan));
 }
 
 // The heap is stored in the result's arrays, and sorted in place.
@@ -23,7 +23,7 @@ struct NeighbourHeap {
 
   CDIST_INLINE Neighbour<T> at(int64_t slot) const {
     Neighbour<T> candidate{0, indices[slot]};
-    __builtin_memcpy(&candidate.key, distances + slot, sizeof(T));
+    memcpy(&candidate.key, distances + slot, sizeof(T));
     return candidate;
   }
   CDIST_INLINE Neighbour<T> farthest() const { return at(0); }
@@ -50,7 +50,7 @@ struct NeighbourHeap {
 
  private:
   CDIST_INLINE void put(int64_t slot, Neighbour<T> candidate) const {
-    __builtin_memcpy(distances + slot, &candidate.key, sizeof(T));
+    memcpy(distances + slot, &candidate.key, sizeof(T));
     indices[slot] = candidate.index;
   }
 

@@ -52,7 +52,7 @@ CDIST_INLINE Vector<T> finalize_vector(const Metric& metric, Vector<T> sums, Zer
   if constexpr (Metric::kRescales) {
     Mask<V> flagged = (sums < metric.scalar.lowest) | (sums > metric.scalar.highest);
     if (block.y.count - j < kLanes<T>) flagged &= first_lanes<V>(static_cast<int>(block.y.count - j));
-    if (__builtin_expect(!any(flagged), true)) return distances;
+    if (CDIST_LIKELY(!any(flagged))) return distances;
     if (block.zeros_are_exact(metric)) flagged &= sums != 0;
     if (!any(flagged)) return distances;
     T recomputed[kLanes<T>] = {};

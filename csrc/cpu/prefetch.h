@@ -32,8 +32,8 @@ class Prefetcher {
   CDIST_INLINE void advance() {
     for (credit_ += rows_per_call_; credit_ >= kWhole && next_ < rows_; credit_ -= kWhole, ++next_) {
       const char* row = data_ + (order_ ? order_[next_] : next_) * stride_;
-      for (int64_t at = 0; at < row_bytes_; at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
-      __builtin_prefetch(row + row_bytes_ - 1, 0, 2);
+      for (int64_t at = 0; at < row_bytes_; at += kCacheLine) prefetch_to_l2(row + at);
+      prefetch_to_l2(row + row_bytes_ - 1);
     }
   }
 

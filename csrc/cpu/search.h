@@ -57,7 +57,7 @@ CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& 
     const Bits<Vector<T>> keys = sort_keys_of(finalize_vector(metric, vector, block, i, j));
     // Columns come in order, so one that ties with the farthest has the higher index and is rejected.
     for (uint32_t lanes = lane_flags(keys < nearest.farthest().key); lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctz(lanes);
+      const int lane = lowest_set_bit(lanes);
       const int64_t index = first_col + j + lane;
       if (j + lane < count && index != skipped) nearest.offer({keys[lane], index});
     }

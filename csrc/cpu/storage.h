@@ -37,7 +37,7 @@ CDIST_INLINE Words drop_bits(Words bits, int count) {
 CDIST_INLINE Floats widen(Words half, Dtype dtype) {
   if (dtype == Dtype::bfloat16) return Floats(half << kBfloat16DroppedBits);
   const Words size = half & ~kFloat16Sign, normal = (size << kFloat16DroppedBits) + kFloat16Rebias;
-  const Words subnormal = Words(__builtin_convertvector(Vector<int32_t>(size), Floats) * 0x1p-24f);
+  const Words subnormal = Words(CDIST_CONVERT_LANES(Vector<int32_t>(size), Floats) * 0x1p-24f);
   const Words bits = size < kFloat16MinNormal ? subnormal : size < kFloat16Infinity ? normal : normal + kFloat16Rebias;
   return Floats(bits | (half & kFloat16Sign) << 16);
 }
@@ -82,11 +82,11 @@ CDIST_NOINLINE void convert_from(Line line, T* to) {
       const int64_t lanes = min<int64_t>(line.count - n, kLanes<T>);
       Halves halves{};
       if (line.stride == 1 && lanes == kLanes<T>) {
-        __builtin_memcpy(&halves, from, sizeof halves);
+        memcpy(&halves, from, sizeof halves);
       } else {
         for (int lane = 0; lane < lanes; ++lane) halves[lane] = from[lane * line.stride];
       }
-      store(to + n, widen(__builtin_convertvector(halves, Words), line.dtype));
+      store(to + n, widen(CDIST_CONVERT_LANES(halves, Words), line.dtype));
     }
   }
 }
@@ -99,9 +99,9 @@ CDIST_NOINLINE void convert_to(Line line, const T* from) {
     for (int64_t n = 0; n < line.count; n += kLanes<T>) {
       uint16_t* to = line.start<uint16_t>() + n * line.stride;
       const int64_t lanes = min<int64_t>(line.count - n, kLanes<T>);
-      const Halves halves = __builtin_convertvector(narrow(load_up_to(from + n, lanes), line.dtype), Halves);
+      const Halves halves = CDIST_CONVERT_LANES(narrow(load_up_to(from + n, lanes), line.dtype), Halves);
       if (line.stride == 1 && lanes == kLanes<T>) {
-        __builtin_memcpy(to, &halves, sizeof halves);
+        memcpy(to, &halves, sizeof halves);
       } else {
         for (int lane = 0; lane < lanes; ++lane) to[lane * line.stride] = halves[lane];
       }

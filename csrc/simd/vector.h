@@ -12,11 +12,6 @@
 
 #include "core/real.h"
 
-#define CDIST_NOINLINE static __attribute__((noinline))
-#define CDIST_INLINE_LAMBDA __attribute__((always_inline))
-// Arrays of vectors stay in registers only if the loops over them are unrolled.
-#define CDIST_UNROLL _Pragma("GCC unroll 16")
-
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
 #if defined(__AVX512F__)
@@ -56,7 +51,7 @@ CDIST_INLINE Vector<T> splat(T value) {
 template <class T>
 CDIST_INLINE Vector<T> load(const T* from) {
   Vector<T> vector;
-  __builtin_memcpy(&vector, from, sizeof vector);
+  memcpy(&vector, from, sizeof vector);
   return vector;
 }
 
