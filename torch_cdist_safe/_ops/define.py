@@ -26,9 +26,19 @@ _any_requires_grad = torch._C._any_requires_grad
 _is_grad_enabled = torch.is_grad_enabled
 
 
+def is_making_graph() -> bool:
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
 def is_exporting_onnx() -> bool:
     # Either exporter traces, and that is far cheaper to ask.
-    return (torch.compiler.is_compiling() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export()
+    return is_making_graph() and torch.onnx.is_in_onnx_export()
+
+
+def constant_in_graphs(function: Any) -> Any:
+    """torch.compiler.assume_constant_result, less the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def is_in_dual_level() -> bool:
