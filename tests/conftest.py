@@ -11,6 +11,7 @@ import torch
 import torch_cdist_safe
 from support.allocations import allocating_with, poisoned
 from support.cards import CARDS
+from support.devices import cpu_without_kernels
 from support.ranks import Ranks
 from torch_cdist_safe._native import C
 
@@ -78,6 +79,6 @@ def fresh_compiler():
 
 
 @pytest.fixture
-def without_kernels(monkeypatch):
-    """Makes the CPU pass for a device such as MPS."""
-    monkeypatch.setattr("torch_cdist_safe._api.fallback.DEVICES_WITH_KERNELS", ())
+def without_kernels():
+    with cpu_without_kernels():
+        yield

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import cdist, limits
+from ._api.devices import why_no_kernels
 from ._native import C
 
 Cdist = Callable[[Tensor, Tensor, float], Tensor]
@@ -17,7 +18,7 @@ Cdist = Callable[[Tensor, Tensor, float], Tensor]
 _CHECKED_ROWS = 8
 _SECONDS_PER_TIMING = 0.1
 _LINE = "{:<28}{:<18}{:>11}{:>14}{:>10}{:>13}{:>16}"
-_REBUILD = "put nvcc on PATH (or set CUDA_HOME) and run `TORCH_CDIST_SAFE_CUDA=1 pip install -e .` in the checkout"
+_REBUILD = "run `TORCH_CDIST_SAFE_CUDA=1 pip install -e .` in the checkout"
 
 
 class Case(NamedTuple):
@@ -44,6 +45,9 @@ def _describe_machine() -> str:
         return "cpu"
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     print(f"GPU:     {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB")
+    if reason := why_no_kernels(torch.device("cuda")):
+        print(f"         There are no kernels for {reason}, so this runs on the CPU.")
+        return "cpu"
     if not C.cuda_version:
         print(f"         This build cannot use it, so this runs on the CPU.\n         To rebuild, {_REBUILD}.")
         return "cpu"

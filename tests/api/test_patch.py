@@ -62,7 +62,7 @@ def test_fallbacks_do_not_recurse():
     x = torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
     with patch():
         found = torch.cdist(x, x, 3), torch.pdist(x[0], 3), torch.pdist(x, 3)
-    assert [result.grad_fn.name() for result in found] == ["CdistBackward0", "PdistBackward0", "IndexBackward0"]
+    assert [result.grad_fn.name() for result in found] == ["CdistBackward0", "PdistBackward0", "CatBackward0"]
     expected = formula.cdist(x, x, 3), formula.pdist(x[0], 3), formula.pdist(x, 3)
     formula.assert_matches(found, expected, torch.float64)
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from support import formula
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, points, tiny_limits
+from support.devices import cpu_without_kernels, native_ops_called
 from support.neighbours import assert_edge_gradients, assert_neighbours
 from torch_cdist_safe import cdist, distributed, knn, nearest_both
 
@@ -119,6 +120,17 @@ def case_second_derivatives(device):
 )
 def test_sharded_search(ranks, case):
     ranks.run(case)
+
+
+def case_without_kernels(device):
+    with cpu_without_kernels(), native_ops_called() as called:
+        for case in (case_uneven_and_empty_shards, case_ties, case_nan_and_inf, case_second_derivatives):
+            case(device)
+    assert called == set()
+
+
+def test_sharded_search_on_a_device_without_kernels(process_groups):
+    process_groups["cpu"].run(case_without_kernels)
 
 
 def case_subgroup(device):

@@ -31,16 +31,18 @@ class Calls(torch.nn.Module):
 
 @pytest.fixture(params=["legacy", "dynamo"])
 def export(request, tmp_path):
-    """Gives a function that runs the exported model. With free_rows, it takes any number of points."""
+    """Gives a function that runs the exported model. With free_sizes, it takes any rows and width."""
 
-    def exported(function, inputs, free_rows=False):
+    def exported(function, inputs, free_sizes=False):
         path, names = str(tmp_path / "model.onnx"), [f"input{place}" for place in range(len(inputs))]
         options = {"dynamo": request.param == "dynamo"}
-        rows = [[x.dim() - 2] if x.is_floating_point() else [] for x in inputs]
-        if free_rows and options["dynamo"]:
-            options["dynamic_shapes"] = (tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in rows),)
-        elif free_rows:
-            options["dynamic_axes"] = {name: dict.fromkeys(dims, name) for name, dims in zip(names, rows, strict=True)}
+        free = [[x.dim() - 2, x.dim() - 1] if x.is_floating_point() else [] for x in inputs]
+        if free_sizes and options["dynamo"]:
+            options["dynamic_shapes"] = (tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in free),)
+        elif free_sizes:
+            options["dynamic_axes"] = {
+                name: {d: f"{name}_{d}" for d in dims} for name, dims in zip(names, free, strict=True)
+            }
         torch.onnx.export(Calls(function).eval(), tuple(inputs), path, input_names=names, **options)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
@@ -85,7 +87,7 @@ def test_padded_batches_of_other_sizes(export, dtype):
         return *knn(x1, x2, 8, exclude_self=True, **options), *nearest_both(x1, x2, **options), pdist(x1)
 
     lengths = {"lengths1": torch.tensor([9, 2, 3]), "lengths2": torch.tensor([0, 4, 99], dtype=torch.int32)}
-    run = export(model, (*points("cpu", 5, 6, 4, dtype, (3,)), *lengths.values()), free_rows=True)
+    run = export(model, (*points("cpu", 5, 6, 4, dtype, (3,)), *lengths.values()), free_sizes=True)
     for m, n in ((4, 5), (11, 20)):
         x1, x2 = points("cpu", m, n, 4, dtype, (3,))
         x2[1, 4:] = math.nan
@@ -94,6 +96,22 @@ def test_padded_batches_of_other_sizes(export, dtype):
         assert_nearest_both(found[2:6], x1, x2, squared=True, **lengths)
         assert found[6].dtype == dtype
         oracle.assert_distances(found[6], formula.pdist(x1.double()))
+
+
+def test_wide_rows_are_summed_in_slices(export, tmp_path):
+    x1, x2 = points("cpu", 6, 7, 27)
+    run = export(lambda a, b: knn(a, b, 3), (x1, x2))
+    assert_neighbours(run(x1, x2), x1, x2, 3)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
+    sizes = [math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in graph.value_info]
+    assert max(sizes) == 6 * 7 * 9
+
+
+def test_free_width(export):
+    run = export(lambda a, b: knn(a, b, 3), points("cpu", 6, 7, 27), free_sizes=True)
+    for width in (2, 27, 40):
+        x1, x2 = points("cpu", 5, 9, width)
+        assert_neighbours(run(x1, x2), x1, x2, 3)
 
 
 def test_nan_sorts_after_numbers_and_before_empty_slots(export):

@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import _checks
 from .._native import C, computing_type, gradient_reads_distances, limits_in_force
 from .._ops.pairwise import saves_distances
-from . import arguments, fallback
+from . import arguments
+from .devices import why_no_kernels
 
 # What meta tensors are planned for on a machine without a GPU.
 H100 = C.Device(
@@ -47,7 +48,8 @@ def planner(x1: Tensor, x2: Tensor, p: float, allow_mm: bool, device: Any, max_l
 def _target(device: torch.device) -> tuple[Any, str]:
     if device.type == "cpu":
         return None, f"the CPU ({C.instruction_set()}, {torch.get_num_threads()} threads)"
-    if device.type == "meta" and not (C.cuda_version and torch.cuda.is_available()):
+    has_gpu = C.cuda_version and torch.cuda.is_available()
+    if device.type == "meta" and (not has_gpu or why_no_kernels(torch.device("cuda"))):
         return H100, "an H100 (assumed: no GPU is in use here)"
     index = torch.cuda.current_device() if device.index is None else device.index
     return C.device_properties(index), f"cuda:{index} ({torch.cuda.get_device_name(index)})"
@@ -89,8 +91,8 @@ def explain(x1: Tensor, x2: Tensor, p: SupportsFloat = 2.0, compute_mode: str = 
     _checks.check_metric(p, squared=False)
     shape = _checks.distance_shape(x1, x2)
     title = f"cdist of {tuple(x1.shape)} and {tuple(x2.shape)}, {x1.dtype}, p={p:g}"
-    if x1.device.type not in fallback.DEVICES_WITH_KERNELS:
-        return _Explanation(f"{title}: handed to torch.cdist, as there are no kernels for {x1.device.type}")
+    if reason := why_no_kernels(x1.device):
+        return _Explanation(f"{title}: handed to torch.cdist, as there are no kernels for {reason}")
 
     device, device_name = _target(x1.device)
     plans, threads, limits = planner(x1, x2, p, allow_mm, device), torch.get_num_threads(), limits_in_force()

@@ -1,5 +1,6 @@
 """torch's own functions, for devices without kernels here and for ONNX export."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -11,19 +12,23 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from .. import _checks
 from .._native import limits_in_force, widened
-from .._ops.define import NAMESPACE, is_exporting_onnx
+from .._ops.define import NAMESPACE, constant_in_graphs, is_exporting_onnx, is_making_graph
 from .arguments import NO_MM
+from .devices import TYPES_WITH_KERNELS, lacks_cdist_kernels
 
 # Bound now, since patch() rebinds the names in torch.
 torch_cdist, torch_pdist = torch.cdist, torch.pdist
 
-DEVICES_WITH_KERNELS = {"cpu", "cuda", "meta"}
 _PAIR_BYTES = 64  # the most scratch that sorting one distance takes
+_SLICE_FEATURES, _MAX_SLICES = 8, 16
 
 
 def is_needed(x: Tensor) -> bool:
+    # A compiled graph must not depend on the set below, which grows.
+    if is_making_graph():
+        return is_exporting_onnx() or lacks_cdist_kernels(x.device)
     device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    return device_type not in DEVICES_WITH_KERNELS or is_exporting_onnx()
+    return device_type not in TYPES_WITH_KERNELS and lacks_cdist_kernels(x.device)
 
 
 def _in_callers_scope(function: Callable[..., Any], *args: Any) -> Any:
@@ -48,35 +53,76 @@ def _has_autocast(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def _direct(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
+def _checked_and_widened(
+    x1: Tensor, x2: Tensor, lengths1: Tensor | None = None, lengths2: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """torch's direct kernels take no half types."""
+    if _has_autocast(x1):
+        x1, x2 = widened(x1), widened(x2)
     if not is_exporting_onnx():
-        return cdist(x1, x2, p, NO_MM, squared)
-    # The exporters have no form of torch.cdist that is exact, or that takes every p.
-    sizes = (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs()
+        _checks.search_shape(x1, x2, lengths1, lengths2)
+    return widened(x1), widened(x2)
+
+
+@constant_in_graphs
+def _workspace_bytes() -> int:
+    return limits_in_force().workspace_bytes
+
+
+def _row_chunks(rows: int, row_bytes: int) -> list[slice]:
+    """At least one. The last is open, so that a traced call takes more rows too."""
+    starts = range(0, max(rows, 1), max(1, _workspace_bytes() // max(1, row_bytes)))
+    return [slice(start, stop) for start, stop in zip(starts, (*starts[1:], None), strict=True)]
+
+
+def _formula(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
+    """The matrix for ONNX, whose exporters have no form of torch.cdist that is exact, or that takes every p."""
     if p == math.inf:
+        sizes = (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs()
         # ONNX's maximum may drop a NaN, which a sum keeps.
         return sizes.amax(-1).masked_fill(sizes.sum(-1).isnan(), math.nan)
-    if p == 0:
-        return sizes.sign().sum(-1)
-    sums = sizes.pow(p).sum(-1)
-    return sums if squared else sums.pow(1 / p)
+
+    def sum_over(features: slice) -> Tensor:
+        sizes = (x1[..., features].unsqueeze(-2) - x2[..., features].unsqueeze(-3)).abs()
+        return (sizes.sign() if p == 0 else sizes.pow(p)).sum(-1)
+
+    # The runtime holds one slice of the differences at a time. Slices are strided, so they cover any other width too.
+    width = x1.new_empty(0, x1.shape[-1]).stride(0)  # jit.trace makes a size a tensor, but leaves a stride a number
+    count = 1 if isinstance(width, torch.SymInt) else min(max(width // _SLICE_FEATURES, 1), _MAX_SLICES)
+    sums = functools.reduce(torch.add, (sum_over(slice(first, None, count)) for first in range(count)))
+    return sums if squared or p == 0 else sums.pow(1 / p)
+
+
+def _matrix(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) -> Tensor:
+    args = x1, x2, p, compute_mode
+    distances = _in_callers_scope(torch_cdist, *args) if is_tracing() else torch_cdist(*args)
+    return distances.square() if squared else distances
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) -> Tensor:
     _checks.check_metric(p, squared)
-    args = x1, x2, p, compute_mode
-    distances = _in_callers_scope(torch_cdist, *args) if is_tracing() else torch_cdist(*args)
-    return distances.square() if squared else distances
+    if is_exporting_onnx():
+        return _matrix(x1, x2, p, compute_mode, squared)
+    return rounded(_matrix(*_checked_and_widened(x1, x2), p, compute_mode, squared), x1.dtype)
+
+
+def _above_diagonal(matrix: Tensor) -> Tensor:
+    i, j = (torch.arange(size, device=matrix.device) for size in matrix.shape[-2:])
+    return matrix.flatten(-2)[..., (i[:, None] < j).flatten().nonzero()[:, 0]]
 
 
 def pdist(x: Tensor, p: float) -> Tensor:
     _checks.check_metric(p, squared=False)
     _keep_names(x)
     _checks.check_rank(x.shape)
-    if x.dim() == 2 and not is_exporting_onnx():
-        return torch_pdist(x, p)
-    rows = torch.arange(x.shape[-2], device=x.device)
-    return _direct(x, x, p, squared=False).flatten(-2)[..., (rows[:, None] < rows).flatten().nonzero()[:, 0]]
+    if is_exporting_onnx():
+        return _above_diagonal(_formula(x, x, p, squared=False))
+    wide, _ = _checked_and_widened(x, x)
+    if x.dim() == 2:
+        return rounded(torch_pdist(wide, p), x.dtype)
+    chunks = _row_chunks(x.shape[-2], _PAIR_BYTES * math.prod(x.shape[:-1]))
+    blocks = (torch_cdist(wide[..., rows, :], wide[..., rows.start :, :], p, NO_MM) for rows in chunks)
+    return rounded(torch.cat([_above_diagonal(block) for block in blocks], -1), x.dtype)
 
 
 def _ordered(keys: Tensor) -> Tensor:
@@ -97,6 +143,38 @@ def _nearest(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return matrix.gather(-1, indices).masked_fill(empty, math.inf), indices.masked_fill(empty, -1)
 
 
+def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+    is_filled = (indices >= 0).unsqueeze(-1)
+    source = x2.expand(*indices.shape[:-2], -1, -1)
+    if x2.shape[-2] == 0:
+        source = source.sum(-2, keepdim=True)  # a row for the empty slots to read
+    rows = indices.clamp(min=0).flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, x2.shape[-1])
+    neighbours = source.gather(-2, rows).unflatten(-2, indices.shape[-2:])
+    differences = (x1.unsqueeze(-2) - neighbours).where(is_filled, 0.0)
+    if squared:
+        edges = differences.square().sum(-1)
+    elif p == 0:
+        edges = differences.sign().sum(-1)
+    elif p == math.inf:
+        sizes = differences.abs()
+        edges = sizes.where(sizes == distances.unsqueeze(-1), 0.0).sum(-1)  # each tied coordinate gets the gradient
+    else:
+        edges = torch.linalg.vector_norm(differences, p, -1)
+    # The search's own values stay, since these may round differently and so be out of order.
+    return distances + (edges - edges.detach()).where(edges.isfinite(), 0.0)
+
+
+def differentiable_lists(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+    """Makes known distances differentiable through their own pairs alone. A slot with index -1 passes nothing."""
+    *batch, m, k = indices.shape
+    chunks = _row_chunks(m, _PAIR_BYTES * math.prod(batch) * k * x1.shape[-1])
+    parts = [
+        _with_derivatives(x1[..., rows, :], x2, distances[..., rows, :], indices[..., rows, :], p, squared)
+        for rows in chunks
+    ]
+    return torch.cat(parts, -2)
+
+
 def knn(
     x1: Tensor,
     x2: Tensor,
@@ -110,25 +188,24 @@ def knn(
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
     _keep_names(x1, x2, lengths1, lengths2)
-    if _has_autocast(x1):
-        x1, x2 = widened(x1), widened(x2)
-    chunks = [slice(None)]
-    if not is_exporting_onnx():
-        *batch, m, n = _checks.search_shape(x1, x2, lengths1, lengths2)
-        step = max(1, limits_in_force().workspace_bytes // max(1, _PAIR_BYTES * math.prod(batch) * (n + k)))
-        chunks = [slice(start, start + step) for start in range(0, max(m, 1), step)]
-
+    x1, x2 = _checked_and_widened(x1, x2, lengths1, lengths2)
     i, j = (torch.arange(x.shape[-2], device=x.device)[:, None] for x in (x1, x2))
     real1, real2 = (rows >= 0 if n is None else rows < n[..., None, None] for rows, n in ((i, lengths1), (j, lengths2)))
-    x1, x2 = widened(x1).where(real1, 0.0), widened(x2).where(real2, 0.0)
-    found = []
-    for rows in chunks:
+
+    def search(matrix: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         absent = ~(real1[..., rows, :] & real2.transpose(-1, -2))
-        if exclude_self:
-            absent = absent | (i[rows] == j[:, 0])
-        found.append(_nearest(_direct(x1[..., rows, :], x2, p, squared), absent, k))
+        return _nearest(matrix, absent | (i[rows] == j[:, 0]) if exclude_self else absent, k)
+
+    if is_exporting_onnx():
+        return search(_formula(x1, x2, p, squared), slice(None))
+    *batch, m, n = _checks.distance_shape(x1, x2)
+    # Autograd would keep every chunk, and so the whole matrix.
+    found = [
+        search(_matrix(x1.detach()[..., rows, :], x2.detach(), p, NO_MM, squared), rows)
+        for rows in _row_chunks(m, _PAIR_BYTES * math.prod(batch) * (n + k))
+    ]
     distances, indices = (torch.cat(parts, -2) for parts in zip(*found, strict=True))
-    return distances, indices
+    return differentiable_lists(x1, x2, distances, indices, p, squared), indices
 
 
 def nearest_both(

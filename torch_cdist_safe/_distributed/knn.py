@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._api import arguments, search
+from .._api import arguments, fallback, search
 from .._api.pairwise import cdist
 from .._api.search import Neighbours
 from .._higher_order.blocks import block_of, blocks
@@ -67,7 +67,7 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squ
 
     The last bits of the search's own distances depend on the size of the shard, so equal rows would not tie.
     """
-    distances = allocate(x1, indices.shape)
+    distances = x1.new_empty(indices.shape) if fallback.is_needed(x1) else allocate(x1, indices.shape)
     k, features = indices.shape[-1], x1.shape[-1]
     if x2.shape[-2] > 0:
         capacity = limits_in_force().workspace_bytes // (k * (features * x1.element_size() + 16))
@@ -138,6 +138,7 @@ def knn(
     # This rank's winners are the first few of its list. It alone supplies their distances, and takes their gradients.
     is_own = winners // k == rank
     has_lost = torch.arange(k, device=indices.device) >= is_own.sum(-1, keepdim=True)
-    own = _OfEdges.apply(_Shared.apply(x1, group), x2_shard, distances, indices.masked_fill(has_lost, -1), *metric)
+    differentiable: Any = fallback.differentiable_lists if fallback.is_needed(x1) else _OfEdges.apply
+    own = differentiable(_Shared.apply(x1, group), x2_shard, distances, indices.masked_fill(has_lost, -1), *metric)
     merged = _Summed.apply(own.gather(-1, winners % k).where(is_own, 0), group)
     return Neighbours(merged.to(found.distances.dtype), all_indices.gather(-1, winners))
