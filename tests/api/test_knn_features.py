@@ -10,7 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from support import formula
-from support.checks import HALF_TYPES, points
+from support.checks import HALF_TYPES, needs_torchscript, points
 from support.neighbours import assert_edge_gradients, assert_neighbours, check_knn, check_nearest_both
 from torch_cdist_safe import knn, limits, nearest_both
 
@@ -182,6 +182,7 @@ def test_export_with_free_sizes_is_saved_loaded_and_differentiated(device, stric
     check_model(torch.export.load(io.BytesIO(file.getvalue())).module(), *model_inputs(device, 40, 50, 21))
 
 
+@needs_torchscript
 def test_jit_trace_takes_new_shapes(device):
     traced = torch.jit.trace(Model(), model_inputs(device, 5, 6, 4))
     check_model(traced, *model_inputs(device, 9, 7, 2))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import formula, oracle
-from support.checks import HALF_TYPES, points
+from support.checks import HALF_TYPES, needs_torchscript, points
 from support.neighbours import assert_neighbours
 from torch_cdist_safe import cdist, knn, nearest_both, pdist
 
@@ -87,7 +87,17 @@ def test_eager_calls_give_float32(device, dtype, keys_dtype):
     oracle.assert_distances(condensed, formula.pdist(x1.double()))
 
 
-@pytest.mark.parametrize("capture", [exported, exported_strictly, decomposed, traced, symbolically_traced, compiled])
+@pytest.mark.parametrize(
+    "capture",
+    [
+        exported,
+        exported_strictly,
+        decomposed,
+        pytest.param(traced, marks=needs_torchscript),
+        symbolically_traced,
+        compiled,
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 def test_captured_without_autocast_and_run_with_it(device, capture, dtype):
     model, inputs = Model().to(device, dtype), points(device, 9, 11, 4, dtype)

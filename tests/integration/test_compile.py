@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import formula, oracle
-from support.checks import check, points
+from support.checks import check, needs_torchscript, points
 from support.formula import assert_matches, in_float64
 from torch_cdist_safe import cdist, pdist
 
@@ -145,9 +145,13 @@ def test_opcheck(device, name):
         assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
 
 
-def test_what_still_raises():
+def test_functionalize_raises():
     x1, x2 = points("cpu", 3, 4, 2)
     with pytest.raises(RuntimeError, match="Functionalize"):
         torch.func.functionalize(cdist)(x1, x2)
+
+
+@needs_torchscript
+def test_jit_script_raises():
     with pytest.raises(torch.jit.frontend.FrontendError):
         torch.jit.script(cdist)

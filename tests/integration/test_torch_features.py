@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from support import formula, oracle
 from support.allocations import recorded_allocations
-from support.checks import HALF_TYPES, check, points
+from support.checks import HALF_TYPES, check, needs_torchscript, points
 from torch_cdist_safe import cdist, knn, nearest_both, pdist
 
 OP = torch.ops.torch_cdist_safe.cdist
@@ -143,6 +143,7 @@ def test_second_derivatives_through_a_checkpoint(device):
     formula.assert_matches(found, formula.second_order(formula.cdist, *formula.in_float64(arguments)), torch.float32)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_jit_trace_survives_saving_and_new_shapes(device, requires_grad):

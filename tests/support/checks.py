@@ -17,6 +17,8 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 NO_MM = "donot_use_mm_for_euclid_dist"
 MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", NO_MM)
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed TorchScript")
+
 
 def tiny_limits():
     """Under these, small inputs drive the chunk loops that huge ones do."""
