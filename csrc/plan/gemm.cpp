@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/switches.h"
+#include "plan/gemm_chunks.h"
 #include "plan/gemm_launches.h"
 #include "plan/gemm_shapes.h"
 #include "plan/selection.h"
@@ -16,11 +17,10 @@ constexpr int64_t kMinFeatures = 17, kMaxFeatures = 32768;
 // The fp16 and fp64 formats sum entirely in the MMA accumulators, so their error bounds hold only up to these K.
 constexpr int64_t kMaxFp16Features = 2048, kMaxFp64Features = 4096;
 constexpr int64_t kMaxFp16Pairs = 32768, kMaxFp64Pairs = 2048;
+constexpr int64_t kMaxShortFeatures = 512;
 // The share of pairs that ordinary data leaves to be recomputed even with pivots.
 constexpr double kUsualFlaggedShare = 0.004;
 constexpr int kPivotPairs = kPivots * (kPivots - 1) / 2;
-
-bool is_forward(const Pass& pass) { return pass.kernel() != Kernel::gradient_gemm; }
 
 bool is_applicable(const Problem& problem, const Device& device) {
   const int64_t maximum = problem.real == Dtype::float64 ? kMaxFp64Features : kMaxFeatures;
@@ -36,15 +36,22 @@ Guards guards_for(Format format, const Problem& problem, const Device& device) {
   return {guard, guard, guard, 0.3};
 }
 
-// Gives the GEMM pivots, and returns the time that they are expected to add on ordinary data. With pivots,
-// `rows` rows of each batch are assigned, and each of its pairs takes `pair_ns` more.
-double plan_pivots(Gemm& gemm, const Problem& problem, int64_t batches, int64_t rows, double pair_ns,
-                   double close_share, const Device& device) {
-  const Rates rates(device, problem.real);
-  const double features = double(problem.features);
-  const double pairs = double(problem.batch.count) * double(problem.rows) * double(problem.cols) / device.num_sms;
+double pairs_per_sm(const Problem& problem, const Device& device) {
+  return double(problem.batch.count) * double(problem.rows) * double(problem.cols) / device.num_sms;
+}
+
+// The time of one launch of assign_rows, for so many rows in each batch.
+double assign_rows_ns(const Gemm& gemm, int64_t batches, int64_t rows, const Device& device) {
   const double blocks = double(batches) * double(ceil_div(rows, kAssignedRows));
-  const double pivots_ns = std::ceil(blocks / device.num_sms) * assign_ns(gemm, device) + pairs * pair_ns;
+  return std::ceil(blocks / device.num_sms) * assign_ns(gemm, device);
+}
+
+// Gives the GEMM pivots, and returns the time that they are expected to add on ordinary data. `pivots_ns` is
+// their cost if all batches use them.
+double plan_pivots(Gemm& gemm, const Problem& problem, int64_t batches, double pivots_ns, double close_share,
+                   const Device& device) {
+  const Rates rates(device, problem.real);
+  const double features = double(problem.features), pairs = pairs_per_sm(problem, device);
   // Scattered accesses to the matrix cost each recomputed pair as much as 192 features do.
   const double recompute_ns = pairs * (features + 192) * size_of(problem.real) * 1.5 * rates.cache_ns;
   const double compare_ns =
@@ -80,113 +87,10 @@ Pass gemm_pass(const Config& config, Format format, const Problem& problem) {
   return pass;
 }
 
-// Places the operands of one chunk at the end of the workspace.
-void place_operands(Pass& pass) {
-  Gemm& gemm = *pass.gemm();
-  const Format format = gemm.format;
-  const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
-  gemm.centres = take((gemm.pivots ? kPivots : 1) * gemm.features * pass.element_bytes);
-  if (gemm.pivots) {
-    gemm.pivots->squares = take(kPivots * kPivots * sizeof(double));
-    gemm.pivots->close_pairs = take(sizeof(int));
-  }
-  const auto place_rows = [&](PackedOperand& side, int64_t packed_bytes) {
-    side.stats = take(side.slots * row_stats_bytes(format));
-    side.cells = take(gemm.pivots ? side.slots : 0);
-    side.packed_tiles = take(packed_bytes);
-  };
-  gemm.x.slots = round_up(pass.chunk.rows, kGemmTile);
-
-  if (auto* backward = std::get_if<GradientGemm>(&pass.config)) {
-    const int64_t steps = min(pass.chunk_splits * pass.split_length, pass.k_size);
-    const int64_t items = pass.chunk_splits * gemm.x.slots;
-    gemm.y.slots = steps * step_rows(format);
-    place_rows(gemm.y, steps * ceil_div(gemm.features, tile_features(format)) * kStepBytes);
-    backward->flag_masks = take(items * mask_pitch(pass.split_length) * sizeof(uint32_t));
-    backward->first_flagged = take(items * sizeof(int));
-    backward->pivot_weights = take(gemm.pivots ? items * kPivots * pass.element_bytes : 0);
-    return;
-  }
-  gemm.y.slots = round_up(pass.chunk.cols, kGemmTile);
-  gemm.tile_steps =
-      int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
-  for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);
-  if (auto* forward = std::get_if<DistanceGemm>(&pass.config)) {
-    forward->flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
-    forward->flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
-  }
-}
-
-// The largest count in [1, maximum] that fits, or 0. Leaves the pass configured for that count.
-template <class Fits>
-int64_t largest(int64_t maximum, Fits fits) {
-  if (fits(maximum)) return maximum;
-  int64_t low = 0;
-  for (int64_t high = maximum; high - low > 1;) {
-    const int64_t middle = low + (high - low) / 2;
-    (fits(middle) ? low : high) = middle;
-  }
-  if (low > 0) fits(low);
-  return low;
-}
-
-// Chooses the chunk size: as much of y as fits in half the workspace, and then as many rows of x, and then batches, as
-// the limits allow.
-bool choose_chunks(Pass& pass, int64_t reserved, const Device& device, const Limits& limits) {
-  const auto fits = [&](int64_t room) {
-    // Check in floating point first, since the size of a far too large chunk could overflow an integer.
-    const double slots =
-        double(pass.chunk.rows) +
-        (is_forward(pass) ? double(pass.chunk.cols) : double(pass.chunk_splits) * double(pass.split_length));
-    if (double(pass.chunk.batches) * slots * double(pass.gemm()->features) > 0x1p40) return false;
-    if (pass.selection && (pass.chunk.cols > pass.selection->max_cols ||
-                           double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
-      return false;
-    if (!is_forward(pass) && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
-    place_partials(pass);
-    pass.workspace.bytes += reserved;
-    place_operands(pass);
-    if (pass.selection) place_selection(pass, device, limits);
-    bool in_time = pass.workspace.bytes <= room;
-    if (!in_time) return false;
-    // No later launch takes longer than those of the first chunk.
-    const Kernel last = pass.splits > 1    ? Kernel::reduce_sums
-                        : pass.selection   ? pass.kernel()
-                        : is_forward(pass) ? Kernel::recompute_distances
-                                           : Kernel::recompute_gradient;
-    for_each_launch(pass, device, [&](const Launch& launch) {
-      in_time = launch.worst_ms <= limits.launch_ms && launch.grid_x <= kMaxGridX / kGemmTile;
-      return in_time && launch.kernel != last;
-    });
-    return in_time;
-  };
-  const auto take_y = [&](int64_t count) {
-    pass.chunk.cols = is_forward(pass) ? min(count * kGemmTile, pass.size.cols) : pass.size.cols;
-    pass.chunk_splits = is_forward(pass) ? 1 : count;
-  };
-  const auto take_rows = [&](int64_t tiles) { pass.chunk.rows = min(tiles * kGemmTile, pass.size.rows); };
-  const int64_t all_y = is_forward(pass) ? ceil_div(pass.size.cols, kGemmTile) : pass.splits;
-  const int64_t all_rows = ceil_div(pass.size.rows, kGemmTile), room = limits.workspace_bytes;
-
-  pass.chunk = {1, 0, 0};
-  take_rows(1);
-  int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
-  // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
-  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
-  const int64_t y =
-      largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
-  if (y == 0) return false;
-  const int64_t rows = largest(min(all_rows, kMaxGridYZ), [&](int64_t tiles) { return take_rows(tiles), fits(room); });
-  if (y == all_y && rows == all_rows && pass.size.batches > 1) {
-    largest(min(pass.size.batches, kMaxGridYZ), [&](int64_t count) { return pass.chunk.batches = count, fits(room); });
-  }
-  return true;
-}
-
 Candidate finished(Candidate candidate, int64_t reserved, const Device& device, const Limits& limits) {
   Pass& pass = candidate.pass;
   pass.max_blocks = kMaxGridX * kMaxGridYZ;
-  if (std::isinf(candidate.expected_ns) || !choose_chunks(pass, reserved, device, limits)) return {pass, INFINITY};
+  if (std::isinf(candidate.expected_ns) || !choose_gemm_chunks(pass, reserved, device, limits)) return {pass, INFINITY};
 
   // A small workspace costs time: its chunks may not fill the device, and it repeats operand packing.
   const Extent chunks = chunks_of(pass);
@@ -213,8 +117,10 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
   pass.k_size = problem.features;
   constexpr int kBarrierBytes = 256;
   const int other_bytes = kGemmTile * (row_stats_bytes(format) + 4) + kBarrierBytes + kPackedTileAlignment;
-  pass.blocks_per_sm =
-      format == Format::fp16 && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
+  // A second block hides the first's epilogue. In fp16x3 it slows the mainloop, so it pays only for short rows.
+  const bool is_short = pass.kernel() == Kernel::distance_gemm && problem.features <= kMaxShortFeatures;
+  const bool may_share = format == Format::fp16 || (format == Format::fp16x3 && is_short);
+  pass.blocks_per_sm = may_share && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
   pass.gemm()->stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
   pass.shared_bytes = pass.gemm()->stages * kDistanceStageBytes + kPackedTileAlignment;
   if (pass.kernel() == Kernel::distance_gemm) {
@@ -270,8 +176,11 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
            max(kDistanceStageBytes * read_ns,
                8 * entries * Rates(device, Dtype::float32).instruction_ns + 2 * entries * rates.instruction_ns);
   };
-  const double extra_ns = plan_pivots(gemm, problem, problem.batch.count, problem.rows + problem.cols,
-                                      tables_ns(rates.cache_ns) / entries, gemm.guard, device);
+  const int64_t batches = problem.batch.count;
+  const double pivots_ns = assign_rows_ns(gemm, batches, problem.rows, device) +
+                           assign_rows_ns(gemm, batches, problem.cols, device) +
+                           pairs_per_sm(problem, device) * tables_ns(rates.cache_ns) / entries;
+  const double extra_ns = plan_pivots(gemm, problem, batches, pivots_ns, gemm.guard, device);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   if (problem.same_points) pass.typical.busy.per_k *= problem.rows > 16 * kGemmTile ? 0.55 : 1;
   pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns(rates.memory_ns), device),
@@ -314,36 +223,40 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const bool readable = problem.distances.data && !problem.grad_output.condensed_rows &&
                         vjp.summed * problem.cols > 0 && longest_stride < (int64_t{1} << 24);
   if (!is_applicable(problem, device) || !readable) return {{}, INFINITY};
-  const bool uses_fp16 =
-      problem.grad_output.dtype == Dtype::bfloat16 && problem.features > tile_features(Format::fp16x3);
+  const bool uses_fp16 = problem.grad_output.dtype == Dtype::bfloat16;
   const Format format = problem.real == Dtype::float64 ? Format::fp64 : uses_fp16 ? Format::fp16 : Format::fp16x3;
   const int step = step_rows(format);
   const int windows_bytes = kGemmWarps * (window_bytes(step, size_of(problem.grad_output.dtype)) +
                                           window_bytes(step, size_of(problem.distances.dtype)));
-  const auto stages_for = [&](int window_stages) {
-    return stages_within(device, 1, kGradientStageBytes, kPackedTileAlignment + window_stages * windows_bytes);
+  const auto stage_bytes = [&](int subtiles) { return kStepPadding + step_bytes(format, subtiles); };
+  const auto stages_for = [&](int subtiles, int window_stages) {
+    return stages_within(device, 1, stage_bytes(subtiles), kPackedTileAlignment + window_stages * windows_bytes);
   };
-  if (stages_for(0) < 2) return {{}, INFINITY};
+  // Every tile of features computes the weights again, so tiles are as wide as shared memory allows.
+  const int widest = stages_for(max_subtiles(format), 2) >= 2 ? max_subtiles(format) : 2;
+  const int64_t all_subtiles = ceil_div(problem.features, kSubtileFeatures);
+  const int64_t feature_tiles = ceil_div(all_subtiles, widest);
+  const int subtiles = int(ceil_div(all_subtiles, feature_tiles));
+  if (stages_for(subtiles, 0) < 2) return {{}, INFINITY};
 
   Pass pass = gemm_pass(GradientGemm{}, format, problem);
   auto& gemm = std::get<GradientGemm>(pass.config);
   gemm.guard = guards_for(format, problem, device).gradient;
-  gemm.window_stages = stages_for(2) >= 2 ? 2 : stages_for(1) >= 2;
-  gemm.weight_rows = problem.distances.col_stride == 1 ? 4 : kWarp;
+  gemm.subtiles = subtiles;
+  gemm.window_stages = stages_for(subtiles, 2) >= 2 ? 2 : stages_for(subtiles, 1) >= 2;
   gemm.launch_ms = limits.launch_ms;
   pass.keeps_partials = vjp.gradient.dtype != problem.real;
   pass.size = {vjp.kept, problem.rows, problem.features};
-  pass.tile = {1, kGemmTile, tile_features(format)};
+  pass.tile = {1, kGemmTile, subtiles * kSubtileFeatures};
   pass.k_size = vjp.summed * ceil_div(problem.cols, step);
 
-  constexpr int kGradientStages = 5;  // leaves the rest to the L1 cache
-  gemm.stages = min(stages_for(gemm.window_stages), +kGradientStages);
-  pass.shared_bytes = gemm.stages * kGradientStageBytes + gemm.window_stages * windows_bytes;
+  constexpr int kMaxStagedBytes = 100 * 1024;  // leaves the rest to the L1 cache
+  gemm.stages = std::min({stages_for(subtiles, gemm.window_stages), kMaxStagedBytes / stage_bytes(subtiles), 5});
+  pass.shared_bytes = gemm.stages * stage_bytes(subtiles) + gemm.window_stages * windows_bytes;
   pass.reduce_worst = reduce_time(device, 4);
-  const int64_t feature_tiles = ceil_div(problem.features, pass.tile.cols);
-  const int64_t step_bytes = feature_tiles * kStepBytes + kGemmTile * sizeof(uint32_t) + 288;
+  const int64_t bytes_per_step = feature_tiles * step_bytes(format, subtiles) + kGemmTile * sizeof(uint32_t) + 288;
   const int64_t max_steps = max_recomputed_steps(gemm, device, limits);
-  pass.max_split_length = std::clamp<int64_t>(limits.workspace_bytes / 3 / step_bytes, 1, max_steps);
+  pass.max_split_length = std::clamp<int64_t>(limits.workspace_bytes / 3 / bytes_per_step, 1, max_steps);
   if (format != Format::fp16x3)
     pass.max_split_length = min(pass.max_split_length, (format == Format::fp64 ? kMaxFp64Pairs : kMaxFp16Pairs) / step);
 
@@ -351,23 +264,21 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const double pairs = double(kGemmTile) * step, entries = double(pass.tile.count());
   const double pair_bytes = size_of(problem.grad_output.dtype) + size_of(problem.distances.dtype);
   const double weights_ns = pairs * (format == Format::fp64 ? 30 : 50) * rates.instruction_ns;
-  const BlockTime typical{
-      3 * entries * pass.element_bytes * rates.memory_ns,
-      max(stage_ns(format, device) + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
+  const double mma_ns = stage_ns(format, device) * subtiles / (format == Format::fp16 ? 4 : 2);
+  const BlockTime typical{3 * entries * pass.element_bytes * rates.memory_ns,
+                          max(mma_ns + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
   pass.typical = {typical, {6 * kMemoryLatencyNs, 0}};
   // At worst, each pair's grad_output and distance lie in sectors of their own.
   pass.worst = with_margin({{typical.fixed, typical.per_k + weights_ns + pairs * 2 * kSectorBytes * rates.memory_ns},
                             {20 * kMemoryLatencyNs, 3 * kMemoryLatencyNs}});
+  const double entries_per_sm = double(vjp.kept) * double(problem.rows) * double(problem.features) / device.num_sms;
+  const double pivots_ns = 0.6 * assign_rows_ns(gemm, vjp.kept, pass.k_size * step, device) +
+                           pairs_per_sm(problem, device) * 1.2 * pair_bytes * rates.memory_ns +
+                           entries_per_sm * kPivots * 4 * rates.instruction_ns;
   // This guard compares a distance with one row's length, where that of the close pairs takes both.
-  const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pass.k_size * step, 1.2 * pair_bytes * rates.memory_ns,
-                                      gemm.guard / 2, device);
+  const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pivots_ns, gemm.guard / 2, device);
   Candidate candidate = with_best_splits(pass, device, limits);
-  // Each group of splits repeats the terms of the pivots, so groups are as long as they can be while the device is
-  // full.
-  const double all_steps = double(vjp.kept) * double(problem.rows) * double(pass.k_size);
-  const int64_t group_steps = int64_t(min(double(max_steps), all_steps / (2 * kWarp * device.num_sms)));
-  std::get<GradientGemm>(candidate.pass.config).group_splits = int(
-      std::clamp<int64_t>(group_steps / candidate.pass.split_length, 1, min<int64_t>(candidate.pass.splits, kWarp)));
+  group_splits(candidate.pass, problem, max_steps, device);
   return slowed_by(extra_ns, finished(candidate, 0, device, limits));
 }
 

@@ -58,19 +58,30 @@ Launch recompute_distances(const DistanceGemm& gemm, const Launch& whole, const 
   return launch;
 }
 
-Launch sum_weights(const GradientGemm& gemm, const Launch& whole, const Device& device) {
-  constexpr int kWarpBytes = kWarp * kPivots * sizeof(double), kMinThreadCols = 1024;
-  const int64_t cols = whole.split_length * gemm.group_splits * step_rows(gemm.format);
+Launch pivot_terms(const GradientGemm& gemm, const Launch& whole, const Device& device) {
+  constexpr int kWarpBytes = kWarp * kPivots * sizeof(double), kThreadCols = 256, kWarpsInPlenty = 6;
+  const int rows = max(gemm.warp_rows, +kTermRows);
+  const int64_t cols = whole.split_length * gemm.pivot_splits * step_rows(gemm.format);
+  Launch launch = with_grid(whole, Kernel::pivot_terms, ceil_div(whole.size.rows, rows),
+                            ceil_div(whole.splits, gemm.pivot_splits), 0);
+  // Where there are plenty of blocks, several share an SM, so that one's arithmetic overlaps another's loads.
   const int fitting = min((device.shared_bytes_per_sm - 1024) / kWarpBytes, +kMaxWeightWarps);
-  const int warps = int(std::clamp<int64_t>(cols * gemm.weight_rows / (kWarp * kMinThreadCols), 1, fitting));
-  Launch launch = with_grid(whole, Kernel::sum_weights, ceil_div(whole.size.rows, gemm.weight_rows),
-                            ceil_div(whole.splits, gemm.group_splits), warps * kWarp);
+  const int most = blocks_of(launch) >= 8 * device.num_sms ? min(fitting, +kWarpsInPlenty) : fitting;
+  const int64_t wanted =
+      max(cols * rows / (kWarp * kThreadCols), ceil_div(fitting * device.num_sms, blocks_of(launch)));
+  const int warps = int(std::clamp<int64_t>(wanted, 2, most)) / 2 * 2;
+  launch.threads = warps * kWarp;
+
   const Rates rates = rates_of(gemm, device), sum_rates(device, Dtype::float64);
   const double pair_ns =
       max(60 * rates.instruction_ns + 4 * sum_rates.instruction_ns, 2 * kSectorBytes * rates.memory_ns);
+  // Terms that come out infinite are added a second time.
+  const double items = double(rows / kTermRows) * double(gemm.features);
+  const double terms_ns = max(items, double(launch.threads)) * kTermRows * kPivots * 9 * rates.instruction_ns;
   // A step of another matrix may start a round of its own.
-  const Cost cost{{launch.threads * 2 * kPivots * pair_ns, gemm.weight_rows * pair_ns},
-                  {4 * kMemoryLatencyNs, 3 * kMemoryLatencyNs / step_rows(gemm.format)}};
+  const Cost cost{
+      {launch.threads * 2 * kPivots * pair_ns + terms_ns, rows * pair_ns},
+      {(4 + 20 * std::ceil(items / launch.threads)) * kMemoryLatencyNs, 3 * kMemoryLatencyNs / step_rows(gemm.format)}};
   launch.worst_ms = worst_ms(with_margin(cost), fitting / warps, blocks_of(launch), cols, device);
   return launch;
 }
@@ -84,12 +95,12 @@ Cost recompute_gradient_cost(const Gemm& gemm, const Device& device) {
   const Rates rates = rates_of(gemm, device);
   const double term_ns = max(70 * kWarp * rates.instruction_ns, kTermBytes * rates.cache_ns);
   const double terms = step_rows(gemm.format);
-  return with_margin({{kTermWarps * (kPivots + 8) * term_ns, kTermWarps * terms * term_ns},
-                      {(4 + kPivots / 8) * kMemoryLatencyNs, 1.1 * terms / kEdgesInFlight * kMemoryLatencyNs}});
+  return with_margin({{kTermWarps * 8 * term_ns, kTermWarps * terms * term_ns},
+                      {4 * kMemoryLatencyNs, 1.1 * terms / kEdgesInFlight * kMemoryLatencyNs}});
 }
 
 int64_t recompute_gradient_blocks(const GradientGemm& gemm, Extent box, int64_t splits) {
-  return box.batches * ceil_div(splits, gemm.group_splits) * ceil_div(box.rows, kTermWarps) *
+  return box.batches * ceil_div(splits, gemm.recompute_splits) * ceil_div(box.rows, kTermWarps) *
          ceil_div(box.cols * real_bytes(gemm.format), kTermBytes);
 }
 
@@ -97,7 +108,7 @@ int64_t recompute_gradient_blocks(const GradientGemm& gemm, Extent box, int64_t 
 int64_t recompute_gradient_launches(const Pass& pass, const GradientGemm& gemm, const Device& device) {
   const int64_t wave = int64_t{device.num_sms} * term_blocks_per_sm(device);
   const double wave_ms = worst_ms(recompute_gradient_cost(gemm, device), term_blocks_per_sm(device), wave,
-                                  pass.split_length * gemm.group_splits, device);
+                                  pass.split_length * gemm.recompute_splits, device);
   const int64_t waves = int64_t(std::clamp(gemm.launch_ms / wave_ms, 1.0, double(kMaxInLaunch / wave)));
   return ceil_div(recompute_gradient_blocks(gemm, pass.chunk, pass.chunk_splits), waves * wave);
 }
@@ -120,6 +131,21 @@ int64_t max_recomputed_steps(const Gemm& gemm, const Device& device, const Limit
   const Cost cost = recompute_gradient_cost(gemm, device);
   const double spare = limits.launch_ms * kNsPerMs - term_blocks_per_sm(device) * cost.busy.fixed - cost.waiting.fixed;
   return int64_t(std::clamp(spare / (term_blocks_per_sm(device) * cost.busy.per_k + cost.waiting.per_k), 1.0, 0x1p24));
+}
+
+void group_splits(Pass& pass, const Problem& problem, int64_t max_steps, const Device& device) {
+  auto& gemm = std::get<GradientGemm>(pass.config);
+  const double rows = double(pass.size.batches) * double(pass.size.rows);
+  // Each group has fixed costs, so groups are as long as they can be while they give so many rows to each SM.
+  const auto splits_for = [&](double rows_per_sm) {
+    const double all_steps = rows * double(pass.splits * pass.split_length);
+    const auto steps = int64_t(min(double(max_steps), all_steps / (rows_per_sm * device.num_sms)));
+    return int(std::clamp<int64_t>(steps / pass.split_length, 1, min<int64_t>(pass.splits, kWarp)));
+  };
+  gemm.pivot_splits = splits_for(kTermRows);
+  gemm.recompute_splits = splits_for(2.0 * kWarp / double(ceil_div(gemm.features * pass.element_bytes, kTermBytes)));
+  // A warp reads whole sectors or, down the columns of a matrix with enough rows, whole cache lines.
+  gemm.warp_rows = problem.distances.col_stride == 1 ? 4 : rows >= 2 * kWarp * device.num_sms ? kWarp : kTermRows;
 }
 
 bool for_each_packing(const Pass& pass, const Launch& launch, const Launch* previous, const Device& device,
@@ -164,7 +190,7 @@ bool for_each_packing(const Pass& pass, const Launch& launch, const Launch* prev
   if (!is_backward) return pack_rows(Kernel::assign_y, Kernel::pack_y, round_up(launch.size.cols, kGemmTile));
 
   const int64_t steps = min(launch.splits * pass.split_length, pass.k_size - launch.first_split * pass.split_length);
-  const int across = tile_features(gemm.format), step = step_rows(gemm.format);
+  const int across = int(pass.tile.cols), step = step_rows(gemm.format);
   return pack_rows(Kernel::assign_y, Kernel::pack_y, steps * step) &&
          issue(with_grid(launch, Kernel::transpose_y, steps, ceil_div(gemm.features, across), across),
                4 * across * step * element_ns, 5);
@@ -175,7 +201,7 @@ bool for_each_recompute(const Pass& pass, const Launch& launch, const Device& de
     return visit(recompute_distances(*gemm, launch, device));
   const auto* gemm = std::get_if<GradientGemm>(&pass.config);
   if (!gemm) return true;
-  if (gemm->pivots && !visit(sum_weights(*gemm, launch, device))) return false;
+  if (gemm->pivots && !visit(pivot_terms(*gemm, launch, device))) return false;
 
   const int64_t launches = recompute_gradient_launches(pass, *gemm, device);
   const int64_t blocks = ceil_div(recompute_gradient_blocks(*gemm, launch.size, launch.splits), launches);
@@ -184,7 +210,7 @@ bool for_each_recompute(const Pass& pass, const Launch& launch, const Device& de
   part.items_down = int(ceil_div(launch.size.rows, kTermWarps));
   part.items_across = int(ceil_div(launch.size.cols * pass.element_bytes, kTermBytes));
   part.worst_ms = worst_ms(recompute_gradient_cost(*gemm, device), term_blocks_per_sm(device), blocks,
-                           pass.split_length * gemm->group_splits, device);
+                           pass.split_length * gemm->recompute_splits, device);
   for (int64_t n = 0; n < launches; ++n) {
     part.first_block = n * blocks;
     part.end_block = part.first_block + blocks;

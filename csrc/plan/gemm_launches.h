@@ -22,4 +22,7 @@ double assign_ns(const Gemm& gemm, const Device& device);
 int max_recomputed_pairs(const Gemm& gemm, const Device& device, const Limits& limits);
 int64_t max_recomputed_steps(const Gemm& gemm, const Device& device, const Limits& limits);
 
+// Chooses how many splits of a gradient_gemm pass a block of pivot_terms, and of recompute_gradient, takes together.
+void group_splits(Pass& pass, const Problem& problem, int64_t max_steps, const Device& device);
+
 }  // namespace cdist::plan

@@ -27,7 +27,7 @@ CDIST_INLINE constexpr int real_bytes(Format format) { return format == Format::
 CDIST_INLINE constexpr int row_stats_bytes(Format format) { return 2 * real_bytes(format); }
 
 // Rows are centred on the nearest of this many pivots. A block of assign_rows takes kAssignedRows rows.
-inline constexpr int kPivots = 64, kAssignedRows = 64;
+inline constexpr int kPivots = 64, kAssignedRows = 16;
 // The pipeline steps that the pivot table of one tile of rows takes.
 CDIST_INLINE constexpr int table_steps(int element_bytes) { return kPivots * element_bytes / kPackedRowBytes; }
 
@@ -52,11 +52,20 @@ inline constexpr int kMaxRecomputedShare = 16;
 // Search: a thread holds kMaxGemmGroup adjacent columns of a tile, and takes minima over groups of them.
 inline constexpr int kMinGemmGroup = 4, kMaxGemmGroup = 32;
 
-// Backward: a packed row holds one feature of all the rows of y in a step. Their ColumnStats follow the packed tile.
+// Backward: a packed row holds one feature of all the rows of y in a step.
 CDIST_INLINE constexpr int step_rows(Format format) { return format == Format::fp64 ? 16 : 32; }
-CDIST_INLINE constexpr int tile_features(Format format) { return format == Format::fp16 ? 256 : 128; }
-inline constexpr int kStepBytes = kPackedTileBytes + 256;
-inline constexpr int kGradientStageBytes = kPackedTileBytes + kPackedTileAlignment;
+
+// A tile of the gradient is made of subtiles of this many features, so that few columns are wasted at any width.
+inline constexpr int kSubtileFeatures = 64, kSubtileBytes = kSubtileFeatures * kPackedRowBytes;
+CDIST_INLINE constexpr int max_subtiles(Format format) { return format == Format::fp64 ? 2 : 4; }
+
+// A step of y is the ColumnStats of its rows, and then its subtiles. In fp16, two subtiles share their packed rows.
+inline constexpr int kColumnStatsBytes = 256;
+CDIST_INLINE constexpr int step_bytes(Format format, int subtiles) {
+  return kColumnStatsBytes + (format == Format::fp16 ? (subtiles + 1) / 2 : subtiles) * kSubtileBytes;
+}
+// In shared memory, padding in front of a step aligns its subtiles.
+inline constexpr int kStepPadding = kPackedTileAlignment - kColumnStatsBytes;
 
 // The shared memory for a warp's pairs in one step, row-major or column-major, with 16 spare bytes per row or column.
 CDIST_INLINE constexpr int window_bytes(int cols, int element_bytes) {
@@ -69,7 +78,7 @@ CDIST_INLINE constexpr int64_t mask_pitch(int64_t steps) { return round_up(steps
 // recompute_gradient: a warp takes kTermBytes of one row.
 inline constexpr int kTermBytes = 1024, kTermWarps = 4, kTermBlocksPerSm = 5, kTermSharedBytes = 34 * 1024;
 
-// sum_weights: each thread has this many pairs in flight.
-inline constexpr int kWeightsInFlight = 16, kMaxWeightWarps = 14;
+// pivot_terms: a thread has kWeightsInFlight pairs in flight, and then adds the terms of kTermRows rows at a time.
+inline constexpr int kWeightsInFlight = 16, kTermRows = 8, kMaxWeightWarps = 14;
 
 }  // namespace cdist::plan

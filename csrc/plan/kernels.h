@@ -14,7 +14,7 @@ namespace cdist::plan {
   X(copy) X(reduce_distances) X(reduce_sums)                                                   \
   X(distance_tiles) X(distance_skinny) X(distance_gemm) X(recompute_distances)                 \
   X(gradient_tiles) X(gradient_small) X(gradient_low_dim)                                      \
-  X(gradient_gemm) X(sum_weights) X(recompute_gradient)                                        \
+  X(gradient_gemm) X(pivot_terms) X(recompute_gradient)                                        \
   X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
   X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long)         \
   X(sort_edges) X(gradient_edges)
@@ -94,11 +94,12 @@ struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, Gemm {
 
 struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
   double guard;
+  int subtiles;  // of a tile
   int window_stages;
-  int group_splits;  // that sum_weights and recompute_gradient take together
-  int weight_rows;   // of a block of sum_weights
-  double launch_ms;  // the limit for recompute_gradient
-  Slot flag_masks, first_flagged, pivot_weights;
+  int pivot_splits, recompute_splits;  // that a block of pivot_terms, and of recompute_gradient, takes together
+  int warp_rows;                       // of pivot_terms
+  double launch_ms;                    // the limit for recompute_gradient
+  Slot flag_masks, first_flagged;
 };
 
 struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {

@@ -317,7 +317,7 @@ def test_what_the_gemm_leaves_out_is_recomputed_for_each_chunk(batch, rows, cols
             batches, m, n = launch["size"]
             if launch["kernel"].startswith("recompute"):
                 needed -= math.prod(launch["grid"])
-            elif launch["kernel"] != "sum_weights":
+            elif launch["kernel"] != "pivot_terms":
                 assert needed <= 0
             if launch["kernel"] == "distance_gemm":
                 needed = batches * math.ceil(m / 16) * math.ceil(n / 4096)

@@ -14,6 +14,12 @@ namespace cdist::cuda {
 template <class T>
 inline constexpr int kVectorWidth = plan::kVectorBytes / sizeof(T);
 
+template <class Stored>
+inline constexpr Dtype kDtypeOf = std::is_same_v<Stored, __half>          ? Dtype::float16
+                                  : std::is_same_v<Stored, __nv_bfloat16> ? Dtype::bfloat16
+                                  : sizeof(Stored) == 4                   ? Dtype::float32
+                                                                          : Dtype::float64;
+
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {
   T at[kCount];

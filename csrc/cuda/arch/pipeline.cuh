@@ -30,14 +30,19 @@ __device__ __forceinline__ char* aligned_for_tiles(char* shared) {
   return shared + (-shared_address(shared) & (plan::kPackedTileAlignment - 1));
 }
 
-// Each step loads kPieceBytes from each source. The pieces of one source are contiguous in global memory.
-template <int kSources, int kPieceBytes, int kStageBytes>
+// Each step loads `piece_bytes` from each source. The pieces of one source are contiguous in global memory.
+template <int kSources>
 class Pipeline {
  public:
   // The whole block must construct it.
   __device__ __forceinline__ Pipeline(char* memory, PipelineBarriers& barriers, int stages, int steps,
-                                      const char* const (&sources)[kSources])
-      : memory_(memory), barriers_(uniform(shared_address(&barriers))), stages_(stages), steps_(steps) {
+                                      const char* const (&sources)[kSources], int piece_bytes, int stage_bytes)
+      : memory_(memory),
+        barriers_(uniform(shared_address(&barriers))),
+        stages_(stages),
+        steps_(steps),
+        piece_bytes_(piece_bytes),
+        stage_bytes_(stage_bytes) {
 #pragma unroll
     for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
 #if __CUDA_ARCH__ >= 900
@@ -72,7 +77,7 @@ class Pipeline {
     __syncthreads();
     fill(step + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
 #endif
-    return memory_ + stage_ * kStageBytes;
+    return memory_ + stage_ * stage_bytes_;
   }
 
   __device__ __forceinline__ void release() {
@@ -129,12 +134,12 @@ class Pipeline {
   // One thread calls this.
   __device__ __forceinline__ void fill(int step, int stage) const {
     const uint32_t barrier = filled(stage);
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kSources * kPieceBytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(kSources * piece_bytes_)
                  : "memory");
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       asm volatile(CDIST_BULK_COPY ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination(stage, s)),
-                   "l"(sources_[s] + int64_t{step} * kPieceBytes), "n"(kPieceBytes), "r"(barrier)
+                   "l"(sources_[s] + int64_t{step} * piece_bytes_), "r"(piece_bytes_), "r"(barrier)
                    : "memory");
     }
   }
@@ -144,11 +149,11 @@ class Pipeline {
   __device__ __forceinline__ void fill(int step, int stage) const {
 #pragma unroll
     for (int s = 0; s < kSources && step < steps_; ++s) {
-      const char* source = sources_[s] + int64_t{step} * kPieceBytes;
-#pragma unroll
-      for (int first = 0; first < kPieceBytes; first += plan::kGemmThreads * 16) {
+      const char* source = sources_[s] + int64_t{step} * piece_bytes_;
+#pragma unroll 4
+      for (int first = 0; first < piece_bytes_; first += plan::kGemmThreads * 16) {
         const int at = first + threadIdx.x * 16;
-        copy_chunk_async_if(at < kPieceBytes, destination(stage, s) + at, source + at);
+        copy_chunk_async_if(at < piece_bytes_, destination(stage, s) + at, source + at);
       }
     }
     commit_copies();
@@ -156,13 +161,13 @@ class Pipeline {
 #endif
 
   __device__ __forceinline__ uint32_t destination(int stage, int source) const {
-    return shared_address(memory_) + stage * kStageBytes + source * kPieceBytes;
+    return shared_address(memory_) + stage * stage_bytes_ + source * piece_bytes_;
   }
 
   char* memory_;
   uint32_t barriers_;
   const char* sources_[kSources];
-  int stages_, steps_, stage_ = 0, phase_ = 0;
+  int stages_, steps_, piece_bytes_, stage_bytes_, stage_ = 0, phase_ = 0;
   unsigned departure_ = 0;
 };
 

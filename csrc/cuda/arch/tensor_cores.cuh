@@ -1,6 +1,6 @@
 // The tensor-core instructions, for sm_80 and up.
 //
-// A warp multiplies 16 rows, held in registers, by the 128 packed rows of a packed tile in shared memory. With
+// A warp multiplies 16 rows, held in registers, by 128 or 64 packed rows in shared memory. With
 // g = lane / 4 and t = lane % 4, sums[4 * n + 2 * h + e] is the dot product of row g + 8 * h and packed row
 // 8 * n + 2 * t + e. On Hopper four warps do this together and asynchronously (wgmma), so MMAs must be issued between
 // begin_mma and commit_mma, and the accumulators must not be touched before wait_mma.
@@ -12,7 +12,7 @@
 
 namespace cdist::cuda {
 
-inline constexpr int kWarpSums = 64;
+inline constexpr int kWarpSums = 64, kSubtileSums = kWarpSums / 2;
 
 // The 128-byte swizzle: the 16-byte chunks of a packed row are permuted by the row's index, so that eight rows can be
 // read without bank conflicts.
@@ -43,7 +43,8 @@ __device__ __forceinline__ void load_rows(uint32_t (&rows)[4], uint32_t packed_t
 }
 
 // Stops the compiler from moving arithmetic on the accumulators across this point, where an MMA may be in flight.
-__device__ __forceinline__ void pin(float (&sums)[kWarpSums]) {
+template <int kCount>
+__device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
@@ -58,31 +59,44 @@ __device__ __forceinline__ void begin_mma(Sums&... sums) {
 
 __device__ __forceinline__ void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <class... Sums>
+// The last kPending commits may still be in flight afterwards.
+template <int kPending = 0, class... Sums>
 __device__ __forceinline__ void wait_mma(Sums&... sums) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(sums), ...);
 }
 
 #define CDIST_SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define CDIST_SUMS_16(at) CDIST_SUMS_4(at), CDIST_SUMS_4(at + 4), CDIST_SUMS_4(at + 8), CDIST_SUMS_4(at + 12)
 
-template <bool kAdd = true>
-__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t packed_tile,
+template <bool kAdd = true, int kCount>
+__device__ __forceinline__ void multiply(float (&sums)[kCount], const uint32_t (&rows)[4], uint32_t packed_tile,
                                          int quarter) {
   // The matrix descriptor: the address, 1024 bytes between groups of eight rows, and the swizzle of chunk_offset.
   const uint64_t descriptor = (((packed_tile & 0x3ffff) >> 4 | 1u << 16) + 2 * quarter) | 64ull << 32 | 1ull << 62;
-  asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %69, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0;\n}"
-      : CDIST_SUMS_16(0), CDIST_SUMS_16(16), CDIST_SUMS_16(32), CDIST_SUMS_16(48)
-      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(descriptor), "r"(int(kAdd))
-      : "memory");
+  if constexpr (kCount == kSubtileSums) {
+    asm volatile(
+        "{\n.reg .pred add;\nsetp.ne.b32 add, %37, 0;\n"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+        "}, {%32, %33, %34, %35}, %36, add, 1, 1, 0;\n}"
+        : CDIST_SUMS_16(0), CDIST_SUMS_16(16)
+        : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(descriptor), "r"(int(kAdd))
+        : "memory");
+  } else {
+    asm volatile(
+        "{\n.reg .pred add;\nsetp.ne.b32 add, %69, 0;\n"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0;\n}"
+        : CDIST_SUMS_16(0), CDIST_SUMS_16(16), CDIST_SUMS_16(32), CDIST_SUMS_16(48)
+        : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(descriptor), "r"(int(kAdd))
+        : "memory");
+  }
 }
 
 #undef CDIST_SUMS_16
@@ -95,16 +109,16 @@ __device__ __forceinline__ void begin_mma(Sums&...) {}
 
 __device__ __forceinline__ void commit_mma() {}
 
-template <class... Sums>
+template <int kPending = 0, class... Sums>
 __device__ __forceinline__ void wait_mma(Sums&...) {}
 
-template <bool kAdd = true>
-__device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_t (&rows)[4], uint32_t packed_tile,
+template <bool kAdd = true, int kCount>
+__device__ __forceinline__ void multiply(float (&sums)[kCount], const uint32_t (&rows)[4], uint32_t packed_tile,
                                          int quarter) {
   const int lane = threadIdx.x % 32;
   const uint32_t first = packed_tile + chunk_offset(lane % 8 + lane / 16 * 8, 2 * quarter + lane / 8 % 2);
 #pragma unroll
-  for (int n = 0; n < kWarpSums / 8; ++n) {
+  for (int n = 0; n < kCount / 8; ++n) {
     uint32_t packed_rows[4];
     load_matrices(packed_rows, first + n * 16 * plan::kPackedRowBytes);
 #pragma unroll
@@ -124,7 +138,8 @@ __device__ __forceinline__ void multiply(float (&sums)[kWarpSums], const uint32_
 
 // Overwrites the accumulators with the three products of fp16x3. The terms with a low half go first, because the tensor
 // cores truncate and so lose least while the sum is small.
-__device__ __forceinline__ void commit_fp16x3_mma(float (&sums)[kWarpSums], const uint32_t (&high)[2][4],
+template <int kCount>
+__device__ __forceinline__ void commit_fp16x3_mma(float (&sums)[kCount], const uint32_t (&high)[2][4],
                                                   const uint32_t (&low)[2][4], uint32_t packed_tile) {
   begin_mma(sums);
   multiply<false>(sums, low[0], packed_tile, 0);
@@ -147,10 +162,11 @@ __device__ __forceinline__ double2 load_fp64(uint32_t packed_tile, int packed_ro
 }
 
 // `upper` and `lower` are this lane's elements of rows g and g + 8.
-__device__ __forceinline__ void multiply(double (&sums)[kWarpSums], double2 upper, double2 lower, uint32_t packed_tile,
+template <int kCount>
+__device__ __forceinline__ void multiply(double (&sums)[kCount], double2 upper, double2 lower, uint32_t packed_tile,
                                          int half) {
 #pragma unroll
-  for (int n = 0; n < kWarpSums / 4; ++n) {
+  for (int n = 0; n < kCount / 4; ++n) {
     const double2 packed_row = load_fp64(packed_tile + n * 8 * plan::kPackedRowBytes, threadIdx.x % 32 / 4, half);
     double* to = sums + 4 * n;
 #if __CUDA_ARCH__ >= 900

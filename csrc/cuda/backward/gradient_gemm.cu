@@ -2,10 +2,10 @@
 //
 //   gradient[i] = a[i] * (sum over j of w[i][j]) - sum over j of w[i][j] * b[j]
 //
-// If the rows of y are centred on different pivots, only the second sum is made here. recompute_gradient then adds the
-// first, and it always adds the pairs that fail the guard or whose weight is near overflow or underflow.
+// If the rows of y are centred on different pivots, only the second sum is made here. pivot_terms then adds the
+// first. recompute_gradient adds the pairs that fail the guard or whose weight is near overflow or underflow.
 //
-// A block owns 128 rows by one tile of features, and loops over one split of the rows of y. A warp owns 16 of the
+// A block owns 128 rows by up to 256 features, and loops over one split of the rows of y. A warp owns 16 of the
 // block's rows. The weights are computed in registers, scaled per row, and passed to the MMAs as the A operand.
 // docs/accuracy.md derives the error bound.
 #include "cuda/arch/grid.cuh"
@@ -20,26 +20,30 @@ namespace {
 
 using plan::kWarpRows;
 
-template <Format kFormat, class Layout, class T>
+template <Format kFormat, class Layout, class DistanceLayout, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     gradient_gemm(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
-                  const OutputView rounded, const Operands<T> operands, const LeftOutTerms<T> left_out, int stages,
-                  int planned_window_stages) {
+                  const OutputView rounded, const Operands<T> operands, const LeftOutTerms left_out, int tile_subtiles,
+                  int stages, int planned_window_stages) {
 #if __CUDA_ARCH__ >= 800
-  constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4, kFeatures = plan::tile_features(kFormat);
-  constexpr int kRun = WeightedSums<kFormat>::kStepsInRun;
+  constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4;
+  constexpr int kRun = WeightedSums<kFormat>::kStepsInRun, kSubtiles = plan::max_subtiles(kFormat);
   extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
   __shared__ PipelineBarriers barriers;
 
   const Problem& problem = vjp.problem;
   const TilePlace place = TilePlace::of(launch);
   const int warp = uniform(threadIdx.x / kWarp), steps = place.split.length;
-  const int64_t top = place.row_tile * plan::kGemmTile + warp * kWarpRows, first_feature = place.col_tile * kFeatures;
-  const int64_t feature_tiles = (problem.features + kFeatures - 1) / kFeatures;
-  const int64_t first_tile = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
+  const int tile_features = tile_subtiles * plan::kSubtileFeatures, first_feature = int(place.col_tile) * tile_features;
+  const int features = min(tile_features, int(problem.features) - first_feature);
+  const int subtiles = (features + plan::kSubtileFeatures - 1) / plan::kSubtileFeatures;
+  const int step_bytes = plan::step_bytes(kFormat, tile_subtiles), stage_bytes = plan::kStepPadding + step_bytes;
+  const int64_t top = place.row_tile * plan::kGemmTile + warp * kWarpRows;
+  const int64_t feature_tiles = (int(problem.features) + tile_features - 1) / tile_features;
+  const int64_t first_step = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
                              place.split.index * launch.split_length;
-  Pipeline<1, plan::kStepBytes, plan::kGradientStageBytes> pipeline(
-      shared, barriers, stages, steps, {operands.y.packed_tiles + first_tile * plan::kStepBytes});
+  Pipeline<1> pipeline(shared + plan::kStepPadding, barriers, stages, steps,
+                       {operands.y.packed_tiles + first_step * step_bytes}, step_bytes, stage_bytes);
 
   StepPlace at(vjp, place.batch, place.split.begin, kStep);
   Window window{launch.origin.rows + top, at.col, int(min<int64_t>(launch.size.rows - top, kWarpRows)),
@@ -55,9 +59,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   const int window_stages = Layout::stages(planned_window_stages);
   const int grad_output_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.grad_output.dtype));
   const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
-  char* windows = shared + stages * plan::kGradientStageBytes + warp * (grad_output_bytes + distance_bytes);
+  char* windows = shared + stages * stage_bytes + warp * (grad_output_bytes + distance_bytes);
   PairReader<T, kOwn, Layout> grad_output_reader(problem.grad_output, windows, window_stages);
-  PairReader<T, kOwn, Layout> distance_reader(problem.distances, windows + grad_output_bytes, window_stages);
+  PairReader<T, kOwn, DistanceLayout> distance_reader(problem.distances, windows + grad_output_bytes, window_stages);
   const auto copy_next = [&] {
     grad_output_reader.copy();
     distance_reader.copy();
@@ -65,7 +69,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   };
 
   WeightedSums<kFormat> weighted_sums;
-  [[maybe_unused]] Totals<T, 1, kRun ? kWarpSums : 1> totals;
+  [[maybe_unused]] Totals<T, kSubtiles, kRun ? kSubtileSums : 1> totals;
   std::conditional_t<kFormat == Format::fp16, float, double> weight_sums[2] = {};
   const auto take_step = [&](int step) {
     window_stages > 1 ? wait_for_all_groups_but<1>() : wait_for_all_groups_but<0>();
@@ -75,8 +79,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     Pairs<T, kOwn> pairs;
     const auto read = [&] {
 #pragma unroll
-      for (int e = 0; e < kOwn; ++e)
-        pairs.columns[e] = reinterpret_cast<const ColumnStats<T>*>(stage + plan::kPackedTileBytes)[own_column(e)];
+      for (int e = 0; e < kOwn; ++e) pairs.columns[e] = reinterpret_cast<const ColumnStats<T>*>(stage)[own_column(e)];
       grad_output_reader.read(pairs.grad_outputs, window, problem.cols);
       distance_reader.read(pairs.distances, window, problem.cols);
     };
@@ -97,7 +100,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
                                                   : flag_any_pairs(pairs, squared, flagged);
     sum_and_scale(pairs, weight_sums);
     weighted_sums.take(pairs.weights);
-    weighted_sums.add(shared_address(stage), [&] {
+    weighted_sums.add(shared_address(stage) + plan::kColumnStatsBytes, subtiles, [&] {
       __syncwarp();
       copy_next();
       grad_output_reader.advance();
@@ -126,7 +129,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     }
     int end = step + int(min<int64_t>(steps - step, (problem.cols - window.first_col + kStep - 1) / kStep));
     if constexpr (kRun > 0) {
-      if (step > 0 && step % kRun == 0) totals.absorb(weighted_sums.sums, step == kRun);
+      if (step > 0 && step % kRun == 0) totals.absorb(weighted_sums.sums, step == kRun, subtiles);
       end = min(end, (step / kRun + 1) * kRun);
     }
 #pragma unroll 1
@@ -135,13 +138,12 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   }
   weighted_sums.finalize();
   if constexpr (kRun > 0) {
-    if (steps > kRun) totals.add_to(weighted_sums.sums);
+    if (steps > kRun) totals.add_to(weighted_sums.sums, subtiles);
   }
   merge_lanes<true>(weight_sums, 4);
 
   if (writes_flags) left_out.first_steps[flag_item] = first_flagged;
 
-  const int features = int(min<int64_t>(kFeatures, problem.features - first_feature));
   const T* centre = operands.centres.row(blockIdx.z, 0) + first_feature;
   const bool uses_pivots = operands.centres.uses_pivots(blockIdx.z);
 #pragma unroll
@@ -151,11 +153,15 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     const T weight = uses_pivots ? T(0) : T(weight_sums[h]);
     const T* x = row_of<T>(problem.x, window.at.x, row) + first_feature;
     T* out = static_cast<T*>(output.matrix.data) + output.offset(place.split.index, place.batch, row, first_feature);
-    // The loops have no branches, so that their loads overlap. Features past the end read the last one.
+    // The loop over a subtile has no branches, so that its loads overlap. Features past the end read the last one.
     const auto for_each_sum = [&](auto visit) {
 #pragma unroll
-      for (int e = 0; e < kFeatures / 2; ++e) {
-        if (e / 2 % 2 == h) visit(weighted_sums.sums[e / kWarpSums][e % kWarpSums], sum_col(e));
+      for (int s = 0; s < kSubtiles; ++s) {
+        if (s > 0 && s >= subtiles) break;
+#pragma unroll
+        for (int e = 0; e < kSubtileSums; ++e) {
+          if (e / 2 % 2 == h) visit(weighted_sums.sums[s][e], s * plan::kSubtileFeatures + sum_col(e));
+        }
       }
     };
     for_each_sum([&](T& sum, int k) {
@@ -177,22 +183,28 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
 #endif
 }
 
-// The common case, a dense grad_output of the distances' dtype, gets kernels specialized for its layout.
+// Null unless both matrices are dense along the same axis, and have these element types.
+template <Format kFormat, class GradOutput, class Distance, class T>
+auto kernel_for_dense(const Problem& problem) -> decltype(&gradient_gemm<kFormat, AnyLayout, AnyLayout, T>) {
+  const PairMatrix &grad_output = problem.grad_output, &distances = problem.distances;
+  if (grad_output.dtype != kDtypeOf<GradOutput> || distances.dtype != kDtypeOf<Distance>) return nullptr;
+  if (grad_output.col_stride == 1 && distances.col_stride == 1)
+    return gradient_gemm<kFormat, KnownLayout<GradOutput, true>, KnownLayout<Distance, true>, T>;
+  if (grad_output.row_stride == 1 && distances.row_stride == 1)
+    return gradient_gemm<kFormat, KnownLayout<GradOutput, false>, KnownLayout<Distance, false>, T>;
+  return nullptr;
+}
+
+// The common case of each dtype gets kernels specialized for its layout.
 template <Format kFormat, class T>
 auto kernel_for(const Job& job, const plan::GradientGemm& config) {
-  if constexpr (kFormat != Format::fp64) {
-    using Stored = std::conditional_t<kFormat == Format::fp16x3, float, __nv_bfloat16>;
-    constexpr Dtype kDtype = kFormat == Format::fp16x3 ? Dtype::float32 : Dtype::bfloat16;
-    const PairMatrix &grad_output = job.problem().grad_output, &distances = job.problem().distances;
-    if (grad_output.dtype == kDtype && distances.dtype == kDtype &&
-        config.window_stages == KnownLayout<Stored, true>::kStages) {
-      if (grad_output.col_stride == 1 && distances.col_stride == 1)
-        return gradient_gemm<kFormat, KnownLayout<Stored, true>, T>;
-      if (grad_output.row_stride == 1 && distances.row_stride == 1)
-        return gradient_gemm<kFormat, KnownLayout<Stored, false>, T>;
-    }
+  using Stored = std::conditional_t<kFormat == Format::fp16, __nv_bfloat16, T>;
+  auto kernel = kernel_for_dense<kFormat, Stored, Stored, T>(job.problem());
+  if constexpr (kFormat == Format::fp16x3) {
+    if (!kernel) kernel = kernel_for_dense<kFormat, __half, float, T>(job.problem());
   }
-  return gradient_gemm<kFormat, AnyLayout, T>;
+  const bool is_known = kernel && config.window_stages == KnownLayout<Stored, true>::kStages;
+  return is_known ? kernel : gradient_gemm<kFormat, AnyLayout, AnyLayout, T>;
 }
 
 }  // namespace
@@ -202,7 +214,7 @@ void launch_kernel(const Job& job, const plan::GradientGemm& config) {
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
     start(kernel_for<decltype(format)::value, T>(job, config), job, job.pass.shared_bytes, job.task(), job.launch,
-          job.output(), job.rounded(), operands_of<T>(job), LeftOutTerms<T>(job, config), config.stages,
+          job.output(), job.rounded(), operands_of<T>(job), LeftOutTerms(job, config), config.subtiles, config.stages,
           config.window_stages);
   });
 }

@@ -39,25 +39,58 @@ struct Staged {
   int pitch;
 };
 
-// Loads the first `rows` of a group's rows in one column. The others get 0.
+// Up to kRows adjacent pairs of a column or of a row, from (row, col) on.
+struct Strip {
+  int64_t row, col;
+  int count;
+  bool is_in_column;
+};
+
+// The values of a strip, and 0 past its end. Half types are converted in a step of their own, so that no load waits for
+// an earlier one.
 template <class T>
-__device__ __forceinline__ void load_column(T (&values)[kRows], const PairMatrix& matrix, int64_t base, int64_t row,
-                                            int64_t col, int rows) {
-  if (matrix.condensed_rows) {
-    T gathered[kRows];
+struct StripValues {
+  T at[kRows];
+
+  __device__ __forceinline__ void load(const PairMatrix& matrix, int64_t base, const Strip& strip) {
+    const auto load_as = [&](const auto* source, auto to_register) {
+      source += base;
+      if (matrix.condensed_rows) {
+        T gathered[kRows];
 #pragma unroll 1
-    for (int r = 0; r < kRows; ++r) {
-      gathered[r] = r < rows && row + r != col ? load<T>(matrix, base + matrix.offset(row + r, col)) : T(0);
-    }
-    memcpy(values, gathered, sizeof(values));
-    return;
-  }
-  with_elements<T>(matrix, [&](const auto* source) {
-    source += base + row * matrix.row_stride + col * matrix.col_stride;
+        for (int r = 0; r < kRows; ++r) {
+          const bool exists = r < strip.count && strip.row + r != strip.col;
+          gathered[r] = exists ? to_register(source[matrix.offset(strip.row + r, strip.col)]) : T(0);
+        }
+        memcpy(at, gathered, sizeof(at));
+        return;
+      }
+      source += strip.row * matrix.row_stride + strip.col * matrix.col_stride;
+      const int64_t stride = strip.is_in_column ? matrix.row_stride : matrix.col_stride;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r, source += matrix.row_stride) values[r] = r < rows ? T(__ldg(source)) : T(0);
-  });
-}
+      for (int r = 0; r < kRows; ++r, source += stride) at[r] = r < strip.count ? to_register(__ldg(source)) : T(0);
+    };
+    if constexpr (sizeof(T) == 4) {
+      if (matrix.dtype != Dtype::float32)
+        return load_as(static_cast<const uint16_t*>(matrix.data), [](uint32_t bits) { return __uint_as_float(bits); });
+    }
+    load_as(static_cast<const T*>(matrix.data), [](T value) { return value; });
+  }
+
+  __device__ __forceinline__ void convert(const PairMatrix& matrix) {
+    with_elements<T>(matrix, [&](auto* elements) {
+      if constexpr (sizeof(*elements) == 2) {
+#pragma unroll
+        for (T& value : at) {
+          const uint16_t bits = bits_of(value);
+          std::remove_pointer_t<decltype(elements)> stored;
+          memcpy(&stored, &bits, sizeof(bits));
+          value = stored;
+        }
+      }
+    });
+  }
+};
 
 __device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base, int64_t row, int64_t col) {
   const int64_t offset = base + row * matrix.row_stride + col * matrix.col_stride;
@@ -70,45 +103,60 @@ template <bool kFast, class Rule, class T>
 __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
                                               const Staged<T>& staged) {
   constexpr int kParts = Rule::Coefficient::kSize, kWidth = kVectorWidth<T>;
-  // A thread takes one column of one group of rows. Lanes run along whichever axis is adjacent in memory.
-  const bool along_cols = llabs(problem.grad_output.col_stride) <= llabs(problem.grad_output.row_stride) ||
+  // A thread takes a strip. Lanes run along whichever axis is adjacent in memory, and strips along the other.
+  const bool in_columns = llabs(problem.grad_output.col_stride) <= llabs(problem.grad_output.row_stride) ||
                           problem.grad_output.condensed_rows;
-  const int groups = (window.rows + kRows - 1) / kRows, items = (along_cols ? groups : (groups + 3) / 4 * 4) * kStep<T>;
+  const unsigned rows = (window.rows + kRows - 1) / kRows * kRows;
   bool is_valid = true;
 #pragma unroll 1
-  for (int item = threadIdx.x; item < items; item += blockDim.x) {
-    const int col = (along_cols ? item : item / 4) % kStep<T>;
-    const int row = kRows * (along_cols ? item / kStep<T> : item / (4 * kStep<T>)*4 + item % 4);
-    if (col >= window.count || row >= window.rows) continue;
-    T grad_output[kRows], distances[kRows];
-    const int64_t i = window.first_row + row, j = window.first_col + col;
-    load_column(grad_output, problem.grad_output, window.at.grad_output, i, j, window.rows - row);
+  for (unsigned item = threadIdx.x; item < rows * (kStep<T> / kRows); item += blockDim.x) {
+    // A step has at most four strips in a row.
+    const int strips_before = (item >= rows) + (item >= 2 * rows) + (item >= 3 * rows);
+    const int col = in_columns ? item % kStep<T> : strips_before * kRows;
+    const int row = in_columns ? item / kStep<T> * kRows : item - strips_before * rows;
+    if (col >= window.count) continue;
+    const Strip strip{window.first_row + row, window.first_col + col,
+                      in_columns          ? window.rows - row
+                      : row < window.rows ? window.count - col
+                                          : 0,
+                      in_columns};
+    StripValues<T> grad_output, distances;
+    grad_output.load(problem.grad_output, window.at.grad_output, strip);
+    if (problem.distances.data) distances.load(problem.distances, window.at.distances, strip);
+    // Together, the strips of a step prefetch every sector of the next step. In float64 this prefetch is a slowdown.
+    if (kFast && sizeof(T) == 4 && strip.count > 0 && !problem.grad_output.condensed_rows) {
+      const int along = min(int(item % kRows), strip.count - 1);
+      const int64_t i = strip.row + (in_columns ? along : 0), j = strip.col + kStep<T> + (in_columns ? 0 : along);
+      if (j < problem.cols) {
+        prefetch(problem.grad_output, window.at.grad_output, i, j);
+        if (problem.distances.data) prefetch(problem.distances, window.at.distances, i, j);
+      }
+    }
+    grad_output.convert(problem.grad_output);
     if (problem.distances.data) {
-      load_column(distances, problem.distances, window.at.distances, i, j, window.rows - row);
+      distances.convert(problem.distances);
     } else {
 #pragma unroll
-      for (T& distance : distances) distance = 1;
-    }
-    // Together, the items of a step prefetch every sector of the next step. In float64 this prefetch is a slowdown.
-    if (kFast && sizeof(T) == 4 && j + kStep<T> < problem.cols && !problem.grad_output.condensed_rows) {
-      const int64_t next_row = i + (along_cols ? min(col % kRows, window.rows - row - 1) : 0);
-      prefetch(problem.grad_output, window.at.grad_output, next_row, j + kStep<T>);
-      if (problem.distances.data) prefetch(problem.distances, window.at.distances, next_row, j + kStep<T>);
+      for (T& distance : distances.at) distance = 1;
     }
 
     T parts[kParts][kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const auto weight = rule.grad_coefficient(grad_output[r], distances[r]);
-      if constexpr (kFast) is_valid &= rule.is_valid(weight, grad_output[r], distances[r]);
+      const auto weight = rule.grad_coefficient(grad_output.at[r], distances.at[r]);
+      if constexpr (kFast) is_valid &= rule.is_valid(weight, grad_output.at[r], distances.at[r]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) parts[part][r] = weight.part[part];
     }
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
+      T* const first = staged.weights + (col * kParts + part) * staged.pitch + row;
+      if (in_columns) {
 #pragma unroll
-      for (int r = 0; r < kRows; r += kWidth) {
-        store_vector<kWidth>(staged.weights + (col * kParts + part) * staged.pitch + row + r, parts[part] + r);
+        for (int r = 0; r < kRows; r += kWidth) store_vector<kWidth>(first + r, parts[part] + r);
+      } else {
+#pragma unroll
+        for (int c = 0; c < kRows; ++c) first[c * kParts * staged.pitch] = parts[part][c];
       }
     }
   }

@@ -1,4 +1,4 @@
-// What gradient_gemm leaves to recompute_gradient: the pairs that failed its guard, and the terms of the pivots.
+// What gradient_gemm leaves to recompute_gradient: the pairs that failed its guard.
 #pragma once
 
 #include <climits>
@@ -8,7 +8,7 @@
 
 namespace cdist::cuda {
 
-// Adjacent splits that sum_weights and recompute_gradient take together. Their result goes with the first.
+// Adjacent splits that pivot_terms or recompute_gradient takes together. Their result goes with the first.
 struct SplitGroup {
   int first, count;
   int64_t begin;
@@ -33,24 +33,21 @@ __device__ __forceinline__ uint32_t gather_row_mask(const unsigned (&flagged)[2]
 __device__ __forceinline__ int column_of_flag(int bit) { return bit / 8 + bit % 8 * 4; }
 
 // Each array has one item for each split, batch and row of the launch's box.
-template <class T>
 struct LeftOutTerms {
   static constexpr int kNoStep = INT_MAX;
 
   uint32_t* masks;   // for each step, a bit for each flagged column. Those before the first step are not written.
   int* first_steps;  // kNoStep if nothing is flagged
-  T* pivot_weights;  // for each pivot, the sum of the weights of its columns that passed the guard
   int64_t mask_pitch, rows, batches;
   int group_splits;
 
   LeftOutTerms(const Job& job, const plan::GradientGemm& config)
       : masks(config.flag_masks.in<uint32_t>(job.workspace)),
         first_steps(config.first_flagged.in<int>(job.workspace)),
-        pivot_weights(config.pivot_weights.in<T>(job.workspace)),
         mask_pitch(plan::mask_pitch(job.launch.split_length)),
         rows(config.x.slots),
         batches(job.launch.size.batches),
-        group_splits(config.group_splits) {}
+        group_splits(config.recompute_splits) {}
 
   __device__ __forceinline__ int64_t item(int split, int64_t batch, int64_t row) const {
     return (split * batches + batch) * rows + row;

@@ -1,6 +1,6 @@
-// Adds to the output of gradient_gemm the terms that it left out. With W[i][c] from sum_weights:
+// Adds to the output of gradient_gemm the pairs that failed its guard:
 //
-//   gradient[i] += sum over the pivots c of W[i][c] * (x[i] - c) + sum over the flagged j of w[i][j] * (x[i] - y[j])
+//   gradient[i] += sum over the flagged j of w[i][j] * (x[i] - y[j])
 //
 // A warp owns 1 KiB of one row, over one group of splits. row_sums.cuh gives the error.
 #include "cuda/arch/grid.cuh"
@@ -15,27 +15,6 @@ namespace {
 using plan::kTermWarps;
 // Terms are looked up this many at a time. One more round of masks may add a full word for each lane.
 constexpr int kLookUps = 4, kFullList = kWarp * kLookUps, kListLength = kFullList + kWarp * 32;
-
-template <class T, int kCount>
-__device__ __forceinline__ void add_pivot_terms(RowSums<T, kCount>& sums, const T (&x)[kCount], const T* pivots,
-                                                int features, const T* weights, OwnFeatures<kCount> own) {
-#pragma unroll 1
-  for (int first = 0; first < plan::kPivots; first += kEdgesInFlight) {
-    T weight[kEdgesInFlight], pivot[kEdgesInFlight][kCount];
-#pragma unroll
-    for (int n = 0; n < kEdgesInFlight; ++n, pivots += features) {
-      weight[n] = weights[first + n];
-      own.load(pivot[n], pivots);
-    }
-#pragma unroll
-    for (int e = 0; e < kEdgesInFlight * kCount; ++e) {
-      // The coordinates of a row whose pairs were all flagged may not be finite.
-      const int n = e / kCount, k = e % kCount;
-      if (weight[n] != 0) sums.runs[k] += weight[n] * (x[k] - pivot[n][k]);
-    }
-    sums.end_run();
-  }
-}
 
 // Lists the flagged pairs of one row in a group of splits, by their positions in that group.
 class FlagScanner {
@@ -125,8 +104,7 @@ __device__ __forceinline__ void look_up_pairs(Term<Euclidean<T>>* terms, const i
 template <class T>
 __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
     recompute_gradient(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
-                       const OutputView rounded, const Centres<T> centres, const LeftOutTerms<T> left_out,
-                       int step_rows) {
+                       const OutputView rounded, const LeftOutTerms left_out, int step_rows) {
   using Metric = Euclidean<T>;
   constexpr int kCount = plan::kTermBytes / sizeof(T) / kWarp;
   __shared__ int lists[kTermWarps][kListLength];
@@ -143,21 +121,16 @@ __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
   const SplitGroup group(launch, left_out.group_splits, matrix % groups);
   const int64_t item = left_out.item(group.first, in_chunk, in_box), split_items = left_out.item(1, 0, 0);
   const int first_step = lane < group.count ? left_out.first_steps[item + lane * split_items] : left_out.kNoStep;
-  const bool uses_pivots = centres.uses_pivots(in_chunk);
-  if (__all_sync(kAllLanes, first_step == left_out.kNoStep) && !uses_pivots) return;
+  if (__all_sync(kAllLanes, first_step == left_out.kNoStep)) return;
 
   const int64_t kept = launch.origin.batches + in_chunk, row = launch.origin.rows + in_box;
   const int feature = block / down % across * (kWarp * kCount) + lane;
-  const OwnFeatures<kCount> own{kWarp, centres.features - feature};
+  const OwnFeatures<kCount> own{kWarp, int(problem.features) - feature};
   T* const gradient = static_cast<T*>(output.matrix.data) + output.offset(group.first, kept, row, feature);
   T x[kCount];
   own.load(x, row_of<T>(problem.x, problem.batch.offsets(kept * vjp.summed).x, row) + feature);
   RowSums<T, kCount> sums;
   own.for_each([&](int k, int at) { sums.totals[k] = gradient[at]; });
-  if (uses_pivots) {
-    add_pivot_terms(sums, x, centres.row(in_chunk, 0) + feature, centres.features,
-                    left_out.pivot_weights + item * plan::kPivots, own);
-  }
 
   FlagScanner scanner(left_out.masks + item * left_out.mask_pitch, split_items * left_out.mask_pitch, first_step,
                       int(launch.split_length), group.length);
@@ -185,12 +158,8 @@ __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
 
 void launch_recompute_gradient(const Job& job) {
   const auto& config = std::get<plan::GradientGemm>(job.pass.config);
-  const auto launch_in = [&](auto real) {
-    using T = decltype(real);
-    start(recompute_gradient<T>, job, 0, job.task(), job.launch, job.output(), job.rounded(),
-          operands_of<T>(job).centres, LeftOutTerms<T>(job, config), plan::step_rows(config.format));
-  };
-  job.problem().real == Dtype::float64 ? launch_in(0.0) : launch_in(0.0f);
+  start(job.problem().real == Dtype::float64 ? recompute_gradient<double> : recompute_gradient<float>, job, 0,
+        job.task(), job.launch, job.output(), job.rounded(), LeftOutTerms(job, config), plan::step_rows(config.format));
 }
 
 }  // namespace cdist::cuda

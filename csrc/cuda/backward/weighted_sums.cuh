@@ -34,8 +34,8 @@ __device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][
   }
 }
 
-// One specialization for each format. take() converts a step's weights. add() issues the MMAs, and calls `meanwhile`
-// while the tensor cores work.
+// One specialization for each format. take() converts a step's weights. add() issues the MMAs of the first
+// `subtiles` subtiles, and calls `meanwhile` while the tensor cores work.
 template <Format kFormat>
 struct WeightedSums;
 
@@ -43,7 +43,8 @@ struct WeightedSums;
 template <>
 struct WeightedSums<Format::fp16x3> {
   static constexpr int kStepsInRun = 16;
-  float sums[1][kWarpSums] = {}, units[2];
+  static constexpr int kSubtiles = plan::max_subtiles(Format::fp16x3);
+  float sums[kSubtiles][kSubtileSums] = {}, units[2];
   uint32_t high[2][4], low[2][4];
 
   __device__ __forceinline__ void take(const OwnPairs<float, 8>& weights) {
@@ -55,29 +56,47 @@ struct WeightedSums<Format::fp16x3> {
     }
   }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
-    float step[kWarpSums];
-    commit_fp16x3_mma(step, high, low, packed_tile);
-    meanwhile();
-    wait_mma(step);
-#pragma unroll
-    for (int e = 0; e < kWarpSums; ++e) sums[0][e] += step[e] * units[e / 2 % 2];
+  __device__ __forceinline__ void add(uint32_t packed_tile, int subtiles, Work meanwhile) {
+    subtiles > 1 ? add_subtiles<0, 2>(packed_tile, meanwhile) : add_subtiles<0, 1>(packed_tile, meanwhile);
+    if (subtiles == 3) add_subtiles<2, 1>(packed_tile, [] {});
+    if (subtiles == 4) add_subtiles<2, 2>(packed_tile, [] {});
   }
   __device__ __forceinline__ void finalize() {}
+
+  // The second subtile's MMAs run while the first's result is added. A branch between MMAs would serialize them.
+  template <int kFirst, int kCount, class Work>
+  __device__ __forceinline__ void add_subtiles(uint32_t packed_tile, Work meanwhile) {
+    float first[kSubtileSums];
+    [[maybe_unused]] float second[kSubtileSums];
+    const auto add_step = [&](float (&to)[kSubtileSums], const float (&step)[kSubtileSums]) {
+#pragma unroll
+      for (int e = 0; e < kSubtileSums; ++e) to[e] += step[e] * units[e / 2 % 2];
+    };
+    commit_fp16x3_mma(first, high, low, packed_tile + kFirst * plan::kSubtileBytes);
+    if constexpr (kCount == 2) commit_fp16x3_mma(second, high, low, packed_tile + (kFirst + 1) * plan::kSubtileBytes);
+    meanwhile();
+    wait_mma<kCount - 1>(first);
+    add_step(sums[kFirst], first);
+    if constexpr (kCount == 2) {
+      wait_mma(second);
+      add_step(sums[kFirst + 1], second);
+    }
+  }
 };
 
 // The sums stay in the MMA accumulators, scaled for the row's largest weight so far.
 template <>
 struct WeightedSums<Format::fp16> {
   static constexpr int kStepsInRun = 0;
-  float sums[2][kWarpSums] = {};
+  static constexpr int kSubtiles = plan::max_subtiles(Format::fp16);
+  float sums[kSubtiles][kSubtileSums] = {};
   int exponents[2] = {-126, -126};
   uint32_t high[2][4];
 
   __device__ __forceinline__ void rescale(int h, float factor) {
 #pragma unroll
-    for (int e = 0; e < 2 * kWarpSums; ++e) {
-      if (e / 2 % 2 == h) sums[e / kWarpSums][e % kWarpSums] *= factor;
+    for (int e = 0; e < kSubtiles * kSubtileSums; ++e) {
+      if (e / 2 % 2 == h) sums[e / kSubtileSums][e % kSubtileSums] *= factor;
     }
   }
   __device__ __forceinline__ void take(const OwnPairs<float, 8>& weights) {
@@ -96,13 +115,18 @@ struct WeightedSums<Format::fp16> {
     }
   }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
-    begin_mma(sums[0], sums[1]);
+  __device__ __forceinline__ void add(uint32_t packed_tile, int subtiles, Work meanwhile) {
+    // Two subtiles share their packed rows, and go together.
+    const auto add_subtiles = [&](auto&... own) {
+      begin_mma(own...);
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) multiply(sums[quarter / 2], high[quarter % 2], packed_tile, quarter);
-    commit_mma();
-    meanwhile();
-    wait_mma(sums[0], sums[1]);
+      for (int half = 0; half < 2 * int(sizeof...(own)); ++half)
+        multiply(sums[half / 2], high[half % 2], packed_tile + half / 4 * plan::kSubtileBytes, half % 4);
+      commit_mma();
+      meanwhile();
+      wait_mma(own...);
+    };
+    subtiles > 2 ? add_subtiles(sums[0], sums[1], sums[2], sums[3]) : add_subtiles(sums[0], sums[1]);
   }
   __device__ __forceinline__ void finalize() {
 #pragma unroll
@@ -113,15 +137,21 @@ struct WeightedSums<Format::fp16> {
 template <>
 struct WeightedSums<Format::fp64> {
   static constexpr int kStepsInRun = 0;
-  double sums[1][kWarpSums] = {}, rows[2][4];
+  static constexpr int kSubtiles = plan::max_subtiles(Format::fp64);
+  double sums[kSubtiles][kSubtileSums] = {}, rows[2][4];
 
   __device__ __forceinline__ void take(const OwnPairs<double, 4>& weights) { memcpy(rows, weights, sizeof(rows)); }
   template <class Work>
-  __device__ __forceinline__ void add(uint32_t packed_tile, Work meanwhile) {
+  __device__ __forceinline__ void add(uint32_t packed_tile, int subtiles, Work meanwhile) {
     meanwhile();
 #pragma unroll
-    for (int e = 0; e < 4; e += 2)
-      multiply(sums[0], {rows[0][e], rows[0][e + 1]}, {rows[1][e], rows[1][e + 1]}, packed_tile, e / 2);
+    for (int s = 0; s < kSubtiles; ++s) {
+      if (s > 0 && s >= subtiles) break;
+#pragma unroll
+      for (int e = 0; e < 4; e += 2)
+        multiply(sums[s], {rows[0][e], rows[0][e + 1]}, {rows[1][e], rows[1][e + 1]},
+                 packed_tile + s * plan::kSubtileBytes, e / 2);
+    }
   }
   __device__ __forceinline__ void finalize() {}
 };

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
 // In gradient_gemm, lane t of a quad computes the weights of rows t, t + 4, and so on, which avoids bank conflicts. The
 // rows are stored in the order in which the MMA consumes those weights.
 template <Format kFormat, class T>
-__global__ void __launch_bounds__(plan::tile_features(kFormat))
+__global__ void __launch_bounds__(plan::max_subtiles(kFormat) * plan::kSubtileFeatures)
     transpose_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres,
                    const Operand<T> operand, T guard) {
   constexpr int kStep = plan::step_rows(kFormat);
@@ -154,16 +154,16 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
   const StepPlace step(vjp, launch.origin.batches + blockIdx.z, launch.first_split * launch.split_length + blockIdx.x,
                        kStep);
   const int64_t first_slot = blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
-  char* packed_tile =
-      operand.packed_tiles +
-      ((int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x) * plan::kStepBytes;
+  const int64_t step_index = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x;
+  char* const packed_step =
+      operand.packed_tiles + step_index * plan::step_bytes(kFormat, blockDim.x / plan::kSubtileFeatures);
 
   __shared__ T inverse_units[kStep];
   __shared__ int pivot_offsets[kStep];
   if (const int j = threadIdx.x; j < kStep) {
     const RowStats<T> stats = operand.stats[first_slot + j];
-    reinterpret_cast<ColumnStats<T>*>(packed_tile + plan::kPackedTileBytes)[j] = {
-        min_distance(stats.norm, guard, problem.metric.squared), stats.unit};
+    reinterpret_cast<ColumnStats<T>*>(packed_step)[j] = {min_distance(stats.norm, guard, problem.metric.squared),
+                                                         stats.unit};
     inverse_units[j] = inverse_of(stats.unit);
     pivot_offsets[j] = centres.uses_pivots(blockIdx.z) ? operand.cells[first_slot + j] * centres.features : 0;
   }
@@ -183,8 +183,11 @@ __global__ void __launch_bounds__(plan::tile_features(kFormat))
     if constexpr (kFormat == Format::fp16x3) low[position] = number.low;
   }
 
-  // The second half of a packed row holds the low halves in fp16x3, and the tile's second 128 features in fp16.
-  const int packed_row = threadIdx.x % plan::kGemmTile, first = threadIdx.x / plan::kGemmTile * kChunks;
+  // The second half of a packed row holds the low halves in fp16x3, and the next subtile in fp16.
+  constexpr int kSharing = kFormat == Format::fp16 ? 2 : 1;
+  const int subtile = threadIdx.x / plan::kSubtileFeatures, first = subtile % kSharing * kChunks;
+  char* const packed_tile = packed_step + plan::kColumnStatsBytes + subtile / kSharing * plan::kSubtileBytes;
+  const int packed_row = threadIdx.x % plan::kSubtileFeatures;
   const auto put = [&](int chunk, const Number* numbers) {
     store_vector<kChunk>(reinterpret_cast<Number*>(packed_tile + chunk_offset(packed_row, chunk)), numbers);
   };

@@ -88,8 +88,19 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
 }
 
 constexpr int kGroup = 8;  // the features whose squares are added as a tree
-constexpr int kSide = 16, kOwn = kPivots / kSide;
-static_assert(plan::kAssignedRows == kPivots && kSide * kSide == plan::kFlatThreads);
+using plan::kAssignedRows;
+// A thread has kOwn rows by kOwn pivots. The block's features are split kSplits ways, so that few rows fill the device.
+constexpr int kOwn = 4, kSide = kPivots / kOwn, kSplitThreads = kAssignedRows / kOwn * kSide;
+constexpr int kSplits = plan::kFlatThreads / kSplitThreads;
+static_assert(kAssignedRows * kSide == plan::kFlatThreads);
+
+// Adds two numbers that are not negative, and returns the exact rounding error.
+template <class T>
+__device__ __forceinline__ T add_exactly(T& total, T addend) {
+  const T smaller = fmin(total, addend), larger = fmax(total, addend);
+  total += addend;
+  return smaller - (total - larger);
+}
 
 // Adds the squared differences of a group to total + error, with a relative error of at most 6 roundings overall.
 template <class T>
@@ -100,37 +111,36 @@ __device__ __forceinline__ void add_squares(T& total, T& error, const T (&a)[kGr
     const T first = a[k] - b[k], second = a[k + 1] - b[k + 1];
     pairs[k / 2] = fma(second, second, k == 0 ? fma(first, first, error) : first * first);
   }
-  const T sum = (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]);
-  // The rounding error is found exactly only if the larger number comes first.
-  error = fmin(total, sum);
-  const T larger = fmax(total, sum);
-  total += sum;
-  error -= total - larger;
+  error = add_exactly(total, (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
 }
 
-// A block computes the squared distances of 64 rows to all pivots, and a thread 4 x 4 of them. It writes each row's
-// nearest pivot and, in forward, the row's entries in the pivot tables.
-template <Format kFormat, class T>
+// A block computes the squared distances of its rows to all pivots, and writes each row's nearest pivot. In forward it
+// also writes the pivot tables, and only they need accurate sums.
+template <Format kFormat, bool kWritesTables, class T>
 __global__ void __launch_bounds__(plan::kFlatThreads, sizeof(T) == 4 ? 2 : 1)
     assign_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres, const double* squares,
                 const Operand<T> operand, Side side) {
-  constexpr int kWidth = kVectorWidth<T>, kStep = 128 / sizeof(T), kRowsAtOnce = plan::kFlatThreads / kStep;
-  constexpr int kLoads = kPivots / kRowsAtOnce;
-  __shared__ __align__(16) T staged[2][kPivots][kStep + kWidth];
-  __shared__ const T* rows[kPivots];
+  constexpr int kWidth = kVectorWidth<T>, kStep = 256 / sizeof(T), kRowsAtOnce = plan::kFlatThreads / kStep;
+  constexpr int kRowLoads = kAssignedRows / kRowsAtOnce, kLoads = kRowLoads + kPivots / kRowsAtOnce;
+  __shared__ __align__(16) union {
+    T staged[kAssignedRows + kPivots][kStep + kWidth];  // the rows, and then the pivots
+    T partials[kSplits][kAssignedRows][kPivots];
+  } shared;
+  __shared__ const T* rows[kAssignedRows];
   if (!centres.uses_pivots(blockIdx.z)) return;
-  const int64_t first_slot = int64_t{blockIdx.x} * kPivots;
-  if (threadIdx.x < kPivots) rows[threadIdx.x] = source_row<kFormat>(vjp, launch, side, first_slot + threadIdx.x);
+  const int64_t first_slot = int64_t{blockIdx.x} * kAssignedRows;
+  if (threadIdx.x < kAssignedRows) rows[threadIdx.x] = source_row<kFormat>(vjp, launch, side, first_slot + threadIdx.x);
   __syncthreads();
 
-  T next[2][kLoads];
+  T next[kLoads];
+  const T* const pivots = centres.row(blockIdx.z, threadIdx.x / kStep);
   const auto load_step = [&](int first) {
     const int k = first + threadIdx.x % kStep;
 #pragma unroll
     for (int u = 0; u < kLoads; ++u) {
-      const int r = u * kRowsAtOnce + threadIdx.x / kStep;
-      next[0][u] = k < centres.features && rows[r] ? __ldg(rows[r] + k) : T(0);
-      next[1][u] = k < centres.features ? __ldg(centres.row(blockIdx.z, r) + k) : T(0);
+      const T* row = u < kRowLoads ? rows[u * kRowsAtOnce + threadIdx.x / kStep]
+                                   : pivots + (u - kRowLoads) * kRowsAtOnce * centres.features;
+      next[u] = k < centres.features && (u >= kRowLoads || row) ? __ldg(row + k) : T(0);
     }
   };
   const auto read_group = [](T(&to)[kGroup], const T* from) {
@@ -138,46 +148,67 @@ __global__ void __launch_bounds__(plan::kFlatThreads, sizeof(T) == 4 ? 2 : 1)
     for (int k = 0; k < kGroup; k += kWidth) load_vector<kWidth>(to + k, from + k);
   };
 
-  const int own_row = threadIdx.x / kSide, own_pivot = threadIdx.x % kSide;
+  const int split = threadIdx.x / kSplitThreads, own_rows = threadIdx.x % kSplitThreads / kSide * kOwn;
+  const int own_pivot = threadIdx.x % kSide;
   T totals[kOwn][kOwn] = {}, errors[kOwn][kOwn] = {};
   load_step(0);
 #pragma unroll 1
   for (int first = 0; first < centres.features; first += kStep) {
-    __syncthreads();
 #pragma unroll
-    for (int e = 0; e < 2 * kLoads; ++e)
-      staged[e % 2][e / 2 * kRowsAtOnce + threadIdx.x / kStep][threadIdx.x % kStep] = next[e % 2][e / 2];
+    for (int u = 0; u < kLoads; ++u)
+      shared.staged[u * kRowsAtOnce + threadIdx.x / kStep][threadIdx.x % kStep] = next[u];
     __syncthreads();
     load_step(first + kStep);
 #pragma unroll 1
-    for (int k = 0; k < min(kStep, centres.features - first); k += kGroup) {
+    for (int k = split * kGroup; k < min(kStep, centres.features - first); k += kSplits * kGroup) {
       T a[kGroup], b[kOwn][kGroup];
 #pragma unroll
-      for (int c = 0; c < kOwn; ++c) read_group(b[c], &staged[1][c * kSide + own_pivot][k]);
+      for (int c = 0; c < kOwn; ++c) read_group(b[c], &shared.staged[kAssignedRows + c * kSide + own_pivot][k]);
 #pragma unroll
       for (int r = 0; r < kOwn; ++r) {
-        read_group(a, &staged[0][r * kSide + own_row][k]);
+        read_group(a, &shared.staged[own_rows + r][k]);
 #pragma unroll
-        for (int c = 0; c < kOwn; ++c) add_squares(totals[r][c], errors[r][c], a, b[c]);
+        for (int c = 0; c < kOwn; ++c) {
+          if constexpr (kWritesTables) {
+            add_squares(totals[r][c], errors[r][c], a, b[c]);
+          } else {
+#pragma unroll
+            for (int e = 0; e < kGroup; ++e) totals[r][c] += (a[e] - b[c][e]) * (a[e] - b[c][e]);
+          }
+        }
       }
     }
+    __syncthreads();
   }
 
+  // From here on, a thread has kOwn pivots of one row.
+  const int row = threadIdx.x / kSide;
+  const auto merge_splits = [&](const T(&own)[kOwn][kOwn], auto add) {
 #pragma unroll
-  for (int r = 0; r < kOwn; ++r) {
-    Neighbour<T> nearest{sort_key_of(totals[r][0]), own_pivot};
-    const auto offer = [&](Neighbour<T> other) { nearest = other.before(nearest) ? other : nearest; };
+    for (int e = 0; e < kOwn * kOwn; ++e)
+      shared.partials[split][own_rows + e / kOwn][e % kOwn * kSide + own_pivot] = own[e / kOwn][e % kOwn];
+    __syncthreads();
 #pragma unroll
-    for (int c = 1; c < kOwn; ++c) offer({sort_key_of(totals[r][c]), c * kSide + own_pivot});
-#pragma unroll
-    for (int distance = kSide / 2; distance > 0; distance /= 2) {
-      offer({__shfl_xor_sync(kAllLanes, nearest.key, distance),
-             __shfl_xor_sync(kAllLanes, int(nearest.index), distance)});
-    }
-    const int64_t slot = first_slot + r * kSide + own_row;
-    if (own_pivot == 0 && slot < operand.slots) operand.cells[blockIdx.z * operand.slots + slot] = nearest.index;
-    if (side == Side::y_in_steps) continue;
+    for (int e = 0; e < kSplits * kOwn; ++e)
+      add(e % kOwn, shared.partials[e / kOwn][row][e % kOwn * kSide + own_pivot]);
+  };
+  T total[kOwn] = {}, error[kOwn] = {};
+  merge_splits(totals, [&](int c, T partial) { error[c] += add_exactly(total[c], partial); });
 
+  Neighbour<T> nearest{sort_key_of(total[0]), own_pivot};
+  const auto offer = [&](Neighbour<T> other) { nearest = other.before(nearest) ? other : nearest; };
+#pragma unroll
+  for (int c = 1; c < kOwn; ++c) offer({sort_key_of(total[c]), c * kSide + own_pivot});
+#pragma unroll
+  for (int distance = kSide / 2; distance > 0; distance /= 2)
+    offer(
+        {__shfl_xor_sync(kAllLanes, nearest.key, distance), __shfl_xor_sync(kAllLanes, int(nearest.index), distance)});
+  const int64_t slot = first_slot + row;
+  if (own_pivot == 0) operand.cells[blockIdx.z * operand.slots + slot] = nearest.index;
+
+  if constexpr (kWritesTables) {
+    __syncthreads();
+    merge_splits(errors, [&](int c, T partial) { error[c] += partial; });
     const double* between = squares + (int64_t{blockIdx.z} * kPivots + nearest.index) * kPivots;
     T* table = reinterpret_cast<T*>(operand.tiles_of(blockIdx.z, slot) +
                                     (operand.tile_steps - kTableSteps<T>)*plan::kPackedTileBytes);
@@ -185,7 +216,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, sizeof(T) == 4 ? 2 : 1)
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
       const int pivot = c * kSide + own_pivot;
-      const T entry = T(double(totals[r][c]) - between[pivot] / 2 + double(errors[r][c]));
+      const T entry = T(double(total[c]) - between[pivot] / 2 + double(error[c]));
       table[table_line(pivot) ^ place] = magnitude(entry) < RealTraits<T>::kMax / 8 ? entry : T(NAN);
     }
   }
@@ -207,8 +238,8 @@ void launch_pivots(const Job& job) {
       return start(compare_pivots<T>, job, 0, operands.centres, squares, T(pivots.close_share));
     // The two float32 formats give the same tables and steps.
     constexpr Format kShared = kFormat == Format::fp16 ? Format::fp16x3 : kFormat;
-    start(assign_rows<kShared, T>, job, 0, job.task(), job.launch, operands.centres, squares,
-          side == Side::x ? operands.x : operands.y, side);
+    start(side == Side::y_in_steps ? assign_rows<kShared, false, T> : assign_rows<kShared, true, T>, job, 0, job.task(),
+          job.launch, operands.centres, squares, side == Side::x ? operands.x : operands.y, side);
   });
 }
 

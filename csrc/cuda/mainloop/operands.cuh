@@ -28,7 +28,7 @@ __device__ __forceinline__ T min_distance(T norm, T guard, bool squared) {
   return root(guard * norm) + RealTraits<T>::kMinNormal;
 }
 
-// What gradient_gemm needs to know of a row of y. It follows each packed tile.
+// What gradient_gemm needs to know of a row of y.
 template <class T>
 struct alignas(2 * sizeof(T)) ColumnStats {
   T min_distance, unit;

@@ -12,29 +12,31 @@ inline constexpr unsigned kAllLanes = ~0u;
 template <class T, int kRows, int kCols>
 class Totals {
  public:
-  __device__ __forceinline__ void absorb(T (&runs)[kRows][kCols], bool first) {
-    T* totals = in_memory();
+  // Only the first `rows` rows are in use.
+  __device__ __forceinline__ void absorb(T (&runs)[kRows][kCols], bool first, int rows = kRows) {
     if (first) {
-#pragma unroll
-      for (int e = 0; e < kRows * kCols; ++e) {
-        totals[e] = runs[e / kCols][e % kCols];
-        runs[e / kCols][e % kCols] = 0;
-      }
+      for_each(runs, rows, [](T& total, T& run) { total = run, run = 0; });
     } else {
-#pragma unroll
-      for (int e = 0; e < kRows * kCols; ++e) compensated_add(totals[e], runs[e / kCols][e % kCols]);
+      for_each(runs, rows, [](T& total, T& run) { compensated_add(total, run); });
     }
   }
 
-  __device__ __forceinline__ void add_to(T (&runs)[kRows][kCols]) {
-    const T* totals = in_memory();
-#pragma unroll
-    for (int e = 0; e < kRows * kCols; ++e) runs[e / kCols][e % kCols] += totals[e];
+  __device__ __forceinline__ void add_to(T (&runs)[kRows][kCols], int rows = kRows) {
+    for_each(runs, rows, [](T total, T& run) { run += total; });
   }
 
  private:
-  // threadIdx.y is always 0, but the compiler cannot know that, so this index keeps the array out of registers.
-  __device__ __forceinline__ T* in_memory() { return totals_ + 4 * threadIdx.y; }
+  template <class Visit>
+  __device__ __forceinline__ void for_each(T (&runs)[kRows][kCols], int rows, Visit visit) {
+    // threadIdx.y is always 0, but the compiler cannot know that, so this index keeps the array out of registers.
+    T* const totals = totals_ + 4 * threadIdx.y;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (r >= rows) break;
+#pragma unroll
+      for (int c = 0; c < kCols; ++c) visit(totals[r * kCols + c], runs[r][c]);
+    }
+  }
 
   alignas(16) T totals_[kRows * kCols + 4];
 };

@@ -1,7 +1,7 @@
 // Euclidean distances by a guarded GEMM. With a and b the centred rows, and n = |a|^2 + |b|^2:
 //
-//   distance^2 = n - 2 a.b                              if all rows have one centre
-//   distance^2 = two entries of pivot_tables.cuh - 2 a.b   if each is centred on its own pivot
+//   distance^2 = n - 2 a.b       if all rows have one centre
+//   distance^2 = U + V - 2 a.b   if each is centred on its own pivot, with U and V from the pivot tables
 //
 // A pair passes the guard only if that is at least guard * n. The others are flagged for recompute_distances.
 //
@@ -109,8 +109,8 @@ __device__ __forceinline__ void store_band(const Band<T>& band, const OutputView
 
 #endif
 
-template <Format kFormat, class T>
-__global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
+template <Format kFormat, int kBlocksPerSm, class T>
+__global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
     distance_gemm(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                   const Operands<T> operands, const FlaggedPairs flagged_pairs, const TileFlags flags, T guard,
                   T guard_with_pivots, int stages) {
@@ -144,14 +144,15 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
     const uint8_t* cells = operands.x.cells + blockIdx.z * operands.x.slots + top + warp * kWarpRows + sum_row(0);
     x_pivots[0] = cells[0], x_pivots[1] = cells[8];
   }
-  tile.multiply<kFormat>(operands, problem.features, shared, stages, sums, x_stats, take_y_stats,
-                         uses_pivots ? kTableSteps<T> : 0, [&](Stages& pipeline, int first_step) {
-                           __syncthreads();
+  tile.multiply<kFormat, kBlocksPerSm>(operands, problem.features, shared, stages, sums, x_stats, take_y_stats,
+                                       uses_pivots ? kTableSteps<T> : 0, [&](Stages& pipeline, int first_step) {
+                                         __syncthreads();
 #pragma unroll
-                           for (int e = 0; e < kWarpSums; ++e)
-                             sums[e] = (-2 * x_stats[e / 2 % 2].unit) * (y_stats[sum_col(e)].unit * sums[e]);
-                           add_table_entries(sums, pipeline, first_step, x_pivots, y_lines);
-                         });
+                                         for (int e = 0; e < kWarpSums; ++e)
+                                           sums[e] =
+                                               (-2 * x_stats[e / 2 % 2].unit) * (y_stats[sum_col(e)].unit * sums[e]);
+                                         add_table_entries(sums, pipeline, first_step, x_pivots, y_lines);
+                                       });
 
   T* values = reinterpret_cast<T*>(shared);
   const Band<T> band{values + warp * kWarpRows * kResultPitch,
@@ -182,16 +183,20 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 template <>
 void launch_kernel(const Job& job, const plan::DistanceGemm& config) {
   with_format(job, [&](auto format) {
-    using T = RealOf<decltype(format)::value>;
-    start(distance_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.problem(), job.launch,
-          job.output(), operands_of<T>(job), FlaggedPairs(job, config), job.flags(), T(config.guard),
-          T(config.guard_with_pivots), config.stages);
+    constexpr Format kFormat = decltype(format)::value;
+    using T = RealOf<kFormat>;
+    auto kernel = distance_gemm < kFormat, kFormat == Format::fp16 ? 2 : 1, T > ;
+    if constexpr (kFormat == Format::fp16x3) {
+      if (job.pass.blocks_per_sm == 2) kernel = distance_gemm<kFormat, 2, T>;
+    }
+    start(kernel, job, job.pass.shared_bytes, job.problem(), job.launch, job.output(), operands_of<T>(job),
+          FlaggedPairs(job, config), job.flags(), T(config.guard), T(config.guard_with_pivots), config.stages);
   });
 }
 
 int compiled_capability() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, distance_gemm<Format::fp16x3, float>) != cudaSuccess) cudaGetLastError();
+  if (cudaFuncGetAttributes(&attributes, distance_gemm<Format::fp16x3, 1, float>) != cudaSuccess) cudaGetLastError();
   return attributes.ptxVersion;
 }
 

@@ -1,0 +1,110 @@
+#include "plan/gemm_chunks.h"
+
+#include "plan/selection.h"
+
+namespace cdist::plan {
+namespace {
+
+// Places the operands of one chunk at the end of the workspace.
+void place_operands(Pass& pass) {
+  Gemm& gemm = *pass.gemm();
+  const Format format = gemm.format;
+  const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
+  gemm.centres = take((gemm.pivots ? kPivots : 1) * gemm.features * pass.element_bytes);
+  if (gemm.pivots) {
+    gemm.pivots->squares = take(kPivots * kPivots * sizeof(double));
+    gemm.pivots->close_pairs = take(sizeof(int));
+  }
+  const auto place_rows = [&](PackedOperand& side, int64_t packed_bytes) {
+    side.stats = take(side.slots * row_stats_bytes(format));
+    side.cells = take(gemm.pivots ? side.slots : 0);
+    side.packed_tiles = take(packed_bytes);
+  };
+  gemm.x.slots = round_up(pass.chunk.rows, kGemmTile);
+
+  if (auto* backward = std::get_if<GradientGemm>(&pass.config)) {
+    const int64_t steps = min(pass.chunk_splits * pass.split_length, pass.k_size);
+    const int64_t items = pass.chunk_splits * gemm.x.slots;
+    gemm.y.slots = steps * step_rows(format);
+    place_rows(gemm.y, steps * ceil_div(gemm.features, pass.tile.cols) * step_bytes(format, backward->subtiles));
+    backward->flag_masks = take(items * mask_pitch(pass.split_length) * sizeof(uint32_t));
+    backward->first_flagged = take(items * sizeof(int));
+    return;
+  }
+  gemm.y.slots = round_up(pass.chunk.cols, kGemmTile);
+  gemm.tile_steps =
+      int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
+  for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);
+  if (auto* forward = std::get_if<DistanceGemm>(&pass.config)) {
+    forward->flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
+    forward->flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
+  }
+}
+
+// The largest count in [1, maximum] that fits, or 0. Leaves the pass configured for that count.
+template <class Fits>
+int64_t largest(int64_t maximum, Fits fits) {
+  if (fits(maximum)) return maximum;
+  int64_t low = 0;
+  for (int64_t high = maximum; high - low > 1;) {
+    const int64_t middle = low + (high - low) / 2;
+    (fits(middle) ? low : high) = middle;
+  }
+  if (low > 0) fits(low);
+  return low;
+}
+
+}  // namespace
+
+bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, const Limits& limits) {
+  const auto fits = [&](int64_t room) {
+    // Check in floating point first, since the size of a far too large chunk could overflow an integer.
+    const double slots =
+        double(pass.chunk.rows) +
+        (is_forward(pass) ? double(pass.chunk.cols) : double(pass.chunk_splits) * double(pass.split_length));
+    if (double(pass.chunk.batches) * slots * double(pass.gemm()->features) > 0x1p40) return false;
+    if (pass.selection && (pass.chunk.cols > pass.selection->max_cols ||
+                           double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
+      return false;
+    if (!is_forward(pass) && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
+    place_partials(pass);
+    pass.workspace.bytes += reserved;
+    place_operands(pass);
+    if (pass.selection) place_selection(pass, device, limits);
+    bool in_time = pass.workspace.bytes <= room;
+    if (!in_time) return false;
+    // No later launch takes longer than those of the first chunk.
+    const Kernel last = pass.splits > 1    ? Kernel::reduce_sums
+                        : pass.selection   ? pass.kernel()
+                        : is_forward(pass) ? Kernel::recompute_distances
+                                           : Kernel::recompute_gradient;
+    for_each_launch(pass, device, [&](const Launch& launch) {
+      in_time = launch.worst_ms <= limits.launch_ms && launch.grid_x <= kMaxGridX / kGemmTile;
+      return in_time && launch.kernel != last;
+    });
+    return in_time;
+  };
+  const auto take_y = [&](int64_t count) {
+    pass.chunk.cols = is_forward(pass) ? min(count * kGemmTile, pass.size.cols) : pass.size.cols;
+    pass.chunk_splits = is_forward(pass) ? 1 : count;
+  };
+  const auto take_rows = [&](int64_t tiles) { pass.chunk.rows = min(tiles * kGemmTile, pass.size.rows); };
+  const int64_t all_y = is_forward(pass) ? ceil_div(pass.size.cols, kGemmTile) : pass.splits;
+  const int64_t all_rows = ceil_div(pass.size.rows, kGemmTile), room = limits.workspace_bytes;
+
+  pass.chunk = {1, 0, 0};
+  take_rows(1);
+  int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
+  // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
+  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
+  const int64_t y =
+      largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
+  if (y == 0) return false;
+  const int64_t rows = largest(min(all_rows, kMaxGridYZ), [&](int64_t tiles) { return take_rows(tiles), fits(room); });
+  if (y == all_y && rows == all_rows && pass.size.batches > 1) {
+    largest(min(pass.size.batches, kMaxGridYZ), [&](int64_t count) { return pass.chunk.batches = count, fits(room); });
+  }
+  return true;
+}
+
+}  // namespace cdist::plan
