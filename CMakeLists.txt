@@ -27,7 +27,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(csrc)
 
 if(MSVC)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/W4>")
+  # Without /permissive-, templates are parsed late, and torch's headers then take a list for an optional one.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/W4;/permissive->")
   # nvcc calls MSVC itself, which follows the standard only when asked to.
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/permissive-,/Zc:preprocessor,/Zc:__cplusplus,/bigobj>")
   # With its constexpr constructor, std::mutex crashes in an older msvcp140.dll, which another package may have loaded.

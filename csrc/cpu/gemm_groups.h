@@ -121,7 +121,7 @@ template <class T>
 CDIST_NOINLINE void find_centre(const GatheredRows<T> rows, T* centre) {
   constexpr int64_t kEvery = 3;
   // Subtracting a number up to this size from a finite one cannot overflow.
-  constexpr T kMaxCentre = sizeof(T) == 4 ? 0x1p100 : 0x1p960;
+  static constexpr T kMaxCentre = sizeof(T) == 4 ? 0x1p100 : 0x1p960;
   const T share = T(1) / ceil_div(rows.count, kEvery);
   for (int64_t k = 0; k < rows.features; k += kLanes<T>) {
     const int64_t left = rows.features - k;
