@@ -125,6 +125,10 @@ __device__ __forceinline__ void copy_chunk_async_if(unsigned wanted, uint32_t sh
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_sector(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Prefetches aligned 16-byte chunks into the L2 cache. It does nothing before sm_90.
 __device__ __forceinline__ void prefetch_chunks([[maybe_unused]] const void* global, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -9,159 +9,19 @@
 #include "cuda/arch/launch.cuh"
 #include "cuda/arch/memory.cuh"
 #include "cuda/backward/cursor.cuh"
+#include "cuda/backward/staged_weights.cuh"
 #include "cuda/mainloop/sums.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
 
-constexpr int kRows = plan::kGradientRows;
-
-template <class T>
-inline constexpr int kStep = plan::kGradientStepBytes / sizeof(T);
+using namespace tiles;
 
 // A block is `groups` groups of rows by `vectors` threads along the features.
 struct Layout {
   int groups, vectors;
 };
-
-// The pairs of one step: the block's rows by `count` columns.
-struct Window {
-  int64_t first_row, first_col;
-  int rows, count;
-  BatchOffsets at;
-};
-
-// Weights are staged as [column][part][row].
-template <class T>
-struct Staged {
-  T *weights, *others;
-  int pitch;
-};
-
-// Up to kRows adjacent pairs of a column or of a row, from (row, col) on.
-struct Strip {
-  int64_t row, col;
-  int count;
-  bool is_in_column;
-};
-
-// The values of a strip, and 0 past its end. Half types are converted in a step of their own, so that no load waits for
-// an earlier one.
-template <class T>
-struct StripValues {
-  T at[kRows];
-
-  __device__ __forceinline__ void load(const PairMatrix& matrix, int64_t base, const Strip& strip) {
-    const auto load_as = [&](const auto* source, auto to_register) {
-      source += base;
-      if (matrix.condensed_rows) {
-        T gathered[kRows];
-#pragma unroll 1
-        for (int r = 0; r < kRows; ++r) {
-          const bool exists = r < strip.count && strip.row + r != strip.col;
-          gathered[r] = exists ? to_register(source[matrix.offset(strip.row + r, strip.col)]) : T(0);
-        }
-        memcpy(at, gathered, sizeof(at));
-        return;
-      }
-      source += strip.row * matrix.row_stride + strip.col * matrix.col_stride;
-      const int64_t stride = strip.is_in_column ? matrix.row_stride : matrix.col_stride;
-#pragma unroll
-      for (int r = 0; r < kRows; ++r, source += stride) at[r] = r < strip.count ? to_register(__ldg(source)) : T(0);
-    };
-    if constexpr (sizeof(T) == 4) {
-      if (matrix.dtype != Dtype::float32)
-        return load_as(static_cast<const uint16_t*>(matrix.data), [](uint32_t bits) { return __uint_as_float(bits); });
-    }
-    load_as(static_cast<const T*>(matrix.data), [](T value) { return value; });
-  }
-
-  __device__ __forceinline__ void convert(const PairMatrix& matrix) {
-    with_elements<T>(matrix, [&](auto* elements) {
-      if constexpr (sizeof(*elements) == 2) {
-#pragma unroll
-        for (T& value : at) {
-          const uint16_t bits = bits_of(value);
-          std::remove_pointer_t<decltype(elements)> stored;
-          memcpy(&stored, &bits, sizeof(bits));
-          value = stored;
-        }
-      }
-    });
-  }
-};
-
-__device__ __forceinline__ void prefetch(const PairMatrix& matrix, int64_t base, int64_t row, int64_t col) {
-  const int64_t offset = base + row * matrix.row_stride + col * matrix.col_stride;
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(matrix.data) + offset * size_of(matrix.dtype)));
-}
-
-// Returns whether the rule is valid for all of this thread's pairs.
-template <bool kFast, class Rule, class T>
-__device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& problem, const Window& window,
-                                              const Staged<T>& staged) {
-  constexpr int kParts = Rule::Coefficient::kSize, kWidth = kVectorWidth<T>;
-  // A thread takes a strip. Lanes run along whichever axis is adjacent in memory, and strips along the other.
-  const bool in_columns = llabs(problem.grad_output.col_stride) <= llabs(problem.grad_output.row_stride) ||
-                          problem.grad_output.condensed_rows;
-  const unsigned rows = (window.rows + kRows - 1) / kRows * kRows;
-  bool is_valid = true;
-#pragma unroll 1
-  for (unsigned item = threadIdx.x; item < rows * (kStep<T> / kRows); item += blockDim.x) {
-    // A step has at most four strips in a row.
-    const int strips_before = (item >= rows) + (item >= 2 * rows) + (item >= 3 * rows);
-    const int col = in_columns ? item % kStep<T> : strips_before * kRows;
-    const int row = in_columns ? item / kStep<T> * kRows : item - strips_before * rows;
-    if (col >= window.count) continue;
-    const Strip strip{window.first_row + row, window.first_col + col,
-                      in_columns          ? window.rows - row
-                      : row < window.rows ? window.count - col
-                                          : 0,
-                      in_columns};
-    StripValues<T> grad_output, distances;
-    grad_output.load(problem.grad_output, window.at.grad_output, strip);
-    if (problem.distances.data) distances.load(problem.distances, window.at.distances, strip);
-    // Together, the strips of a step prefetch every sector of the next step. In float64 this prefetch is a slowdown.
-    if (kFast && sizeof(T) == 4 && strip.count > 0 && !problem.grad_output.condensed_rows) {
-      const int along = min(int(item % kRows), strip.count - 1);
-      const int64_t i = strip.row + (in_columns ? along : 0), j = strip.col + kStep<T> + (in_columns ? 0 : along);
-      if (j < problem.cols) {
-        prefetch(problem.grad_output, window.at.grad_output, i, j);
-        if (problem.distances.data) prefetch(problem.distances, window.at.distances, i, j);
-      }
-    }
-    grad_output.convert(problem.grad_output);
-    if (problem.distances.data) {
-      distances.convert(problem.distances);
-    } else {
-#pragma unroll
-      for (T& distance : distances.at) distance = 1;
-    }
-
-    T parts[kParts][kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const auto weight = rule.grad_coefficient(grad_output.at[r], distances.at[r]);
-      if constexpr (kFast) is_valid &= rule.is_valid(weight, grad_output.at[r], distances.at[r]);
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) parts[part][r] = weight.part[part];
-    }
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      T* const first = staged.weights + (col * kParts + part) * staged.pitch + row;
-      if (in_columns) {
-#pragma unroll
-        for (int r = 0; r < kRows; r += kWidth) store_vector<kWidth>(first + r, parts[part] + r);
-      } else {
-#pragma unroll
-        for (int c = 0; c < kRows; ++c) first[c * kParts * staged.pitch] = parts[part][c];
-      }
-    }
-  }
-  return is_valid;
-}
 
 // Stages the `rows` rows of y that start at `source`. A thread copies its own features of every layout.groups-th row.
 // Features past the end of the tile repeat its last one.
@@ -236,7 +96,7 @@ __device__ __forceinline__ void add_terms(const Rule& rule, const T (&x)[kRows][
 template <class Metric>
 __global__ void __launch_bounds__(plan::kGradientThreads, 2)
     gradient_tiles(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output, const Metric metric,
-                   const Layout layout) {
+                   const Layout layout, const DenseLayout dense) {
   using T = typename Metric::Real;
   constexpr int kWidth = kVectorWidth<T>;
   constexpr int kUnroll = Metric::kGradientUnroll;
@@ -299,7 +159,9 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
       stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, vector, features);
     }
 
-    bool is_valid = may_be_fast && stage_weights<true>(fast, problem, window, staged);
+    bool is_valid = may_be_fast &&
+                    (dense.line_stride && count == kStep<T> ? stage_dense_weights(fast, problem, dense, window, staged)
+                                                            : stage_weights<true>(fast, problem, window, staged));
     wait_for_copies();
     if constexpr (kLimitsCoordinates<FastPath<Metric>>) {
       if (group < layout.groups)
@@ -347,7 +209,8 @@ void launch_kernel(const Job& job, const plan::GradientTiles& config) {
   with_gradient_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
     const Layout layout{config.groups, config.vectors};
-    start(gradient_tiles<Metric>, job, job.pass.shared_bytes, job.task(), job.launch, job.output(), metric, layout);
+    start(gradient_tiles<Metric>, job, job.pass.shared_bytes, job.task(), job.launch, job.output(), metric, layout,
+          DenseLayout::of(job.problem()));
   });
 }
 
