@@ -116,7 +116,7 @@ int64_t recompute_gradient_launches(const Pass& pass, const GradientGemm& gemm, 
 }  // namespace
 
 double assign_ns(const Gemm& gemm, const Device& device) {
-  const double per_entry = 3.6 * double(gemm.features) * rates_of(gemm, device).instruction_ns +
+  const double per_entry = 5 * double(gemm.features) * rates_of(gemm, device).instruction_ns +
                            40 * Rates(device, Dtype::float32).instruction_ns +
                            6 * Rates(device, Dtype::float64).instruction_ns;
   return kAssignedRows * kPivots * per_entry;

@@ -59,10 +59,11 @@ CDIST_INLINE constexpr int step_rows(Format format) { return format == Format::f
 inline constexpr int kSubtileFeatures = 64, kSubtileBytes = kSubtileFeatures * kPackedRowBytes;
 CDIST_INLINE constexpr int max_subtiles(Format format) { return format == Format::fp64 ? 2 : 4; }
 
-// A step of y is the ColumnStats of its rows, and then its subtiles. In fp16, two subtiles share their packed rows.
+// A step of y is the ColumnStats of its rows, and then its subtiles. In fp16, a packed row has room for two features,
+// so a step always takes one packed tile.
 inline constexpr int kColumnStatsBytes = 256;
 CDIST_INLINE constexpr int step_bytes(Format format, int subtiles) {
-  return kColumnStatsBytes + (format == Format::fp16 ? (subtiles + 1) / 2 : subtiles) * kSubtileBytes;
+  return kColumnStatsBytes + (format == Format::fp16 ? kPackedTileBytes : subtiles * kSubtileBytes);
 }
 // In shared memory, padding in front of a step aligns its subtiles.
 inline constexpr int kStepPadding = kPackedTileAlignment - kColumnStatsBytes;
@@ -78,7 +79,7 @@ CDIST_INLINE constexpr int64_t mask_pitch(int64_t steps) { return round_up(steps
 // recompute_gradient: a warp takes kTermBytes of one row.
 inline constexpr int kTermBytes = 1024, kTermWarps = 4, kTermBlocksPerSm = 5, kTermSharedBytes = 34 * 1024;
 
-// pivot_terms: a thread has kWeightsInFlight pairs in flight, and then adds the terms of kTermRows rows at a time.
-inline constexpr int kWeightsInFlight = 16, kTermRows = 8, kMaxWeightWarps = 14;
+// pivot_terms: a thread adds the terms of kTermRows rows at a time.
+inline constexpr int kTermRows = 8, kMaxWeightWarps = 14;
 
 }  // namespace cdist::plan

@@ -32,7 +32,7 @@ struct RowSets {
 template <class T>
 __device__ __forceinline__ void sum_weights(double* sums, const Vjp& vjp, const Launch& launch, const Operand<T>& y,
                                             const SplitGroup& group, RowSets layout, int step_rows, T guard) {
-  constexpr int kInFlight = plan::kWeightsInFlight;
+  constexpr int kInFlight = 64 / sizeof(T);
   const Problem& problem = vjp.problem;
   const bool squared = problem.metric.squared;
   const int threads = blockDim.x, across = layout.lanes_in_row(), lane = threadIdx.x % kWarp,
@@ -114,7 +114,7 @@ __device__ __forceinline__ void merge_slices(double* sums, RowSets layout) {
 template <bool kIsFinite, class T>
 __device__ __forceinline__ void add_terms(T (&totals)[kTermRows], const T (&x)[kTermRows], const T* weights,
                                           int weight_pitch, const T* pivots, int features) {
-  constexpr int kRun = 4, kInFlight = kIsFinite ? 16 : kRun, kWidth = kVectorWidth<T>;
+  constexpr int kRun = 4, kInFlight = kIsFinite ? 64 / sizeof(T) : kRun, kWidth = kVectorWidth<T>;
   T runs[kTermRows] = {};
 #pragma unroll 1
   for (int first = 0; first < kPivots; first += kInFlight) {

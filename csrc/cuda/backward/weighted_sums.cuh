@@ -116,17 +116,18 @@ struct WeightedSums<Format::fp16> {
   }
   template <class Work>
   __device__ __forceinline__ void add(uint32_t packed_tile, int subtiles, Work meanwhile) {
-    // Two subtiles share their packed rows, and go together.
-    const auto add_subtiles = [&](auto&... own) {
+    // Each MMA takes two subtiles.
+    auto& pairs = reinterpret_cast<float (&)[2][kWarpSums]>(sums);
+    const auto add_pairs = [&](auto&... own) {
       begin_mma(own...);
 #pragma unroll
-      for (int half = 0; half < 2 * int(sizeof...(own)); ++half)
-        multiply(sums[half / 2], high[half % 2], packed_tile + half / 4 * plan::kSubtileBytes, half % 4);
+      for (int quarter = 0; quarter < 2 * int(sizeof...(own)); ++quarter)
+        multiply(pairs[quarter / 2], high[quarter % 2], packed_tile, quarter);
       commit_mma();
       meanwhile();
       wait_mma(own...);
     };
-    subtiles > 2 ? add_subtiles(sums[0], sums[1], sums[2], sums[3]) : add_subtiles(sums[0], sums[1]);
+    subtiles > 2 ? add_pairs(pairs[0], pairs[1]) : add_pairs(pairs[0]);
   }
   __device__ __forceinline__ void finalize() {
 #pragma unroll

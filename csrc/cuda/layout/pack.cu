@@ -155,8 +155,8 @@ __global__ void __launch_bounds__(plan::max_subtiles(kFormat) * plan::kSubtileFe
                        kStep);
   const int64_t first_slot = blockIdx.z * operand.slots + int64_t{blockIdx.x} * kStep;
   const int64_t step_index = (int64_t{blockIdx.z} * gridDim.y + blockIdx.y) * (operand.slots / kStep) + blockIdx.x;
-  char* const packed_step =
-      operand.packed_tiles + step_index * plan::step_bytes(kFormat, blockDim.x / plan::kSubtileFeatures);
+  const int bytes = plan::step_bytes(kFormat, blockDim.x / plan::kSubtileFeatures);
+  char* const packed_step = operand.packed_tiles + step_index * bytes;
 
   __shared__ T inverse_units[kStep];
   __shared__ int pivot_offsets[kStep];
@@ -183,11 +183,12 @@ __global__ void __launch_bounds__(plan::max_subtiles(kFormat) * plan::kSubtileFe
     if constexpr (kFormat == Format::fp16x3) low[position] = number.low;
   }
 
-  // The second half of a packed row holds the low halves in fp16x3, and the next subtile in fp16.
-  constexpr int kSharing = kFormat == Format::fp16 ? 2 : 1;
-  const int subtile = threadIdx.x / plan::kSubtileFeatures, first = subtile % kSharing * kChunks;
-  char* const packed_tile = packed_step + plan::kColumnStatsBytes + subtile / kSharing * plan::kSubtileBytes;
-  const int packed_row = threadIdx.x % plan::kSubtileFeatures;
+  // The second half of a packed row holds the low halves in fp16x3, and the tile's second 128 features in fp16.
+  constexpr int kPackedRows =
+      (plan::step_bytes(kFormat, plan::max_subtiles(kFormat)) - plan::kColumnStatsBytes) / plan::kPackedRowBytes;
+  __shared__ int4 packed[kPackedRows * plan::kPackedRowBytes / sizeof(int4)];
+  char* const packed_tile = reinterpret_cast<char*>(packed);
+  const int packed_row = threadIdx.x % kPackedRows, first = threadIdx.x / kPackedRows * kChunks;
   const auto put = [&](int chunk, const Number* numbers) {
     store_vector<kChunk>(reinterpret_cast<Number*>(packed_tile + chunk_offset(packed_row, chunk)), numbers);
   };
@@ -196,6 +197,10 @@ __global__ void __launch_bounds__(plan::max_subtiles(kFormat) * plan::kSubtileFe
     put(first + chunk, high + chunk * kChunk);
     if constexpr (kFormat == Format::fp16x3) put(kChunks + chunk, low + chunk * kChunk);
   }
+  // The tile goes through shared memory, so that its stores are coalesced.
+  __syncthreads();
+  for (int e = threadIdx.x; e < (bytes - plan::kColumnStatsBytes) / int(sizeof(int4)); e += blockDim.x)
+    reinterpret_cast<int4*>(packed_step + plan::kColumnStatsBytes)[e] = packed[e];
 }
 
 }  // namespace
