@@ -11,7 +11,7 @@ Plan copy(const Copies& copies, const Device& device, const Limits& limits) {
   pass.size = {1, 1, 0};
   int rank = 1;
   for (int n = 0; n < copies.count; ++n) {
-    pass.size.cols += round_up(copies.at[n].count, kCopyTile);
+    pass.size.cols += count_tiles(copies.at[n]) * kCopyTile;
     rank = max(rank, copies.at[n].rank);
   }
   pass.tile = {1, 1, kCopyTile};

@@ -1,7 +1,7 @@
 // The tuning constants that the planner and the kernels must agree on.
 #pragma once
 
-#include "core/problem.h"
+#include "core/copy.h"
 
 namespace cdist::plan {
 
@@ -92,5 +92,18 @@ inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;
 
 // copy: the number of elements per block.
 inline constexpr int kCopyTile = 2048;
+// A source whose rows are adjacent in memory is transposed in tiles of kWarp rows by this many columns.
+inline constexpr int kTransposedCols = kCopyTile / kWarp;
+
+CDIST_INLINE bool transposes(const Copy& copy) {
+  return copy.rank > 1 && copy.dims[1].stride == 1 && min(copy.dims[0].size, copy.dims[1].size) >= kWarp / 2 &&
+         !copy.is_of_integers() && !copy.source.condensed_rows;
+}
+
+CDIST_INLINE int64_t count_tiles(const Copy& copy) {
+  if (!transposes(copy)) return ceil_div(copy.count, kCopyTile);
+  const int64_t cols = copy.dims[0].size, rows = copy.dims[1].size;
+  return copy.count / (rows * cols) * ceil_div(rows, kWarp) * ceil_div(cols, kTransposedCols);
+}
 
 }  // namespace cdist::plan

@@ -61,7 +61,7 @@ def layouts_of(x):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
 def test_strided_inputs(device, dtype):
-    for shape in ((37, 41, 3), (13, 9, 40)):
+    for shape in ((37, 41, 3), (13, 9, 40), (37, 16, 67)):
         x1, x2 = points(device, *shape, dtype, (3,))
         for strided1, strided2 in zip(layouts_of(x1), layouts_of(x2), strict=True):
             check(strided1, x2, 2)
