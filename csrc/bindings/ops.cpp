@@ -187,19 +187,19 @@ Tensor pdist(const Tensor& x, double p) {
 
 std::tuple<Tensor, Tensor> pairwise_backward(const Tensor& grad_output, const Tensor& x1, const MaybeTensor& x2,
                                              const MaybeTensor& distances, double p, bool allow_mm, bool squared,
-                                             bool need1, bool need2) {
+                                             bool need1, bool need2, bool are_added) {
   Call call(x1);
   return tensors_of(call.run([&](const ops::Context& context) {
     return ops::cdist_backward(context, call.view(grad_output, "the gradient of the distances"), call.view(x1, "x1"),
                                call.view(x2, "x2"), call.view(distances, "the distances"), p, allow_mm, squared,
-                               {need1, need2});
+                               {need1, need2}, are_added);
   }));
 }
 
 std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tensor& x1, const Tensor& x2,
                                           const MaybeTensor& distances, double p, bool allow_mm, bool squared,
-                                          bool need1, bool need2) {
-  return pairwise_backward(grad_output, x1, x2, distances, p, allow_mm, squared, need1, need2);
+                                          bool need1, bool need2, bool are_added) {
+  return pairwise_backward(grad_output, x1, x2, distances, p, allow_mm, squared, need1, need2, are_added);
 }
 
 // Calls search(context, inputs).
@@ -279,7 +279,7 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
       "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
-      "bool squared, bool need1, bool need2) -> (Tensor, Tensor)");
+      "bool squared, bool need1, bool need2, bool are_added=False) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {

@@ -86,7 +86,7 @@ class Planner {
     const bool reads = gradient_reads_distances(ops::MetricInType{options_.metric, operands_.x1.dtype});
     const Problem problem = simplified(ops::describe(operands_, reads ? &values : nullptr, &values, options_));
     const Gradient of_x = ops::gradient_of(inputs_.x1), of_y = ops::gradient_of(inputs_.x2);
-    return device_ ? listed(plan::backward(problem, of_x, of_y, *device_, limits_))
+    return device_ ? listed(plan::backward(problem, of_x, of_y, *device_, limits_).value())
                    : as_dict(cpu::summarize_backward(problem, of_x, of_y, limits_, threads));
   }
 

@@ -116,7 +116,8 @@ void CpuBackend::forward(const Problem& problem, const Limits& limits) {
   run(kernels().forward, schedule_forward(problem, pool_.thread_count()), limits);
 }
 
-void CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) {
+bool CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) {
+  if (lacks_distances(problem)) return false;
   const auto multiply = [&](const RowGroups& groups, const Limits& remaining) {
     for_each_gemm_gradient(problem, groups, of_x, of_y, pool_.thread_count(),
                            [&](const GemmBackwardSchedule& schedule) {
@@ -125,13 +126,14 @@ void CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, 
                              run(gemm_kernels().backward, schedule, remaining);
                            });
   };
-  if (has_terms(problem) && try_gemm(problem, Direction::backward, limits, multiply)) return;
+  if (has_terms(problem) && try_gemm(problem, Direction::backward, limits, multiply)) return true;
   for_each_vjp(problem, of_x, of_y, [&](const Vjp& vjp) {
     const int64_t bytes = vjp.kept * vjp.problem.rows * problem.features * size_of(vjp.gradient.dtype);
     advise_huge_pages(vjp.gradient.data, bytes);
     if (!has_gradient_terms(problem)) return fill_zeros(vjp.gradient.data, bytes);
     run(kernels().backward, schedule_backward(vjp, pool_.thread_count()), limits);
   });
+  return true;
 }
 
 void CpuBackend::search(const Search& search, const Limits& limits) {

@@ -56,6 +56,11 @@ bool gradient_reads_distances(const Job& job) {
   return traits_of(job).gradient_reads_distances && !job.metric.squared;
 }
 
+inline bool lacks_distances(const Problem& problem) {
+  return !problem.distances.data && gradient_reads_distances(problem) && problem.batch.count > 0 && problem.rows > 0 &&
+         problem.cols > 0 && problem.grad_output.condensed_rows != 1;
+}
+
 // Calls visit with the job's metric.
 template <class Job, class Visit>
 void with_metric(const Job& job, Visit&& visit) {

@@ -193,8 +193,9 @@ void backward_without_distances(const Context& outer, const Operands& operands, 
   if (count_of(grad_output.sizes) <= capacity) {
     const Array distances = context.allocator.allocate(grad_output.sizes, operands.x1.dtype);
     context.backend.forward(simplified(describe(operands, &distances, nullptr, options)), context.limits);
-    return context.backend.backward(simplified(describe(operands, &distances, &grad_output, options)),
-                                    gradient_of(gradients[0]), gradient_of(gradients[1]), context.limits);
+    context.backend.backward(simplified(describe(operands, &distances, &grad_output, options)),
+                             gradient_of(gradients[0]), gradient_of(gradients[1]), context.limits);
+    return;
   }
   // A condensed grad_output is expanded beside the distances, so its chunks are smaller.
   constexpr int64_t kCondensedDivisor = 7;

@@ -31,7 +31,7 @@ ConvertedOperands::ConvertedOperands(const Context& context, const TensorView& g
     : Operands{given1, given2} {
   std::optional<TensorView> layouts[2] = {kernel_layout(x1), kernel_layout(x2)};
   if (!layouts[0] && !layouts[1]) return;
-  const bool is_one_view = x1.data == x2.data && x1.sizes == x2.sizes && x1.strides == x2.strides;
+  const bool is_one_view = are_same();
   if (is_one_view) layouts[1].reset();
 
   TensorView* const sides[2] = {&x1, &x2};

@@ -17,8 +17,10 @@ class CudaBackend final : public Backend {
   }
   void copy(const Copies& copies, const Limits& limits) override { run(plan::copy(copies, device_, limits)); }
   void forward(const Problem& problem, const Limits& limits) override { run(plan::forward(problem, device_, limits)); }
-  void backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override {
-    run(plan::backward(problem, of_x, of_y, device_, limits));
+  bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override {
+    const std::optional<plan::Plan> plan = plan::backward(problem, of_x, of_y, device_, limits);
+    if (plan) run(*plan);
+    return plan.has_value();
   }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
   void update_lists(const ListUpdate& update, const Limits& limits) override {

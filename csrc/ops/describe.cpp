@@ -47,7 +47,7 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   problem.metric = options.metric;
   problem.real = x1.dtype;
   problem.allow_mm = options.allow_mm;
-  problem.same_points = x1.data == x2.data && x1.sizes == x2.sizes && x1.strides == x2.strides;
+  problem.same_points = operands.are_same();
   problem.rows = x1.size(1);
   problem.cols = x2.size(1);
   problem.features = x1.size(0);

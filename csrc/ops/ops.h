@@ -19,9 +19,10 @@ using Gradients = std::array<Array, 2>;
 using Needs = std::array<bool, 2>;
 
 // Without x2 this is the backward of pdist. Without the distances, they are computed again if they are needed.
+// `are_added` says that x1 and x2 are one variable, so that only the sum of the two gradients has to be right.
 Gradients cdist_backward(const Context& context, const TensorView& grad_output, const TensorView& x1,
                          const TensorView* x2, const TensorView* distances, double p, bool allow_mm, bool squared,
-                         Needs needs);
+                         Needs needs, bool are_added);
 
 // The distances are in the computing type.
 struct Neighbours {

@@ -108,7 +108,7 @@ Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& lim
     tried = vectors;
     keep_faster(best, with_best_splits(tiles(vjp, int(vectors), kGradientThreads, device), device, limits));
   }
-  keep_faster(best, gradient_gemm(vjp, device, limits));
+  if (gemm_may_beat(best)) keep_faster(best, gradient_gemm(vjp, device, limits));
   return best;
 }
 
@@ -158,12 +158,12 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
     pass.worst = with_margin(cost(20 * width + 150, 4 * kSectorBytes, 0.5));
     const Candidate candidate = with_best_splits(pass, device, limits, false);
 
-    Fused option{candidate.pass, {}, candidate.expected_ns + kAllocationNs};
+    Fused option{candidate.pass, {}, candidate.expected_ns};
     const int64_t owned[2] = {problem.rows, problem.cols};
     const int64_t partials[2] = {ceil_div(problem.cols, pass.tile.cols), ceil_div(problem.rows, rows)};
     for (int side = 0; side < 2; ++side) {
       if (!gradients[side].data) continue;
-      if (partials[side] == 1 && gradients[side].dtype == problem.real) continue;
+      if (partials[side] == 1) continue;
       const Extent size{problem.batch.count, owned[side], problem.features};
       const double bytes = double(size.count()) * double(partials[side]) * element_bytes;
       const Slot where = option.pass.workspace.take(0);
@@ -178,6 +178,7 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
       std::get<GradientLowDim>(option.pass.config).partials[side] = option.pass.workspace.take(int64_t(bytes));
       option.expected_ns += kLaunchNs + bytes / device.bytes_per_ns;
     }
+    if (option.sums[0] || option.sums[1]) option.expected_ns += kAllocationNs;
     if (option.expected_ns < best.expected_ns) best = option;
   }
   return best;
@@ -185,16 +186,23 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
 
 }  // namespace
 
-Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits) {
+std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device,
+                             const Limits& limits) {
   Plan plan(device);
   if (!of_x.data && !of_y.data) return plan;
   const Problem sides[2] = {problem, transposed(problem)};
   const Gradient gradients[2] = {of_x, of_y}, swapped[2] = {of_y, of_x};
 
+  // Lanes run along the columns, so the transposed problem is better for few columns or a transposed grad_output.
+  const Fused options[2] = {fused(sides[0], gradients, device, limits), fused(sides[1], swapped, device, limits)};
+  const int lead = options[1].expected_ns < options[0].expected_ns;
+  const double fused_ns = options[lead].expected_ns;
+
   Candidate separate[2];
-  double separate_ns = 0;
+  double separate_ns = (of_x.data && of_y.data ? kLaunchNs : 0);
+  if (lacks_distances(problem)) separate_ns += kAllocationNs + kLaunchNs;
   plan.tasks.reserve(2);
-  for (int side = 0; side < 2; ++side) {
+  for (int side = 0; side < 2 && separate_ns <= fused_ns; ++side) {
     plan.tasks.push_back(vjp_of_x(sides[side], gradients[side]));
     if (!gradients[side].data) continue;
     separate[side] = best_one_sided(plan.tasks[side], device, limits);
@@ -205,10 +213,7 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     separate_ns += separate[side].expected_ns;
   }
 
-  // Lanes run along the columns, so the transposed problem is better for few columns or a transposed grad_output.
-  const Fused options[2] = {fused(sides[0], gradients, device, limits), fused(sides[1], swapped, device, limits)};
-  const int lead = options[1].expected_ns < options[0].expected_ns;
-  if (options[lead].expected_ns < separate_ns) {
+  if (fused_ns < separate_ns) {
     plan.tasks = {{sides[lead], 0, 0, gradients[lead]}, {sides[1 - lead], 0, 0, gradients[1 - lead]}};
     schedule(options[lead].pass, plan, limits);
     for (const std::optional<Pass>& sum : options[lead].sums) {
@@ -216,6 +221,7 @@ Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device
     }
     return plan;
   }
+  if (lacks_distances(problem)) return std::nullopt;
   for (int side = 0; side < 2; ++side) {
     if (gradients[side].data) schedule(separate[side].pass, plan, limits);
   }

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kBlockWarps = kFlatThreads / kWarp;
 constexpr int kMinRunLength = 32;
+// With fewer edges, a row that has them all is done before a launch for the runs would be.
+constexpr int kMinEdgesForRuns = 128;
 // Above this out-degree the outgoing edges are sorted too, so that several threads can share a row's edges.
 constexpr int64_t kMaxUnsortedDegree = 256;
 constexpr int64_t kMaxChunkEdges = int64_t{1} << 30;
@@ -30,7 +32,7 @@ int run_length_for(int64_t edges) {
   return length;
 }
 
-int64_t runs_in(int64_t edges) { return edges > 2 * kMinRunLength ? edges / run_length_for(edges) : 0; }
+int64_t runs_in(int64_t edges) { return edges > kMinEdgesForRuns ? edges / run_length_for(edges) : 0; }
 
 // Worst-case times in ns, including the safety factor.
 struct EdgeTimes {
@@ -60,7 +62,7 @@ struct EdgeTimes {
 
   // A warp processes its rows in `rounds` rounds. `edges` is the number of edges in one matrix.
   double slowest_block(int64_t edges, double terms, int rounds) const {
-    const double steps = double(min<int64_t>(edges, 2 * rounds * run_length_for(edges)));
+    const double steps = double(runs_in(edges) ? min<int64_t>(edges, 2 * rounds * run_length_for(edges)) : edges);
     return min(terms, steps * kEdgeBlocksPerSm * kBlockWarps) * arithmetic + steps * waiting +
            2 * double(runs_in(edges)) * run_sum;
   }

@@ -136,7 +136,8 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   const Problem& problem = plan.tasks[0].problem;
 
   Candidate best = direct_distances(problem, device, limits);
-  if (const Candidate gemm = distance_gemm(plan.tasks[0], device, limits); gemm.expected_ns < best.expected_ns) {
+  const Candidate gemm = gemm_may_beat(best) ? distance_gemm(plan.tasks[0], device, limits) : no_candidate();
+  if (gemm.expected_ns < best.expected_ns) {
     Candidate fallback = whole_tiles(problem, device, limits);
     if (!std::isinf(fallback.expected_ns)) {
       fallback.pass.tile_flags = gemm.pass.tile_flags;

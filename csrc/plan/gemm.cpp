@@ -155,6 +155,10 @@ Format tile_format(const Problem& problem, bool allows_fp16) {
 
 }  // namespace
 
+bool gemm_may_beat(const Candidate& direct) {
+  return switches.prefers_gemm || direct.expected_ns > kAllocationNs + 5 * kLaunchNs;
+}
+
 Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits) {
   const Problem& problem = task.problem;
   if (!is_applicable(problem, device)) return {{}, INFINITY};
@@ -274,7 +278,7 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const double entries_per_sm = double(vjp.kept) * double(problem.rows) * double(problem.features) / device.num_sms;
   const double pivots_ns = 0.6 * assign_rows_ns(gemm, vjp.kept, pass.k_size * step, device) +
                            pairs_per_sm(problem, device) * 1.2 * pair_bytes * rates.memory_ns +
-                           entries_per_sm * kPivots * 4 * rates.instruction_ns;
+                           entries_per_sm * kPivots * 6 * rates.instruction_ns;
   // This guard compares a distance with one row's length, where that of the close pairs takes both.
   const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pivots_ns, gemm.guard / 2, device);
   Candidate candidate = with_best_splits(pass, device, limits);

@@ -109,8 +109,8 @@ struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
 
 struct GroupMinTiles : ConfigOf<Kernel::group_min_tiles> {};
 
-// A search with no columns. It has only a selection, which writes empty slots.
-struct EmptyLists : ConfigOf<Kernel::select_nearest> {};
+// A search with too few columns to be worth group bounds. It has only a selection, which refines every group.
+struct RefineAll : ConfigOf<Kernel::select_nearest> {};
 
 struct SelectLong : ConfigOf<Kernel::select_long> {};
 
@@ -127,7 +127,7 @@ struct GradientEdges : ConfigOf<Kernel::gradient_edges> {
 };
 
 using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, EmptyLists,
+                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll,
                             SelectLong, SortEdges, GradientEdges>;
 
 }  // namespace cdist::plan

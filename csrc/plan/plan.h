@@ -150,7 +150,9 @@ struct Plan {
 
 Plan copy(const Copies& copies, const Device& device, const Limits& limits);
 Plan forward(const Problem& problem, const Device& device, const Limits& limits);
-Plan backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device, const Limits& limits);
+// None if the problem lacks distances that the kernels would read.
+std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device,
+                             const Limits& limits);
 // For k up to kMaxShortList.
 Plan search(const Search& search, const Device& device, const Limits& limits);
 // For up to kMaxLongListSlots slots.

@@ -254,7 +254,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   };
 
   const auto issue = [&](Launch launch) {
-    if (std::holds_alternative<EmptyLists>(pass.config)) return true;
+    if (std::holds_alternative<RefineAll>(pass.config)) return true;
     const Extent tiles = tiles_in(pass, launch.size);
     launch.grid_x = is_flat(pass) ? blocks_in(pass, launch.size) : tiles.cols * launch.splits;
     launch.grid_y = is_flat(pass) ? launch.splits : tiles.rows;
@@ -311,7 +311,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
 
 int64_t count_launches(const Pass& pass, const Device& device) {
   const int64_t selections = pass.selection ? count_selections(pass) : 0;
-  if (std::holds_alternative<EmptyLists>(pass.config)) return selections;
+  if (std::holds_alternative<RefineAll>(pass.config)) return selections;
   const int64_t whole_rows = pass.size.rows / pass.chunk.rows, last_rows = pass.size.rows % pass.chunk.rows;
   const auto launches_for = [&](int64_t rows) -> int64_t {
     return is_wave_aligned(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.max_blocks) : rows > 0;

@@ -100,14 +100,13 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
   return best;
 }
 
-// With no columns there are no group bounds, and the selection only writes empty slots.
-Pass empty_lists(const Search& search, const Device& device, const Limits& limits) {
-  Pass pass(EmptyLists{});
-  pass.size = {search.problem.batch.count, search.problem.rows, 1};
-  pass.tile = {1, 1, 1};
+Pass refine_all(const Search& search, const Device& device, const Limits& limits) {
+  Pass pass(RefineAll{});
+  pass.size = {search.problem.batch.count, search.problem.rows, max<int64_t>(search.problem.cols, 1)};
+  pass.tile = {1, 1, pass.size.cols};
   pass.chunk = {min(max<int64_t>(kMaxInLaunch / pass.size.rows, 1), pass.size.batches),
-                min(pass.size.rows, kMaxInLaunch), 1};
-  pass.selection = selection_for(search, 1, false, device, limits);
+                min(pass.size.rows, kMaxInLaunch), pass.size.cols};
+  pass.selection = selection_for(search, kWarp, false, device, limits);
   place_selection(pass, device, limits);
   pass.workspace.bytes = 0;
   return pass;
@@ -121,13 +120,18 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   if (problem.batch.count == 0 || problem.rows == 0) return plan;
   plan.tasks.push_back({problem, problem.batch.count, 1, {}});
   plan.job = search;
-  if (problem.cols == 0) {
-    schedule(empty_lists(search, device, limits), plan, limits);
+  const Candidate distances = problem.cols > 0 ? direct_distances(problem, device, limits) : no_candidate();
+  // Refining gives the bits of an unsplit distance_tiles, and saves its launch.
+  const bool may_refine_all =
+      distances.pass.kernel() == Kernel::distance_tiles && distances.pass.splits == 1 && !switches.prefers_gemm;
+  if (problem.cols == 0 || (may_refine_all && refine_all_ns(search, device) < kLaunchNs)) {
+    schedule(refine_all(search, device, limits), plan, limits);
     return plan;
   }
 
-  const Candidate direct = direct_search(search, direct_distances(problem, device, limits), 0, device, limits);
-  if (const Candidate gemm = group_min_gemm(search, device, limits); gemm.expected_ns < direct.expected_ns) {
+  const Candidate direct = direct_search(search, distances, 0, device, limits);
+  const Candidate gemm = gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
+  if (gemm.expected_ns < direct.expected_ns) {
     Candidate fallback =
         direct_search(search, whole_tiles(problem, device, limits), gemm.pass.gemm()->centres.offset, device, limits);
     if (!std::isinf(fallback.expected_ns)) {

@@ -153,6 +153,14 @@ double selection_ns(const Pass& pass, const Device& device) {
   return rows_share * double(chunks.cols) * chunk_ms * 1e6 + double(count_selections(pass)) * kLaunchNs / 2;
 }
 
+double refine_all_ns(const Search& search, const Device& device) {
+  const Problem& problem = search.problem;
+  const double rows = double(problem.batch.count) * double(problem.rows),
+               waves = std::ceil(rows / double(rows_in_wave(device)));
+  const Price row = typical_refine(problem, device) * (std::ceil(double(problem.cols) / kWarp) * kWarp);
+  return rows * row.busy / device.num_sms + waves * row.waiting;
+}
+
 bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
                         const std::function<bool(const Launch&)>& visit) {
   const Selection& selection = *pass.selection;

@@ -31,4 +31,7 @@ bool for_each_selection(const Pass& pass, const Launch& finished, const Device& 
 
 int64_t count_selections(const Pass& pass);
 
+// The time to refine every column of every row.
+double refine_all_ns(const Search& search, const Device& device);
+
 }  // namespace cdist::plan

@@ -27,8 +27,15 @@ RELEASED = [
     "cdist(Tensor x1, Tensor x2, float p=2., bool allow_mm=True, bool squared=False) -> Tensor",
 ]
 
+# Trailing arguments with defaults, which older programs do not pass.
+GAINED = {"_cdist_backward": ", bool are_added=False"}
+
 
 def test_the_ops_are_the_released_ones():
+    def with_gains(schema):
+        return schema.replace(") ->", GAINED.get(schema.partition("(")[0], "") + ") ->")
+
     namespace = "torch_cdist_safe::"
     schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith(namespace)]
-    assert sorted(schemas) == sorted(namespace + schema for schema in RELEASED)
+    assert sorted(schemas) == sorted(namespace + with_gains(schema) for schema in RELEASED)
+    assert all("=" in argument for gained in GAINED.values() for argument in gained.split(",")[1:])

@@ -200,7 +200,7 @@ def test_passes_span_the_results(call):
         # With one tile along an axis, the fused pass writes the other axis's gradient itself.
         (batches, rows, cols), (_, tile_rows, tile_cols) = fused["size"], fused["tile"]
         direct = [rows] * (cols <= tile_cols) + [cols] * (rows <= tile_rows)
-        written += [batches * count * call.features for count in direct if call.dtype != torch.bfloat16]
+        written += [batches * count * call.features for count in direct]
     assert sorted(written) == sorted([call.batch1 * call.rows * call.features, call.batch2 * call.cols * call.features])
 
 
@@ -336,7 +336,9 @@ def test_a_search_selects_from_each_chunk_once(call, k):
         chunks = {}
         for launch in step["launches"]:
             box = launch["origin"], launch["size"]
-            if launch["kernel"] == step["kernel"]:
+            if step["kernel"] == "select_nearest":
+                chunks.setdefault(box, 0)
+            if launch["kernel"] == step["kernel"] != "select_nearest":
                 assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
                 assert chunks.setdefault(box, 0) == 0
             elif launch["kernel"] == "select_nearest":
@@ -354,6 +356,7 @@ def test_a_search_selects_from_each_chunk_once(call, k):
         ((1, 1, 102400, 102400, 3), 16, "group_min_tiles"),
         ((1, 1, 10000, 1000000, 128), 10, "group_min_gemm"),
         ((1, 1, 1, 10000000, 3), 10, "distance_skinny"),
+        ((1, 1, 30, 40, 8), 3, "select_nearest"),
     ],
 )
 def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):

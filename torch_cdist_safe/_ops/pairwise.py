@@ -1,5 +1,6 @@
 """The ops over all pairs: cdist, pdist and their derivatives. define.py says what each rule is."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,14 +35,14 @@ class Cdist:
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> Saved:
         x1, x2, p, _, squared = args
-        ctx.options = args[2:]
+        ctx.options, ctx.is_self = args[2:], x1 is x2
         ctx.dtype = dtype = output.dtype
         return x1, x2, output if saves_distances(dtype, p, squared) else None
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> Gradients:
         need1, need2 = ctx.needs_input_grad[:2]
-        grad1, grad2 = cdist_backward(grad_output, *ctx.saved_tensors, *ctx.options, need1, need2)
+        grad1, grad2 = cdist_backward(grad_output, *ctx.saved_tensors, *ctx.options, need1, need2, ctx.is_self)
         return grad1 if need1 else None, grad2 if need2 else None, None, None, None
 
     @staticmethod
@@ -106,12 +107,21 @@ class Pdist:
         return op(widened(x), p)
 
 
+def _of_directions(values: Sequence[Any]) -> Sequence[Any]:
+    """From one value for each argument of PairwiseVjp, or of CdistBackward, which has no directions."""
+    return values[9:] if len(values) == 11 else ()
+
+
 class CdistBackward:
-    """A vjp without directions, whose rules it shares. A gradient that is not needed comes back empty."""
+    """A vjp without directions, whose rules it shares. A gradient that is not needed comes back empty.
+
+    With `are_added`, x1 and x2 are one variable. The kernel may then move terms from one gradient to the other, and the
+    rules hold for their sum.
+    """
 
     schema = (
         "_cdist_backward(Tensor upstream, Tensor x1, Tensor x2, Tensor? distances, float p, bool allow_mm, "
-        "bool squared, bool need1, bool need2) -> (Tensor, Tensor)"
+        "bool squared, bool need1, bool need2, bool are_added=False) -> (Tensor, Tensor)"
     )
 
     @staticmethod
@@ -123,7 +133,7 @@ class CdistBackward:
     def save(ctx: Any, args: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Saved:
         ctx.set_materialize_grads(False)
         ctx.options, ctx.sides, ctx.count = args[4:7], args[7:9], len(args)
-        return *args[:4], *args[9:]
+        return *args[:4], *_of_directions(args)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Gradients:
@@ -132,21 +142,23 @@ class CdistBackward:
             return (None,) * ctx.count
         weights, x1, x2, distances, *directions = ctx.saved_tensors
         site, needs = Site.of_pairs(x1, x2, distances, ctx.options), ctx.needs_input_grad
-        gradients = calculus.vjp_gradients(site, widened(weights), directions, cotangents, (*needs[:4], *needs[9:]))
-        return (*gradients[:4], *(None,) * 5, *gradients[4:])[: ctx.count]
+        needs = *needs[:4], *_of_directions(needs)
+        gradients = calculus.vjp_gradients(site, widened(weights), directions, cotangents, needs)
+        return *gradients[:4], *(None,) * (ctx.count - 4 - len(directions)), *gradients[4 : 4 + len(directions)]
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> tuple[Tensor, ...]:
         weights, x1, x2, distances, *directions = saved
         site = Site.of_pairs(x1, x2, distances, ctx.options)
-        sides = calculus.vjp_tangents(site, widened(weights), directions, (*tangents[:4], *tangents[9:]), ctx.sides)
+        tangents = *tangents[:4], *_of_directions(tangents)
+        sides = calculus.vjp_tangents(site, widened(weights), directions, tangents, ctx.sides)
         return calculus.as_vjp_results(sides, x1, ctx.sides)
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
-        weights, x1, x2, distances, p, allow_mm, squared, need1, need2, *directions = repeated(size, dims, args)
-        gradients = op(weights, *aligned((x1, x2)), distances, p, allow_mm, squared, need1, need2, *aligned(directions))
-        return mapped_gradients(gradients, (x1, x2), (need1, need2))
+        weights, x1, x2, *rest = mapped = repeated(size, dims, args)
+        gradients = op(weights, *aligned((x1, x2)), *rest[:6], *aligned(_of_directions(mapped)))
+        return mapped_gradients(gradients, (x1, x2), rest[4:6])
 
 
 class PairwiseVjp(CdistBackward):

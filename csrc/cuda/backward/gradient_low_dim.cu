@@ -104,7 +104,8 @@ struct LowDimTile {
   BatchOffsets at;
   int64_t first_row, own_col;  // a thread's columns are kWarp apart
   int rows, own_cols, features;
-  T *x_partial, *y_partial;  // null if not wanted
+  const OutputView &x_partials, &y_partials;  // with null data if not wanted
+  int64_t x_offset, y_offset;
 
   // Out-of-bounds pairs get 0, and so add nothing.
   template <int kCount>
@@ -206,34 +207,37 @@ struct LowDimTile {
       }
       __syncthreads();
 
-      for (int e = threadIdx.x; x_partial && e < band_rows * kWidth; e += blockDim.x) {
+      for (int e = threadIdx.x; x_partials.matrix.data && e < band_rows * kWidth; e += blockDim.x) {
         T sum = 0;
 #pragma unroll 1
         for (int w = 0; w < blockDim.x / kWarp; ++w) sum += warp_sums[w].of_band[e];
         valid &= is_finite(sum);
-        if (e % kWidth < features) x_partial[(top + e / kWidth) * features + e % kWidth] = sum * term.unit;
+        if (e % kWidth < features)
+          store(x_partials.matrix, x_offset + ((top + e / kWidth) * features + e % kWidth), sum * term.unit);
       }
     }
 
     if (rows > kGradientRun) totals.add_to(y_sums);
+    if (!y_partials.matrix.data) return valid;
+    with_elements<T>(y_partials.matrix, [&](auto* out) {
+      out += y_offset;
 #pragma unroll
-    for (int c = 0; c < kCols; ++c) {
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) {
-        if (y_partial && c < own_cols && k < features) {
-          valid &= is_finite(y_sums[c][k]);
-          y_partial[c * kWarp * features + k] = y_sums[c][k] * term.unit;
-        }
+      for (int e = 0; e < kCols * kWidth; ++e) {
+        const int c = e / kWidth, k = e % kWidth;
+        if (c >= own_cols || k >= features) continue;
+        valid &= is_finite(y_sums[c][k]);
+        out[c * kWarp * features + k] = y_sums[c][k] * term.unit;
       }
-    }
+    });
     return valid;
   }
 };
 
 template <class T, int kWidth, int kCols>
 __global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per_sm(kWidth * sizeof(T), kCols))
-    gradient_low_dim(const __grid_constant__ Problem problem, const Launch launch, const OutputView x_partials,
-                     const OutputView y_partials, int tile_rows) {
+    gradient_low_dim(const __grid_constant__ Problem problem, const Launch launch,
+                     const __grid_constant__ OutputView x_partials, const __grid_constant__ OutputView y_partials,
+                     int tile_rows) {
   using Tile = LowDimTile<T, kWidth, kCols>;
   extern __shared__ __align__(plan::kVectorBytes) char shared[];
 
@@ -243,9 +247,8 @@ __global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per
   const int64_t first_row = launch.origin.rows + place.row_tile * tile_rows;
   const int64_t first_col = launch.origin.cols + place.col_tile * tile_cols;
   const int64_t own_col = first_col + threadIdx.x / kWarp * kWarp * kCols + threadIdx.x % kWarp;
-  const auto partial = [&](const OutputView& output, int64_t index, int64_t row) {
-    T* data = static_cast<T*>(output.matrix.data);
-    return data ? data + output.base(index, place.batch) + row * output.matrix.row_stride : nullptr;
+  const auto offset_in = [&](const OutputView& output, int64_t index, int64_t row) {
+    return output.base(index, place.batch) + row * output.matrix.row_stride;
   };
   const Tile tile{problem,
                   *reinterpret_cast<typename Tile::Band*>(shared),
@@ -256,8 +259,10 @@ __global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per
                   int(min<int64_t>(tile_rows, problem.rows - first_row)),
                   int(min<int64_t>(kCols, (problem.cols - own_col + kWarp - 1) / kWarp)),
                   int(problem.features),
-                  partial(x_partials, first_col / tile_cols, first_row),
-                  partial(y_partials, first_row / tile_rows, own_col)};
+                  x_partials,
+                  y_partials,
+                  offset_in(x_partials, first_col / tile_cols, first_row),
+                  offset_in(y_partials, first_row / tile_rows, own_col)};
 
   const bool squared = problem.metric.squared;
   if (!__syncthreads_and(tile.run(FastTerm<T>(squared)))) tile.run(RescaledTerm<T>{squared});
@@ -266,7 +271,8 @@ __global__ void __launch_bounds__(plan::kLowDimThreads, plan::low_dim_blocks_per
 OutputView partials_of(const Job& job, const plan::GradientLowDim& config, int side) {
   const Vjp& task = job.plan.tasks[side];
   const std::optional<Slot>& slot = config.partials[side];
-  return OutputView::of_box(slot ? slot->in<char>(job.workspace) : task.gradient.data, task.problem.real, {},
+  return OutputView::of_box(slot ? slot->in<char>(job.workspace) : task.gradient.data,
+                            slot ? task.problem.real : task.gradient.dtype, {},
                             {task.problem.batch.count, task.problem.rows, task.problem.features});
 }
 

@@ -33,16 +33,17 @@ struct GemmErrors {
   }
 };
 
-// The group bounds of one row. Group g falls into bucket g % kBuckets.
+// The group bounds of one row. Group g falls into bucket g % kBuckets. Null bounds are all 0.
 template <class T>
 struct RowBounds {
   const T* bounds;
   int end;
 
   __device__ __forceinline__ void load(SortKey<T> (&keys)[kOwnBuckets], int first) const {
-    T values[kOwnBuckets];
+    T values[kOwnBuckets] = {};
 #pragma unroll
-    for (int e = 0; e < kOwnBuckets; e += kVectorWidth<T>) load_vector<kVectorWidth<T>>(values + e, bounds + first + e);
+    for (int e = 0; bounds && e < kOwnBuckets; e += kVectorWidth<T>)
+      load_vector<kVectorWidth<T>>(values + e, bounds + first + e);
 #pragma unroll
     for (int e = 0; e < kOwnBuckets; ++e) keys[e] = first + e < end ? sort_key_of(values[e]) : kEmptyKey<T>;
   }
@@ -172,9 +173,10 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   const int64_t own_list = launch.splits > 1 ? int64_t{place.item} * launch.splits + blockIdx.y : place.list;
   NeighbourList<T> list(memory.list, k, launch.splits == 1 && first_col > 0, lists, own_list);
 
-  const RowBounds<T> row{opaque(static_cast<const T*>(bounds.matrix.data) + bounds.base(0, place.batch) +
-                                place.row * bounds.matrix.row_stride + (group == 1 ? first_col : 0)),
-                         (cols + group - 1) >> group_bits};
+  const T* own_bounds = static_cast<const T*>(bounds.matrix.data);
+  if (own_bounds)
+    own_bounds += bounds.base(0, place.batch) + place.row * bounds.matrix.row_stride + (group == 1 ? first_col : 0);
+  const RowBounds<T> row{opaque(own_bounds), (cols + group - 1) >> group_bits};
   const BatchOffsets at = problem.batch.offsets(place.batch);
   const Refiner<T> refine(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
                           problem.y.row_stride, is_real ? int(problem.features) : 0, memory.stage);
@@ -193,8 +195,8 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   Picks<T> picks;
   int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool has_ceiling =
-      !errors.x_stats && queued == k + search.exclude_self && is_reached(metric, from_bits(picks.last_bound));
+  const bool has_ceiling = row.bounds && !errors.x_stats && queued == k + search.exclude_self &&
+                           is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   const int itself =
       search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
@@ -262,7 +264,8 @@ void launch_selection(const Job& job) {
     GemmErrors<T> errors{};
     if (const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config))
       errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
-    start(select_nearest<decltype(metric), T>, job, 0, job.search(), job.launch, job.result(), metric, selection.group,
+    const OutputView bounds = std::holds_alternative<plan::RefineAll>(job.pass.config) ? OutputView{} : job.result();
+    start(select_nearest<decltype(metric), T>, job, 0, job.search(), job.launch, bounds, metric, selection.group,
           int(plan::max_refined(selection)), errors, job.flags(), selection.splits > 1 ? splits : result);
   });
 }
