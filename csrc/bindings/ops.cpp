@@ -129,7 +129,7 @@ class Call final : public Allocator {
 
   // Calls operation(context).
   template <class Operation>
-  auto run(Operation operation) {
+  auto run(Operation operation) try {
     if (!is_cuda_) {
       cpu::CpuBackend backend(*this, torch_threads());
       return operation(ops::Context{*this, backend, limits_in_force()});
@@ -137,6 +137,8 @@ class Call final : public Allocator {
     const torch::stable::accelerator::DeviceGuard guard(index_);
     ops::CudaBackend backend(*this, index_, current_stream(index_));
     return operation(ops::Context{*this, backend, limits_in_force()});
+  } catch (const std::invalid_argument& error) {
+    throw_value_error(error.what());
   }
 
  private:

@@ -36,6 +36,8 @@ void throw_out_of_memory(const std::string& message) {
   throw PythonError(message, [message] { PyErr_SetString(out_of_memory_error, message.c_str()); });
 }
 
+void throw_value_error(const std::string& message) { throw py::value_error(message); }
+
 void check_signals() {
   if (PyThread_get_thread_ident() != main_thread) return;
   const py::gil_scoped_acquire lock;

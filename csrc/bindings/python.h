@@ -17,6 +17,9 @@ const std::string& allocation_hook();
 // Reaches Python as torch.OutOfMemoryError.
 [[noreturn]] void throw_out_of_memory(const std::string& message);
 
+// Reaches Python as ValueError, which std::invalid_argument does not on torch 2.16.
+[[noreturn]] void throw_value_error(const std::string& message);
+
 // Runs Python's signal handlers, and throws what they raise.
 void check_signals();
 
