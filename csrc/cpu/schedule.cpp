@@ -13,8 +13,9 @@ constexpr int64_t kMaxSplits = 64;
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kFewRows = 4;
 
-// Work is counted in features of one pair under a cheap metric. This much takes about as long as waking a thread.
-constexpr double kTaskWork = 1 << 18;
+// Work is counted in features of one pair under a cheap metric. kTaskWork takes about as long as starting the threads,
+// and kThreadWork is worth one more of them.
+constexpr double kThreadWork = 1 << 16, kTaskWork = 1 << 18;
 
 double work_of(const Problem& problem) {
   constexpr double kPairOverhead = 12, kMatrixOverhead = 1000;
@@ -25,8 +26,8 @@ double work_of(const Problem& problem) {
   return (matrix + kMatrixOverhead) * problem.batch.count;
 }
 
-int64_t worthwhile_tasks(const Problem& problem, int64_t maximum) {
-  return static_cast<int64_t>(max(min(work_of(problem) / kTaskWork, double(maximum)), 1.0));
+int64_t worthwhile_tasks(const Problem& problem, int64_t maximum, double task_work = kTaskWork) {
+  return static_cast<int64_t>(max(min(work_of(problem) / task_work, double(maximum)), 1.0));
 }
 
 bool is_skinny(const Problem& problem) {
@@ -63,7 +64,8 @@ Cut splits_of(const Vjp& vjp, int64_t steps, int64_t gradient_bytes, int64_t fea
 }  // namespace
 
 int64_t wanted_tasks(const Problem& problem, int threads) {
-  return threads > 1 ? worthwhile_tasks(problem, threads * kTasksPerThread) : 1;
+  if (threads == 1 || work_of(problem) < kTaskWork) return 1;
+  return max(worthwhile_tasks(problem, threads, kThreadWork), worthwhile_tasks(problem, threads * kTasksPerThread));
 }
 
 Cut even_cut(int64_t length, int64_t maximum, int64_t quantum) {
