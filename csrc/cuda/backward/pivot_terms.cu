@@ -142,7 +142,6 @@ template <class T>
 __global__ void __launch_bounds__(plan::kMaxWeightWarps* kWarp, 1)
     pivot_terms(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output, const OutputView rounded,
                 const Operands<T> operands, RowSets layout, int group_splits, int step_rows, T guard) {
-#if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(plan::kVectorBytes) double sums[];
   if (!operands.centres.uses_pivots(blockIdx.z)) return;
   const Problem& problem = vjp.problem;
@@ -184,7 +183,6 @@ __global__ void __launch_bounds__(plan::kMaxWeightWarps* kWarp, 1)
       if (rounded.matrix.data) store(rounded.matrix, rounded.offset(0, kept, row + r, feature), totals[r]);
     }
   }
-#endif
 }
 
 }  // namespace

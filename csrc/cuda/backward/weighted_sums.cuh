@@ -66,6 +66,13 @@ struct WeightedSums<Format::fp16x3> {
   // The second subtile's MMAs run while the first's result is added. A branch between MMAs would serialize them.
   template <int kFirst, int kCount, class Work>
   __device__ __forceinline__ void add_subtiles(uint32_t packed_tile, Work meanwhile) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+    // Synchronous MMAs cannot overlap, so two at once would only take registers.
+    if constexpr (kCount == 2) {
+      add_subtiles<kFirst, 1>(packed_tile, meanwhile);
+      return add_subtiles<kFirst + 1, 1>(packed_tile, [] {});
+    }
+#endif
     float first[kSubtileSums];
     [[maybe_unused]] float second[kSubtileSums];
     const auto add_step = [&](float (&to)[kSubtileSums], const float (&step)[kSubtileSums]) {
