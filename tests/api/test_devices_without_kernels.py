@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._dynamo  # it keeps the functions of torch.cuda that it finds, so it must not find the stand-ins
 from torch._subclasses import FakeTensorMode
 
 from support import formula, oracle
