@@ -81,12 +81,14 @@ bool sample_favours_gemm(const Problem& problem, const RowGroups& x) {
 GroupSchedule schedule_sort(const Problem& problem, const RowGroups& x, Direction direction, int threads) {
   GroupSchedule schedule = schedule_describe(problem, x, direction, threads);
   schedule.merge_tasks = problem.batch.count * x.sections.count;
+  const int64_t signs_bytes = round_up(problem.features, kSketchFeatures) * size_of(problem.real);
+  schedule.scratch_bytes = max(kSortScratchBytes, signs_bytes);
   return schedule;
 }
 
 GroupSchedule schedule_describe(const Problem& problem, const RowGroups& x, Direction direction, int threads) {
   const int64_t tasks = problem.batch.count * x.groups.count;
-  return {{wanted_tasks(problem, threads) > 1, tasks, 0, 0, kGemmScratchBytes}, problem, x, direction};
+  return {{wanted_tasks(problem, threads) > 1, tasks, 0, 0, 0}, problem, x, direction};
 }
 
 GemmForwardSchedule schedule_gemm_forward(const Problem& problem, const RowGroups& x, int threads) {
@@ -95,7 +97,7 @@ GemmForwardSchedule schedule_gemm_forward(const Problem& problem, const RowGroup
   // Wider blocks would save little here, and would not stay in the L2 cache.
   Cut cols = even_cut(problem.cols, kGemmLineBytes / 2 / size, quantum);
   refine(cols, ceil_div(wanted, groups), quantum);
-  return {{wanted > 1, groups * cols.count, 0, 0, kGemmScratchBytes}, problem, x, cols};
+  return {{wanted > 1, groups * cols.count, 0, 0, kGemmForwardScratchBytes}, problem, x, cols};
 }
 
 GemmBackwardSchedule schedule_gemm_backward(const Problem& problem, const RowGroups& x, Gradient gradient, bool is_of_x,

@@ -16,7 +16,9 @@ inline constexpr int kGemmLineBytes = 2048;  // one row of a block of results
 inline constexpr int kSketchFeatures = 16;
 inline constexpr int64_t kMaxGemmFeatures = 1 << 16;  // keeps the work between two polls short
 inline constexpr int kMaxSectionGroups = 64;
-inline constexpr int64_t kGemmScratchBytes = 944 << 10;
+// Each pass asks only for the scratch that it uses, as malloc gives a large total back to the system after every call.
+inline constexpr int64_t kGemmScratchBytes = 944 << 10, kGemmForwardScratchBytes = 544 << 10;
+inline constexpr int64_t kSortScratchBytes = 128 << 10;
 
 enum class Direction { forward, backward };
 

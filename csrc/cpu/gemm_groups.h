@@ -20,7 +20,7 @@ struct KeyedRow {
 
   bool operator<(const KeyedRow& other) const { return key < other.key || (key == other.key && row < other.row); }
 };
-static_assert(kMaxSectionGroups * kGemmBlock * sizeof(KeyedRow) <= kGemmScratchBytes);
+static_assert(kMaxSectionGroups * kGemmBlock * sizeof(KeyedRow) <= kSortScratchBytes);
 
 }  // namespace
 

@@ -1,6 +1,8 @@
 // The register tile, buffers and row access that the GEMM kernels share.
 #pragma once
 
+#include <cstddef>
+
 #include "cpu/gemm.h"
 #include "cpu/mainloop.h"
 
@@ -16,10 +18,10 @@ struct GemmScratch {
   static constexpr int kLeftStride = kGemmBlock + kWidestVectorBytes / sizeof(T);
   static constexpr int kPanelStride = (kGemmBlock + 1) * kLanes<T>;
 
-  // A block of results, as [vector, row, lane] (see runs.h).
-  alignas(kVectorBytes) T totals[kLine / kLanes<T> * kPanelStride], runs[kLine / kLanes<T> * kPanelStride];
   // The operands of one step. The panel is two vectors of columns, as [vector, term, lane], and fits the L1 cache.
   alignas(kVectorBytes) T left[kGemmBlock * kLeftStride], panel[2 * kPanelStride];
+  // A block of results, as [vector, row, lane] (see runs.h). Forward uses the first half of each.
+  alignas(kVectorBytes) T totals[kLine / kLanes<T> * kPanelStride], runs[kLine / kLanes<T> * kPanelStride];
   // Backward: the rows whose gradient the block holds, as [vector, row, lane].
   alignas(kVectorBytes) T own[kLine / kLanes<T> * kPanelStride];
 
@@ -27,7 +29,12 @@ struct GemmScratch {
     return uint64_t(col) / kLanes<T> * kPanelStride + row * kLanes<T>;
   }
 };
-static_assert(sizeof(GemmScratch<float>) <= kGemmScratchBytes && sizeof(GemmScratch<double>) <= kGemmScratchBytes);
+
+template <class T>
+inline constexpr bool kScratchFits =
+    sizeof(GemmScratch<T>) <= kGemmScratchBytes &&
+    offsetof(GemmScratch<T>, runs) + sizeof(GemmScratch<T>::runs) / 2 <= kGemmForwardScratchBytes;
+static_assert(kScratchFits<float> && kScratchFits<double>);
 
 // A block of rows in the given order, or in their own if that is null.
 template <class T>
