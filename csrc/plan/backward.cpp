@@ -108,8 +108,14 @@ Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& lim
     tried = vectors;
     keep_faster(best, with_best_splits(tiles(vjp, int(vectors), kGradientThreads, device), device, limits));
   }
-  if (gemm_may_beat(best)) keep_faster(best, gradient_gemm(vjp, device, limits));
-  return best;
+  if (!gemm_may_beat(best)) return best;
+  // The direct kernels' costs take their reads of the pairs to overlap their arithmetic. About one float a pair does
+  // not.
+  const Problem& problem = vjp.problem;
+  const double pairs = double(problem.batch.count) * double(problem.rows) * double(problem.cols);
+  const double exposed_ns = pairs * sizeof(float) / device.bytes_per_ns;
+  const Candidate gemm = gradient_gemm(vjp, device, limits);
+  return gemm.expected_ns < best.expected_ns + exposed_ns ? gemm : best;
 }
 
 // The fused pass writes a partial gradient of x for each tile of columns, and one of y for each tile of rows.

@@ -159,9 +159,10 @@ __global__ void __launch_bounds__(plan::kGradientThreads, 2)
       stage_others(others + threadIdx.x * kWidth, y, problem.y.row_stride, layout, count - group, vector, features);
     }
 
-    bool is_valid = may_be_fast &&
-                    (dense.line_stride && count == kStep<T> ? stage_dense_weights(fast, problem, dense, window, staged)
-                                                            : stage_weights<true>(fast, problem, window, staged));
+    // float64 has too few registers left to gain from the dense form.
+    const bool is_dense = sizeof(T) == 4 && dense.line_stride && count == kStep<T>;
+    bool is_valid = may_be_fast && (is_dense ? stage_dense_weights(fast, problem, dense, window, staged)
+                                             : stage_weights<true>(fast, problem, window, staged));
     wait_for_copies();
     if constexpr (kLimitsCoordinates<FastPath<Metric>>) {
       if (group < layout.groups)

@@ -122,7 +122,7 @@ __device__ __forceinline__ bool stage_weights(const Rule& rule, const Problem& p
   return is_valid;
 }
 
-// The common layout: both pair matrices are in the computing type, with the same strides. One of those is 1, and the
+// The common layout: both pair matrices are float32, with the same strides. One of those is 1, and the
 // other is line_stride. That is 0 for any other layout.
 struct DenseLayout {
   int line_stride;
@@ -135,7 +135,7 @@ struct DenseLayout {
                             distances.col_stride == matrix.col_stride);
     const bool along_cols = matrix.col_stride == 1;
     const int64_t stride = along_cols ? matrix.row_stride : matrix.row_stride == 1 ? matrix.col_stride : 0;
-    const bool is_dense = matches && matrix.dtype == problem.real && !matrix.condensed_rows && stride < (1 << 21);
+    const bool is_dense = matches && matrix.dtype == Dtype::float32 && !matrix.condensed_rows && stride < (1 << 21);
     return {is_dense ? int(stride) : 0, along_cols};
   }
 };
@@ -169,9 +169,9 @@ __device__ __forceinline__ bool stage_dense_weights(const Rule& rule, const Prob
       grad_output[n] = __ldca(grad_outputs + offset(n));
       distances[n] = has_distances ? __ldca(all_distances + offset(n)) : T(1);
     }
-    // Together, the items of a step prefetch every sector of the next step. That is slower in float64,
-    // and in tall tiles, whose steps together crowd the L2 cache.
-    if (sizeof(T) == 4 && has_next && window.rows <= kMaxPrefetchedRows) {
+    // Together, the items of a step prefetch every sector of the next step. That is slower in tall tiles, whose
+    // steps together crowd the L2 cache.
+    if (has_next && window.rows <= kMaxPrefetchedRows) {
       const unsigned next = offset(item % kRows) + kStep<T> * (layout.along_cols ? 1 : stride);
       prefetch_sector(grad_outputs + next);
       if (has_distances) prefetch_sector(all_distances + next);
