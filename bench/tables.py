@@ -111,11 +111,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("page", type=Path, help="the page to update, such as docs/benchmarks.md")
     parser.add_argument("--summary", action="store_true", help="also print the short table for the README")
     options = parser.parse_args(argv)
-    method, heading, _ = options.page.read_text().partition(_HEADING)
+    method, heading, _ = options.page.read_text(encoding="utf-8").partition(_HEADING)
     if not heading:
         parser.error(f"{options.page} has no heading {_HEADING.strip()!r}")
     runs = [json.loads(path.read_text()) for path in options.results]
-    options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n")
+    options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n", encoding="utf-8")
     if options.summary:
         print(summary(runs))
 

@@ -31,6 +31,16 @@ def pytest_configure(config):
         torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if os.name == "nt" and "InvalidCxxCompiler" in str(error):
+            pytest.skip("on Windows, Inductor needs MSVC on PATH")
+        raise
+
+
 def pytest_report_header():
     gpu = torch.cuda.get_device_name() if _HAS_CUDA else "none in use"
     return f"torch {torch.__version__}, CPU kernels: {C.instruction_set()}, GPU: {gpu}"

@@ -75,7 +75,8 @@ def test_python_imports_go_one_way():
 
 def test_includes_go_one_way():
     own = [(file, header) for file, header in includes() if (CSRC / header).exists()]
-    assert_downward([(str(file), str(file.parent), str(header.parent)) for file, header in own], NATIVE_LAYERS)
+    uses = [(str(file), file.parent.as_posix(), header.parent.as_posix()) for file, header in own]
+    assert_downward(uses, NATIVE_LAYERS)
     # A path that starts anywhere but at csrc/ would escape these checks.
     assert [file for file, header in includes() if (CSRC / file.parent / header).exists()] == []
 

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def _join(device, store, rank, count):
     if device == "cuda":
         torch.cuda.set_device(rank)
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{store}", _PATIENCE, world_size=count, rank=rank)
+    dist.init_process_group(backend, store.as_uri(), _PATIENCE, world_size=count, rank=rank)
 
 
 def _from_the_same_seed(case, *arguments):
@@ -59,7 +60,7 @@ class Ranks:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        store, context = f"{self._folder.name}/store", multiprocessing.get_context("spawn")
+        store, context = Path(self._folder.name, "store"), multiprocessing.get_context("spawn")
         self._workers = [ProcessPoolExecutor(1, context) for _ in range(self.count)]
         self._wait(worker.submit(_join, self.device, store, r, self.count) for r, worker in enumerate(self._workers))
 
