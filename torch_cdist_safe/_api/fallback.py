@@ -49,8 +49,13 @@ def _keep_names(*inputs: Tensor | None) -> None:
         _in_callers_scope(lambda: [*map(Tensor.detach, (x for x in inputs if x is not None))])
 
 
+@constant_in_graphs  # torch 2.10 and 2.11 cannot trace it
+def _can_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
 def _has_autocast(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return _can_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
 def _checked_and_widened(
