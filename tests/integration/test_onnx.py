@@ -104,7 +104,7 @@ def test_wide_rows_are_summed_in_slices(export, tmp_path):
     assert_neighbours(run(x1, x2), x1, x2, 3)
     graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
     sizes = [math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in graph.value_info]
-    assert max(sizes) == 6 * 7 * 9
+    assert max(sizes) == 6 * 7 * 10
 
 
 def test_free_width(export):

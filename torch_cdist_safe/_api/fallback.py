@@ -94,6 +94,9 @@ def _formula(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
     # The runtime holds one slice of the differences at a time. Slices are strided, so they cover any other width too.
     width = x1.new_empty(0, x1.shape[-1]).stride(0)  # jit.trace makes a size a tensor, but leaves a stride a number
     count = 1 if isinstance(width, torch.SymInt) else min(max(width // _SLICE_FEATURES, 1), _MAX_SLICES)
+    if count > 1:
+        # Some releases of the runtime cannot sum an empty slice, which narrower rows would give.
+        x1, x2 = (torch.cat((x, x.new_zeros(*x.shape[:-1], count - 1)), -1) for x in (x1, x2))
     sums = functools.reduce(torch.add, (sum_over(slice(first, None, count)) for first in range(count)))
     return sums if squared or p == 0 else sums.pow(1 / p)
 
