@@ -56,10 +56,10 @@ def test_links():
 @pytest.mark.parametrize("page", PAGES)
 def test_named_files_exist(page):
     """A page may leave out the first folders of a path."""
-    folders = ("torch_cdist_safe", "csrc", "tests", "bench", "examples")
+    folders = ("torch_cdist_safe", "csrc", "tests", "bench", "examples", "build_support")
     paths = [f"/{path.relative_to(ROOT).as_posix()}" for folder in folders for path in (ROOT / folder).rglob("*")]
     names = re.findall(r"`([\w/]+(?:/|\.(?:py|h|cpp|cuh|cu)))`", text_of(page))
-    paths += [f"/{folder}" for folder in folders]
+    paths += [f"/{name}" for name in (*folders, "setup.py")]
     assert [name for name in names if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)] == []
 
 
