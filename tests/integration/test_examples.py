@@ -51,6 +51,7 @@ def test_medoid(run):
     assert "6/6" in output.err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv, which torch for Windows lacks")
 def test_sharded_search_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = ["--nproc-per-node=2", "examples/sharded_search.py", "--rows=300", "--queries=20", "--device=cpu"]
