@@ -53,3 +53,12 @@ def test_empty_call_launches_nothing():
 def test_refuses_what_cdist_refuses(arguments, error, named):
     with pytest.raises(error, match=named):
         explain(*arguments)
+
+
+def test_the_fused_backward_needs_no_distances_first():
+    def text_for(features):
+        x1, x2 = (torch.empty(rows, features, dtype=torch.float16, device="meta") for rows in (4000, 5000))
+        return str(explain(x1, x2))
+
+    assert "gradient_low_dim" in text_for(3) and "computed again" not in text_for(3)
+    assert "computed again" in text_for(40)

@@ -105,7 +105,9 @@ def explain(x1: Tensor, x2: Tensor, p: SupportsFloat = 2.0, compute_mode: str = 
         if size:
             lines.append(f"{name} is first copied to {computing_type(x1.dtype)} rows: {_mib(size)}")
     lines += _section("forward", plans.forward(threads))
-    lines += _section("backward, for both inputs", plans.backward(threads))
-    if gradient_reads_distances(p, False) and not saves_distances(x1.dtype, p, False):
+    backward = plans.backward(threads)
+    lines += _section("backward, for both inputs", backward)
+    makes_its_own = any(step["kernel"] == "gradient_low_dim" for step in backward.get("passes", ()))
+    if gradient_reads_distances(p, False) and not (saves_distances(x1.dtype, p, False) or makes_its_own):
         lines.append("  The distances are first computed again in float32, in chunks that fit half the workspace.")
     return _Explanation("\n".join(lines))
