@@ -16,6 +16,7 @@
 #include "cpu/backend.h"
 #include "ops/checks.h"
 #include "ops/cuda_backend.h"
+#include "ops/reductions.h"
 
 namespace cdist::bindings {
 namespace {
@@ -253,6 +254,42 @@ Tensor rounded(const Tensor& distances, ScalarType type) {
   }));
 }
 
+// Calls operation(call, context, inputs).
+template <class Operation>
+auto run_reduction(const Tensor& x1, const Tensor& x2, const Tensor& scale, const Tensor& v, int64_t profile, double p,
+                   bool squared, Operation operation) {
+  Call call(x1);
+  const bool is_kernel = profile != int64_t(Profile::exponential);
+  return call.run([&](const ops::Context& context) {
+    return operation(call, context,
+                     ops::ReductionInputs{call.view(x1, "x1"), call.view(x2, "x2"),
+                                          call.view(scale, is_kernel ? "lengthscale" : "scale"),
+                                          call.view(v, is_kernel ? "v" : "bias"), profile, p, squared});
+  });
+}
+
+std::tuple<Tensor, Tensor> reduce(const Tensor& x1, const Tensor& x2, const Tensor& scale, const Tensor& v,
+                                  int64_t profile, double p, bool squared) {
+  return tensors_of(run_reduction(x1, x2, scale, v, profile, p, squared,
+                                  [&](const Call&, const ops::Context& context, const ops::ReductionInputs& inputs) {
+                                    if (x1.is_cpu()) ops::check_scale_values(inputs);
+                                    return ops::reduce(context, inputs);
+                                  }));
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> reduce_backward(const Tensor& x1, const Tensor& x2, const Tensor& scale,
+                                                           const Tensor& v, const Tensor& grad_output,
+                                                           const Tensor& normalisers, int64_t profile, double p,
+                                                           bool squared, int64_t needs) {
+  auto gradients =
+      run_reduction(x1, x2, scale, v, profile, p, squared,
+                    [&](const Call& call, const ops::Context& context, const ops::ReductionInputs& inputs) {
+                      return ops::reduce_backward(context, inputs, call.view(grad_output, "the gradient of the result"),
+                                                  call.view(normalisers, "the normalisers"), needs);
+                    });
+  return std::apply([](auto&... gradient) { return std::tuple(tensor_of(std::move(gradient))...); }, gradients);
+}
+
 Tensor allocate(const Tensor& like, std::vector<int64_t> sizes, ScalarType type) {
   const DtypeRow row = row_of(type);
   require(row.dtype != Dtype::other, "no workspace has the type ", row.name);
@@ -269,6 +306,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_nearest_both", TORCH_BOX(&nearest_both));
   library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
+  library.impl("_reduce", TORCH_BOX(&reduce));
+  library.impl("_reduce_backward", TORCH_BOX(&reduce_backward));
 }
 
 }  // namespace

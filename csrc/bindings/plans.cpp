@@ -8,6 +8,8 @@
 #include "ops/blocks.h"
 #include "ops/checks.h"
 #include "ops/convert.h"
+#include "ops/reduction_terms.h"
+#include "plan/reductions.h"
 #include "plan/shapes.h"
 
 namespace cdist::bindings {
@@ -135,6 +137,33 @@ class Planner {
     return listed(plan::edge_backward(vjp, chunk, *device_, limits_));
   }
 
+  // Every stage that a reduction with this many columns of v could take, for one chunk of all pairs.
+  py::list reduction(int profile, int64_t values) const {
+    const TensorView &x1 = operands_.x1, &x2 = operands_.x2, matrix = array(pairs_, x1.dtype);
+    const ops::ReductionTensors tensors{
+        Profile(profile), options_.metric, pairs_, array({1, 1}, x1.dtype), {x1, x2}, {}, {}};
+    const plan::Device& device = device_.value();
+    py::list plans;
+    for (const TensorView* distances : {&matrix, static_cast<const TensorView*>(nullptr)}) {
+      const PairTerms terms = ops::describe_terms(tensors, ops::whole(pairs_), {0, x1.size(0)}, {0, values}, distances);
+      plans.append(listed(plan::map_pairs({terms, x1.data}, device, limits_)));
+      if (!distances && terms.features > kMaxFusedFeatures) break;
+      for (const Summand summand : {Summand::value, Summand::logsumexp, Summand::gradient}) {
+        RowSums job{terms, summand, 0, x1.data};
+        job.split_length = plan::split_length(job, device, limits_);
+        plans.append(listed(plan::sum_rows(job, device, limits_)));
+        Accumulation sums{};
+        sums.real = terms.real;
+        sums.is_logsumexp = summand == Summand::logsumexp;
+        sums.entries = terms.batches * terms.rows;
+        sums.terms = min(job.splits(), limits_.workspace_bytes / kWorkspaceAlignment);
+        sums.kept_rank = sums.summed_rank = 2;
+        plans.append(listed(plan::accumulate(sums, device, limits_)));
+      }
+    }
+    return plans;
+  }
+
  private:
   static TensorView converted(const TensorView& points) {
     TensorView view = ops::kernel_layout(points).value_or(points);
@@ -183,6 +212,7 @@ void bind_plans(py::module_& module) {
       .def("forward", &Planner::forward)
       .def("backward", &Planner::backward)
       .def("copy", &Planner::copy)
+      .def("reduction", &Planner::reduction)
       .def("search", &Planner::search)
       .def("search_backward", &Planner::search_backward);
   module.def("device_properties", &cuda::device_properties, "index"_a);

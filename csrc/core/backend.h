@@ -3,6 +3,7 @@
 
 #include "core/copy.h"
 #include "core/edges.h"
+#include "core/reduction.h"
 #include "core/search.h"
 #include "core/tensor.h"
 
@@ -16,6 +17,7 @@ class Backend {
     int64_t max_search_k;         // longer lists go through update_lists
     int64_t max_update_slots;
     bool has_gemm;
+    int64_t max_chunk_bytes;  // a larger chunk of a reduction's distances would be no faster
   };
 
   virtual Traits traits() const = 0;
@@ -27,6 +29,11 @@ class Backend {
   virtual void update_lists(const ListUpdate& update, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;
+  // The RowSums::split_length that suits the job, which sum_rows must not be given more than.
+  virtual int64_t split_length(const RowSums& job, const Limits& limits) = 0;
+  virtual void sum_rows(const RowSums& job, const Limits& limits) = 0;
+  virtual void map_pairs(const PairMap& job, const Limits& limits) = 0;
+  virtual void accumulate(const Accumulation& job, const Limits& limits) = 0;
 
  protected:
   ~Backend() = default;

@@ -5,6 +5,7 @@
 
 #include "core/system.h"
 #include "core/workspace.h"
+#include "cpu/reduction.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cpu {
@@ -99,7 +100,9 @@ bool CpuBackend::try_gemm(const Problem& problem, Direction direction, const Lim
   return true;
 }
 
-Backend::Traits CpuBackend::traits() const { return {kMaxPartialsBytes + kBackwardScratchBytes, INT64_MAX, 0, false}; }
+Backend::Traits CpuBackend::traits() const {
+  return {kMaxPartialsBytes + kBackwardScratchBytes, INT64_MAX, 0, false, kMaxChunkBytes};
+}
 
 void CpuBackend::copy(const Copies& copies, const Limits& limits) {
   for (int n = 0; n < copies.count; ++n) run(kernels().copy, schedule_copy(copies.at[n]), limits);
@@ -159,6 +162,20 @@ void CpuBackend::edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const
   if (chunk.first_matrix + chunk.first_row + chunk.first_feature == 0 && chunk.is_first)
     advise_huge_pages(vjp.gradient.data, vjp.matrices * vjp.rows * vjp.features * size_of(vjp.gradient.dtype));
   run(kernels().edges, schedule_edges(vjp, chunk, entries), limits);
+}
+
+int64_t CpuBackend::split_length(const RowSums& job, const Limits&) { return choose_split_length(job); }
+
+void CpuBackend::sum_rows(const RowSums& job, const Limits& limits) {
+  run(reduction_kernels().sum_rows, schedule_row_sums(job), limits);
+}
+
+void CpuBackend::map_pairs(const PairMap& job, const Limits& limits) {
+  run(reduction_kernels().map_pairs, schedule_pair_map(job), limits);
+}
+
+void CpuBackend::accumulate(const Accumulation& job, const Limits& limits) {
+  run<AccumulationSchedule>({accumulate_entries, nullptr}, schedule_accumulation(job), limits);
 }
 
 Summary summarize_forward(const Problem& problem, const Limits& limits, int threads) {

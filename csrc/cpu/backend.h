@@ -18,6 +18,10 @@ class CpuBackend final : public Backend {
   void update_lists(const ListUpdate& update, const Limits& limits) override;
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override;
+  int64_t split_length(const RowSums& job, const Limits& limits) override;
+  void sum_rows(const RowSums& job, const Limits& limits) override;
+  void map_pairs(const PairMap& job, const Limits& limits) override;
+  void accumulate(const Accumulation& job, const Limits& limits) override;
 
  private:
   template <class Schedule>

@@ -6,6 +6,7 @@
 #include "core/system.h"
 #include "cpu/backend.h"
 #include "cpu/gemm.h"
+#include "cpu/reduction.h"
 
 namespace cdist::cpu {
 namespace {
@@ -14,16 +15,17 @@ struct InstructionSet {
   const char* name;
   const Kernels* kernels;
   const GemmKernels* gemm_kernels;
+  const ReductionKernels* reduction_kernels;
   bool supported;
 };
 
 InstructionSet choose_instruction_set() {
   const InstructionSet best_first[] = {
 #ifdef CDIST_WITH_AVX
-      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, has_avx512()},
-      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, has_avx2()},
+      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, &avx512::kReductionKernels, has_avx512()},
+      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, &avx2::kReductionKernels, has_avx2()},
 #endif
-      {"baseline", &baseline::kKernels, &baseline::kGemmKernels, true},
+      {"baseline", &baseline::kKernels, &baseline::kGemmKernels, &baseline::kReductionKernels, true},
   };
   const char* variable = std::getenv("TORCH_CDIST_SAFE_CPU");
   const std::string wanted = variable ? variable : "";
@@ -46,5 +48,6 @@ const InstructionSet& in_use() {
 const char* instruction_set() { return in_use().name; }
 const Kernels& kernels() { return *in_use().kernels; }
 const GemmKernels& gemm_kernels() { return *in_use().gemm_kernels; }
+const ReductionKernels& reduction_kernels() { return *in_use().reduction_kernels; }
 
 }  // namespace cdist::cpu

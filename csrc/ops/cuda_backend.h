@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "cuda/cuda.h"
+#include "plan/reductions.h"
 #include "plan/shapes.h"
 
 namespace cdist::ops {
@@ -13,7 +14,7 @@ class CudaBackend final : public Backend {
       : allocator_(allocator), index_(index), stream_(stream), device_(cuda::device_properties(index)) {}
 
   Traits traits() const override {
-    return {kMinLimits.workspace_bytes / 2, plan::kMaxShortList, plan::kMaxLongListSlots, true};
+    return {kMinLimits.workspace_bytes / 2, plan::kMaxShortList, plan::kMaxLongListSlots, true, INT64_MAX};
   }
   void copy(const Copies& copies, const Limits& limits) override { run(plan::copy(copies, device_, limits)); }
   void forward(const Problem& problem, const Limits& limits) override { run(plan::forward(problem, device_, limits)); }
@@ -31,6 +32,14 @@ class CudaBackend final : public Backend {
   }
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override {
     run(plan::edge_backward(vjp, chunk, device_, limits));
+  }
+  int64_t split_length(const RowSums& job, const Limits& limits) override {
+    return plan::split_length(job, device_, limits);
+  }
+  void sum_rows(const RowSums& job, const Limits& limits) override { run(plan::sum_rows(job, device_, limits)); }
+  void map_pairs(const PairMap& job, const Limits& limits) override { run(plan::map_pairs(job, device_, limits)); }
+  void accumulate(const Accumulation& job, const Limits& limits) override {
+    run(plan::accumulate(job, device_, limits));
   }
 
  private:

@@ -17,7 +17,8 @@ namespace cdist::plan {
   X(gradient_gemm) X(pivot_terms) X(recompute_gradient)                                        \
   X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
   X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long)         \
-  X(sort_edges) X(gradient_edges)
+  X(sort_edges) X(gradient_edges)                                                              \
+  X(row_sums) X(map_pairs) X(accumulate)
 // clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
@@ -126,8 +127,18 @@ struct GradientEdges : ConfigOf<Kernel::gradient_edges> {
   Slot entries, run_sums;
 };
 
+struct RowSumTiles : ConfigOf<Kernel::row_sums> {
+  int shape;  // see row_sum_shape
+};
+
+struct MapPairs : ConfigOf<Kernel::map_pairs> {};
+
+struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
+  int64_t first_term;
+};
+
 using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
                             GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll,
-                            SelectLong, SortEdges, GradientEdges>;
+                            SelectLong, SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries>;
 
 }  // namespace cdist::plan

@@ -7,6 +7,7 @@
 #include "core/copy.h"
 #include "core/edges.h"
 #include "core/problem.h"
+#include "core/reduction.h"
 #include "core/search.h"
 #include "plan/arch_table.h"
 #include "plan/kernels.h"
@@ -141,7 +142,7 @@ struct EdgeJob {
 struct Plan {
   Device device;
   std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
-  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies> job;
+  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies, RowSums, PairMap, Accumulation> job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
 

@@ -1,0 +1,180 @@
+#include "ops/reduction_sweeps.h"
+
+#include <cmath>
+
+#include "ops/distance_chunks.h"
+
+namespace cdist::ops {
+namespace {
+
+using Outputs = std::vector<ReductionOutput>;
+
+bool reads_weights(const ReductionOutput& output) { return output.reads_weights(); }
+
+// Equal pieces of at most `maximum`, in whole tiles of the GEMMs where there is room for one.
+int64_t even_piece(int64_t length, int64_t maximum) {
+  constexpr int64_t kTile = 128;
+  if (length <= maximum) return length;
+  const int64_t quantum = maximum >= kTile ? kTile : 1;
+  return round_up(ceil_div(length, ceil_div(length, maximum / quantum * quantum)), quantum);
+}
+
+class Sweeps {
+ public:
+  // Three quarters of the workspace go to a chunk's matrices, the totals and the partial results, as 4 : 3 : 1.
+  Sweeps(const Context& outer, const ReductionTensors& tensors)
+      : bytes_(min(3 * outer.share_of_workspace(4), outer.share_of_workspace(1))),
+        context_(outer.without(bytes_)),
+        tensors_(tensors),
+        rank_(tensors.pairs.size()),
+        totals_capacity_(bytes_ / 8 * 3 / sizeof(double)),
+        partials_capacity_(bytes_ / 8 / size_of(tensors.scale.dtype)) {}
+
+  // Each output takes its own pass over the pairs, and a chunk is as much of it as has room for totals.
+  void run_fused(const ReductionOutput& output) const {
+    Sizes own(rank_), chunk_sizes = tensors_.pairs;
+    for (size_t d = 0; d < rank_; ++d) own[d] = output.tensor.size(rank_ - 1 - d);
+    own = block_sizes(own, totals_capacity_);
+    for (size_t d = 0; d < rank_; ++d) {
+      if (!output.sums_over(d, rank_)) chunk_sizes[d] = own[min(d, rank_ - 2)];
+    }
+    for_each_region(output, chunk_sizes, [&](const Block& region, ReductionSum& sum) { sum.add(region, {}); });
+  }
+
+  // All sweeps cut the pairs alike, so each sees the same bits of a distance.
+  void run_chunked(Outputs outputs) const {
+    const Sizes chunk_sizes = choose_chunks(outputs);
+    const Block all = whole(tensors_.pairs);
+    const auto run_alone = [&](const ReductionOutput& output) {
+      for_each_region(output, chunk_sizes,
+                      [&](const Block& region, ReductionSum& sum) { sweep(region, chunk_sizes, &sum, &sum + 1); });
+    };
+    // A chunk of whole rows can give their logsumexp and use it at once.
+    if (outputs[0].summand == Summand::logsumexp && chunk_sizes.back() < tensors_.pairs.back()) {
+      run_alone(outputs[0]);
+      outputs.erase(outputs.begin());
+    }
+    std::vector<ReductionSum> together;
+    together.reserve(outputs.size());
+    Outputs left;
+    int64_t totals = 0;
+    for (const ReductionOutput& output : outputs) {
+      together.push_back(sum_of(output, all, chunk_sizes, {0, output.channels}));
+      if (totals + together.back().count_totals() <= totals_capacity_) {
+        totals += together.back().count_totals();
+      } else {
+        together.pop_back();
+        left.push_back(output);
+      }
+    }
+    if (!together.empty()) sweep(all, chunk_sizes, together.data(), together.data() + together.size());
+    together.clear();
+    for (const ReductionOutput& output : left) run_alone(output);
+  }
+
+ private:
+  ReductionSum sum_of(const ReductionOutput& output, const Block& region, const Sizes& chunk_sizes,
+                      Range channels) const {
+    return {context_, tensors_, output, region, chunk_sizes, channels, partials_capacity_};
+  }
+
+  // A region is one chunk wide in the dimensions that the output keeps, and whole in those that it sums.
+  void for_each_region(const ReductionOutput& output, const Sizes& chunk_sizes,
+                       const std::function<void(const Block&, ReductionSum&)>& visit) const {
+    Sizes region_sizes = chunk_sizes;
+    int64_t kept = 1;
+    for (size_t d = 0; d < rank_; ++d) {
+      if (output.sums_over(d, rank_)) region_sizes[d] = tensors_.pairs[d];
+      kept *= output.sums_over(d, rank_) ? 1 : chunk_sizes[d];
+    }
+    const int64_t step = output.tensor.size(0) == 1 ? output.channels : totals_capacity_ / kept;
+    for_each_block(whole(tensors_.pairs), region_sizes, [&](const Block& region) {
+      for (int64_t begin = 0; begin < output.channels; begin += step) {
+        ReductionSum sum = sum_of(output, region, chunk_sizes, {begin, min(begin + step, output.channels)});
+        visit(region, sum);
+      }
+    });
+  }
+
+  // Whole rows if enough of them fit to keep a GEMM busy, or else squares. Neither side may outgrow its totals.
+  Sizes choose_chunks(const Outputs& outputs) const {
+    constexpr int64_t kMinWholeRows = 512, kMinSide = 64;
+    int64_t channels[2] = {1, 1}, matrices = 1;
+    for (const ReductionOutput& output : outputs) {
+      channels[output.side] = max(channels[output.side], output.tensor.size(0));
+      if (reads_weights(output)) matrices = 2;
+    }
+    const int64_t capacity =
+        min(bytes_ / 2 / matrices, context_.backend.traits().max_chunk_bytes) / size_of(tensors_.scale.dtype);
+    const int64_t max_rows = max(totals_capacity_ / channels[0], kMinSide);
+    const int64_t max_cols = max(totals_capacity_ / channels[1], kMinSide);
+    const int64_t m = tensors_.pairs[rank_ - 2], n = tensors_.pairs[rank_ - 1];
+    const int64_t wanted_cols = n <= capacity / kMinWholeRows ? n : max(int64_t(std::sqrt(capacity)), capacity / m);
+    const int64_t cols = even_piece(n, min(wanted_cols, max_cols));
+    const int64_t rows = even_piece(m, min(capacity / cols, max_rows));
+    const int64_t batches = min(capacity / (rows * cols), min(max_rows / rows, max_cols / cols));
+    Sizes sizes = block_sizes(Sizes(tensors_.pairs.begin(), tensors_.pairs.end() - 2), batches);
+    sizes.insert(sizes.end(), {rows, cols});
+    return sizes;
+  }
+
+  Array map_pairs(const Block& chunk, const TensorView* distances) const {
+    Array result = context_.allocator.allocate(sizes_of(chunk), tensors_.scale.dtype);
+    const Range features{0, tensors_.features()}, values{0, tensors_.value_count()};
+    context_.backend.map_pairs({describe_terms(tensors_, chunk, features, values, distances), result.data},
+                               context_.limits);
+    return result;
+  }
+
+  // The sums that read weights come last, since making those may overwrite the distances.
+  void sweep(const Block& region, const Sizes& chunk_sizes, ReductionSum* begin, ReductionSum* end) const {
+    const auto consume = [&](const Block& chunk, const TensorView& distances) {
+      Array weights{};
+      for (ReductionSum* sum = begin; sum != end; ++sum) {
+        if (sum->reads_weights() && !weights.data) weights = map_pairs(chunk, &distances);
+        sum->add(chunk, {&distances, &weights});
+      }
+    };
+    if (tensors_.per_feature()) {
+      return for_each_block(region, chunk_sizes,
+                            [&](const Block& chunk) { consume(chunk, map_pairs(chunk, nullptr)); });
+    }
+    const Operands operands{with_batch_of(tensors_.points[0], tensors_.pairs), tensors_.points[1]};
+    for_each_distance_chunk(context_, operands, {tensors_.metric, true, false}, region, chunk_sizes, LastChunk::narrow,
+                            [&](const DistanceChunk& chunk) { consume(chunk.block, chunk.distances); });
+  }
+
+  const int64_t bytes_;
+  const Context context_;
+  const ReductionTensors& tensors_;
+  const size_t rank_;
+  const int64_t totals_capacity_, partials_capacity_;
+};
+
+}  // namespace
+
+bool is_fused(const ReductionTensors& tensors, const Outputs& outputs) {
+  // Other distances need the rescaling of cdist's kernels to stay in range.
+  const bool reads_squares = tensors.profile != Profile::exponential || tensors.metric.squared;
+  return reads_squares && tensors.features() <= kMaxFusedFeatures &&
+         (tensors.value_count() <= kMaxFusedValues || std::none_of(outputs.begin(), outputs.end(), reads_weights));
+}
+
+void fill_outputs(const Context& context, const ReductionTensors& tensors, Outputs outputs) {
+  const auto is_empty = [](const ReductionOutput& output) { return output.tensor.is_empty(); };
+  outputs.erase(std::remove_if(outputs.begin(), outputs.end(), is_empty), outputs.end());
+  if (outputs.empty()) return;
+  if (count_of(tensors.pairs) == 0 || tensors.value_count() == 0) {
+    for (const ReductionOutput& output : outputs) write_empty_sum(context, output);
+    return;
+  }
+  const Sweeps sweeps(context, tensors);
+  if (is_fused(tensors, outputs)) {
+    for (const ReductionOutput& output : outputs) sweeps.run_fused(output);
+  } else {
+    std::stable_partition(outputs.begin(), outputs.end(), [](const auto& output) { return !reads_weights(output); });
+    sweeps.run_chunked(outputs);
+  }
+}
+
+}  // namespace cdist::ops
