@@ -6,6 +6,7 @@ from ._api.explain import explain
 from ._api.limits import limits
 from ._api.pairwise import cdist, pdist
 from ._api.patch import patch
+from ._api.reductions import kernel_matmul, logsumexp
 from ._api.search import NearestBoth, Neighbours, knn, nearest_both
 
 __version__ = "0.2.0"
@@ -15,8 +16,10 @@ __all__ = [
     "cdist",
     "cdist_chunks",
     "explain",
+    "kernel_matmul",
     "knn",
     "limits",
+    "logsumexp",
     "nearest_both",
     "patch",
     "pdist",

@@ -81,6 +81,28 @@ def pair_shape(x1: Tensor, x2: Tensor | None) -> tuple[int, ...]:
     return condensed_shape(x1) if x2 is None else distance_shape(x1, x2)
 
 
+def reduction_pairs(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, is_kernel: bool) -> tuple[int, ...]:
+    """The shape (..., M, N) of a reduction's pairs. The scale is (..., 1, 1 or D), and v or the bias (..., N, E)."""
+    *batch, m, n = distance_shape(x1, x2)
+    scale_name, v_name = ("lengthscale", "v") if is_kernel else ("scale", "bias")
+    if v.dim() < 2 or not (is_kernel or v.shape[-1] == 1):
+        raise RuntimeError(f"{v_name} must not have shape {tuple(v.shape)}")
+    if v.shape[-2] != n:
+        raise RuntimeError(f"{v_name} must have an entry for each of the {n} rows of x2, but has {v.shape[-2]}")
+    if v.dtype != x1.dtype:
+        raise RuntimeError(f"x1 and {v_name} must have the same dtype, but are {x1.dtype} and {v.dtype}")
+    if scale.shape[-2:] != (1, 1) and not (is_kernel and scale.shape[-2:] == (1, x1.shape[-1])):
+        raise RuntimeError(f"{scale_name} must not have shape {tuple(scale.shape)}")
+    for name, tensor in ((v_name, v), (scale_name, scale)):
+        if tensor.device != x1.device:
+            raise RuntimeError(f"x1 and {name} must be on the same device, but are on {x1.device} and {tensor.device}")
+        own = tuple(tensor.shape[:-2])
+        if any(a != 1 and b != 1 and a != b for a, b in zip(reversed(own), reversed(batch), strict=False)):
+            raise RuntimeError(f"the batch of {name}, {own}, does not broadcast with {tuple(batch)}")
+        batch = list(torch.broadcast_shapes(own, tuple(batch)) if own else batch)
+    return *batch, m, n
+
+
 def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torch.device) -> None:
     if lengths.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"{name} must be int32 or int64, but is {lengths.dtype}")

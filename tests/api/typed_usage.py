@@ -11,8 +11,10 @@ from torch_cdist_safe import (
     cdist_chunks,
     distributed,
     explain,
+    kernel_matmul,
     knn,
     limits,
+    logsumexp,
     nearest_both,
     patch,
     pdist,
@@ -26,6 +28,7 @@ version: str = __version__
 def call_all(x: torch.Tensor, p: int | float | np.float32 | np.int64 | torch.Tensor) -> tuple[Neighbours, NearestBoth]:
     print(cdist(x, x, p).shape, pdist(x, p).shape, len(cdist_chunks(x, x, p)), explain(x, x, p))
     print(distributed.knn(x, x, np.int64(2), p).indices)
+    print(kernel_matmul(x, x, x, lengthscale=p).shape, logsumexp(x, x, None, p, scale=p).shape)
     return knn(x, x, np.int64(2), p), nearest_both(x, x, p)
 
 

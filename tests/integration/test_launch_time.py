@@ -5,7 +5,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from support import reductions
 from support.checks import GIB, assert_sample, both_passes, points, require_gpu_memory
+from support.formula import assert_matches, in_float64
 from support.neighbours import assert_sampled_neighbours
 from torch_cdist_safe import knn, limits
 
@@ -77,3 +79,16 @@ def test_profiler_sees_no_long_kernel_in_a_search(gpu, shape, k, p, ever_nearer)
         return found
 
     assert_sampled_neighbours(in_short_launches(search_and_backward), x1, x2, k, p)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "columns"), [((200_000, 200_000, 3), 1), ((60_000, 60_000, 16), 16), ((20_000, 20_000, 200), 40)]
+)
+def test_profiler_sees_no_long_kernel_in_a_reduction(gpu, shape, columns, dtype):
+    x1, x2 = points(gpu, *shape, dtype)
+    inputs = x1, x2, x2.new_ones(len(x2), columns), torch.full_like(x1[0], shape[2] ** 0.5)
+    result = in_short_launches(lambda: reductions.both_passes(reductions.kernel_call, inputs))[0]
+    expected = reductions.kernel_formula(*in_float64((x1[-3:], *inputs[1:])))
+    assert_matches(result[-3:], expected, dtype)

@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from support import formula
+from support import formula, reductions
 from support.checks import GIB, MIB, assert_sample, both_passes, check, pdist_passes, points, require_gpu_memory
 from support.neighbours import assert_sampled_neighbours
+from support.reductions import kernel_call, logsumexp_call
 from torch_cdist_safe import cdist, knn, limits, nearest_both, pdist
 
 
@@ -227,3 +228,28 @@ def test_output_too_large_is_refused_and_the_process_goes_on(device):
     with pytest.raises(RuntimeError, match="overflow"):
         cdist(point.expand(2**40, 3), point.expand(2**40, 3))
     check(*points(device, 5, 6, 3))
+
+
+@pytest.mark.parametrize("shape", [(1000, 1100, 3), (600, 700, 17), (5, 100_003, 2), (2, 3, 50_003)], ids=str)
+def test_reductions_hold_no_matrix(device, shape):
+    x1, x2 = points(device, *shape)
+    v, one = torch.randn_like(x2[:, 0]), x1.new_ones(())
+    for call, scale in ((kernel_call, one), (kernel_call, torch.ones_like(x1[0])), (logsumexp_call, one)):
+        inputs = x1, x2, v, scale
+        with limits(workspace_bytes=MIB):
+            peak, found = peak_bytes(
+                functools.partial(reductions.both_passes, call, inputs, one.expand(len(x1))), device
+            )
+        # Each pass of logsumexp also keeps two numbers for each row.
+        assert peak <= MIB + 5 * found[0].nbytes + sum(x.nbytes for x in inputs)
+
+
+@pytest.mark.parametrize("shape", [(100, 110, 1), (1, 2, 10_007)], ids=str)
+def test_second_derivatives_of_reductions_hold_no_matrix(device, shape):
+    x1, x2 = points(device, *shape)
+    inputs = x1, x2, torch.randn_like(x2[:, 0]), x1.new_ones(())
+    for call in (kernel_call, functools.partial(logsumexp_call, p=3, squared=False)):
+        with limits(workspace_bytes=MIB):
+            peak, _ = peak_bytes(functools.partial(formula.second_order, call, inputs, x1[:, 0], inputs), device)
+        # The gradients, the stacked directions, and the result with its float64 totals.
+        assert peak <= MIB + 5 * sum(x.nbytes for x in inputs)

@@ -9,7 +9,7 @@ import torch
 from support import formula, oracle
 from support.checks import NORMS, points
 from support.neighbours import assert_neighbours
-from torch_cdist_safe import cdist, knn, nearest_both, patch, pdist
+from torch_cdist_safe import cdist, kernel_matmul, knn, logsumexp, nearest_both, patch, pdist
 
 pytest.importorskip("onnxscript")
 onnx = pytest.importorskip("onnx")
@@ -159,3 +159,13 @@ def test_legacy_inputs_have_the_models_names(function, tmp_path):
             return (pdist(queries), pdist(keys)) if function is pdist else function(queries, keys)
 
     assert [value.name for value in legacy_graph(Model(), tmp_path).input] == ["queries", "keys"]
+
+
+def test_reductions(export):
+    def both(x1, x2):
+        products = kernel_matmul(x1, x2, x2, "matern52", lengthscale=2.0)
+        return products, logsumexp(x1, x2, x2[:, 0], scale=0.5), logsumexp(x1, x2, p=1)
+
+    run = export(both, points("cpu", 5, 6, 3), free_sizes=True)
+    inputs = points("cpu", 7, 9, 4)
+    formula.assert_matches(run(*inputs), both(*formula.in_float64(inputs)), torch.float32)

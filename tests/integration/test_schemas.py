@@ -20,6 +20,12 @@ RELEASED = [
     "need1, bool need2, Tensor? along1, Tensor? along2) -> (Tensor, Tensor)",
     "_push(Tensor x1, Tensor? x2, Tensor? distances, Tensor along1, Tensor? along2, float p, bool allow_mm, bool "
     "squared) -> Tensor",
+    "_reduce(Tensor x1, Tensor x2, Tensor scale, Tensor v, int profile, float p, bool squared) -> (Tensor, Tensor)",
+    "_reduce_backward(Tensor x1, Tensor x2, Tensor scale, Tensor v, Tensor grad_output, Tensor normalisers, int "
+    "profile, float p, bool squared, int needs) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_reduce_derivative(Tensor x1, Tensor x2, Tensor scale, Tensor v, Tensor grad_output, Tensor? x1_directions, "
+    "Tensor? x2_directions, Tensor? scale_directions, Tensor? v_directions, Tensor? grad_output_directions, int "
+    "profile, float p, bool squared, int needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
     "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
     "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "

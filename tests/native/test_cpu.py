@@ -170,7 +170,8 @@ def test_other_instruction_sets(name):
     if name == C.instruction_set():
         pytest.skip(f"TestKernels runs on {name} in this process")
     classes = [
-        f"{Path(__file__).resolve().with_name(file)}::TestKernels" for file in ("test_cpu.py", "test_cpu_gemm.py")
+        f"{Path(__file__).resolve().parents[1] / file}::TestKernels"
+        for file in ("native/test_cpu.py", "native/test_cpu_gemm.py", "numerics/test_reductions.py")
     ]
     run = run_python(name, "-m", "pytest", "-x", "-p", "no:cacheprovider", *classes)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from support import oracle
+from support import oracle, reductions
 from support.allocations import allocating_with, poisoned
 from support.checks import HALF_TYPES, check, check_pdist, points, tiny_limits
 from support.neighbours import assert_edge_gradients, check_knn, check_nearest_both
@@ -101,6 +101,8 @@ def test_kernels_stay_inside_what_they_allocate(device, shape):
             check_nearest_both(x1, x2)
             for k in (33, 140):
                 check_knn(x1, x2, k)
+            for call in (reductions.kernel_call, reductions.logsumexp_call):
+                reductions.both_passes(call, (x1, x2, x2[:, 0], x1.new_ones(())))
     assert len(surroundings) > 20
     assert all((tensor[:margin] == 77).all() and (tensor[-margin:] == 77).all() for tensor in surroundings)
 

@@ -90,7 +90,18 @@ def serves_a_gemm(step, launch):
 @seeded
 @given(calls(max_bits=56), st.sampled_from([1, 10, 33, 128, 1000]))
 def test_no_launch_passes_a_limit(call, k):
-    for plan in (*call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()):
+    plans = *call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()
+    assert_within_limits(call, plans)
+
+
+@settings(seeded, max_examples=150)
+@given(calls(max_bits=48), st.sampled_from([0, 3, 4]), st.sampled_from([1, 5, 16]))
+def test_no_launch_of_a_reduction_passes_a_limit(call, profile, columns):
+    assert_within_limits(call, call.planner(5).reduction(profile, columns))
+
+
+def assert_within_limits(call, plans):
+    for plan in plans:
         assert plan["workspace_bytes"] <= call.workspace_bytes
         for step in plan["passes"]:
             assert step["workspace_bytes"] <= plan["workspace_bytes"]

@@ -1,5 +1,6 @@
 """torch's own functions, for devices without kernels here and for ONNX export."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch.utils.checkpoint import checkpoint
 
 from .. import _checks
+from .._higher_order import profiles
 from .._native import limits_in_force, widened
-from .._ops.define import NAMESPACE, constant_in_graphs, is_exporting_onnx, is_making_graph
+from .._ops.define import NAMESPACE, can_checkpoint, constant_in_graphs, is_exporting_onnx, is_making_graph
 from .arguments import NO_MM
 from .devices import TYPES_WITH_KERNELS, lacks_cdist_kernels
 
@@ -131,6 +134,52 @@ def pdist(x: Tensor, p: float) -> Tensor:
     chunks = _row_chunks(x.shape[-2], _PAIR_BYTES * math.prod(x.shape[:-1]))
     blocks = (torch_cdist(wide[..., rows, :], wide[..., rows.start :, :], p, NO_MM) for rows in chunks)
     return rounded(torch.cat([_above_diagonal(block) for block in blocks], -1), x.dtype)
+
+
+def _kernel_rows(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int) -> Tensor:
+    squares = ((x1.unsqueeze(-2) - x2.unsqueeze(-3)) / scale).square().sum(-1)
+    if profile == profiles.RBF:
+        kernel = (squares * -0.5).exp()
+    else:
+        factor, polynomial = profiles.MATERN[profile]
+        equal = squares == 0
+        r = (squares.masked_fill(equal, 1) * factor).sqrt().clamp(max=profiles.MAX_RADIUS)
+        kernel = functools.reduce(torch.add, (c * r**n for n, c in enumerate(polynomial))) * (-r).exp()
+        # The root has no derivative at equal rows, but the smooth kernels have this Taylor series there.
+        slope = {profiles.MATERN12: 0, profiles.MATERN32: -3 / 2, profiles.MATERN52: -5 / 6}[profile]
+        kernel = torch.where(equal, 1 + slope * squares, kernel)
+    with torch.autocast(v.device.type, enabled=False) if _has_autocast(v) else contextlib.nullcontext():
+        return kernel @ v
+
+
+def _logsumexp_rows(x1: Tensor, x2: Tensor, scale: Tensor, bias: Tensor, p: float, squared: bool) -> Tensor:
+    if squared or is_exporting_onnx():
+        distances = _formula(x1, x2, p, squared)
+    else:
+        distances = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    # torch's gradient is NaN where no term is left.
+    is_empty = (bias == -math.inf).all(-2, keepdim=True)
+    exponents = bias.masked_fill(is_empty, 0).transpose(-1, -2) - scale * distances
+    return exponents.logsumexp(-1, keepdim=True).masked_fill(is_empty, -math.inf)
+
+
+def reduce(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int, p: float, squared: bool) -> tuple[Tensor]:
+    """The broadcast formula, in chunks of rows unless a graph for ONNX is being made."""
+    _checks.check_metric(p, squared)
+    _keep_names(x1, x2, v)
+    if _has_autocast(x1):
+        x1, x2, v = widened(x1), widened(x2), widened(v)
+    is_kernel = profile != profiles.EXPONENTIAL
+    function: Any = _kernel_rows if is_kernel else _logsumexp_rows
+    rest = widened(x2), scale, widened(v), *((profile,) if is_kernel else (p, squared))
+    if is_exporting_onnx():
+        return (function(widened(x1), *rest),)
+    *batch, m, n = _checks.reduction_pairs(x1, x2, scale, v, is_kernel)
+    chunks = _row_chunks(m, _PAIR_BYTES * math.prod(batch) * n * max(x1.shape[-1], 1))
+    if len(chunks) > 1 and torch.is_grad_enabled() and can_checkpoint():
+        # Autograd would keep the differences of every chunk.
+        function = functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+    return (torch.cat([function(widened(x1[..., rows, :]), *rest) for rows in chunks], -2),)
 
 
 def _ordered(keys: Tensor) -> Tensor:

@@ -45,6 +45,11 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def can_checkpoint() -> bool:
+    """torch.utils.checkpoint runs its function again in backward, when a transform or a dual level has ended."""
+    return not (is_making_graph() or is_in_dual_level() or torch._C._are_functorch_transforms_active())
+
+
 def allow_in_saved_programs(named_tuple: type) -> None:
     """torch.export.save refuses a program that returns a named tuple which it does not know by name."""
     _pytree._register_namedtuple(named_tuple, serialized_type_name=f"{NAMESPACE}.{named_tuple.__name__}")
