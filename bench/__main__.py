@@ -19,6 +19,7 @@ from .overhead import report_overhead
 from .peers import OURS, PEERS
 from .penalty import PENALTY_SHAPES, report_penalty
 from .precompile import precompile
+from .reductions import REDUCTIONS, report_reductions
 from .report import Report
 from .sweep import report_sweep
 from .sweep_cases import random_cases
@@ -76,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     mode("--widths", action="store_true", help="instead compare the automatic choice with the direct kernels, by D")
     mode("--overhead", action="store_true", help="instead measure a tiny call, beside an empty Function")
     mode("--penalty", action="store_true", help="instead measure a gradient penalty, beside torch.cdist")
+    mode("--reductions", action="store_true", help="instead measure kernel_matmul and logsumexp, beside their peers")
     mode("--chunks", action="store_true", help="instead compare cdist_chunks from host inputs with cdist, per pair")
     mode(
         "--sweep",
@@ -135,6 +137,9 @@ def _run(options: argparse.Namespace, jobs: list[Job], best_device: str) -> None
         report_overhead(sorted({"cpu", best_device}), options.budget or 3.0)
     elif options.penalty:
         report_penalty(PENALTY_SHAPES[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
+    elif options.reductions:
+        budget = options.budget or _BUDGET_SECONDS[best_device]
+        report_reductions(REDUCTIONS[best_device], options.peers, best_device, budget)
     elif options.chunks:
         report_chunks(WALKS[best_device], best_device, options.budget or _BUDGET_SECONDS[best_device])
     elif options.widths:

@@ -8,6 +8,7 @@ import torch
 
 from bench import __main__ as command
 from bench.peers import PEERS, Peer
+from bench.reductions import Row
 from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, TimesTorch, Within, Workload
 
 
@@ -84,6 +85,14 @@ def test_penalty_report(monkeypatch, capsys):
     monkeypatch.setattr(command, "PENALTY_SHAPES", dict.fromkeys(("cpu", "cuda"), (30, 31, 5)))
     command.main(["--penalty", "--budget=0.001"])
     assert capsys.readouterr().out.count(" ms |") == 4
+
+
+def test_reductions_report(monkeypatch, capsys):
+    rows = [Row("matern52", 40, 3, columns=2), Row("logsumexp", 40, 20), Row("rbf", 40, 3, data="offset")]
+    monkeypatch.setattr(command, "REDUCTIONS", dict.fromkeys(("cpu", "cuda"), rows))
+    command.main(["--reductions", "--peers=torch", "--budget=0.001"])
+    errors = [float(error) for error in re.findall(r"\| (\de-\d+) / ", capsys.readouterr().out)]
+    assert len(errors) == 6 and max(errors[:5]) < 1e-5 and errors[5] > 1e-4
 
 
 @pytest.mark.parametrize("one_thread", [False, True])

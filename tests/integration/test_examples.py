@@ -37,6 +37,22 @@ def test_fit_point_cloud(run, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_gaussian_process(run, tmp_path):
+    picture = tmp_path / "process.png"
+    output = run("gaussian_process.py", "--points=400", "--steps=25", f"--picture={picture}")
+    assert figures(output.out, r"learned \w+") == pytest.approx(figures(output.out, "true"), rel=0.25)
+    assert figures(output.out, "error")[0] < 0.25
+    assert "25/25" in output.err and picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_sinkhorn_flow(run, tmp_path):
+    picture = tmp_path / "flow.png"
+    output = run("sinkhorn_flow.py", "--points=200", "--steps=8", f"--picture={picture}")
+    values = figures(output.out, "divergence")
+    assert len(values) == 4 and values[-1] < values[0] / 100
+    assert "9/9" in output.err and picture.read_bytes().startswith(b"\x89PNG")
+
+
 def test_kmeans(run):
     errors = figures(run("kmeans.py", "--stride=16", "--centres=20", "--rounds=4").out, "pixel")
     assert len(errors) == 4
