@@ -16,35 +16,55 @@ struct RowSums {
   alignas(kVectorBytes) T totals[kEdgeFeatureBytes / sizeof(T)], runs[kEdgeFeatureBytes / sizeof(T)];
 };
 
-template <class Metric, class T>
-CDIST_INLINE void add_edge(const Metric& metric, const EdgeVjp& vjp, const Edge& edge, const T* x, Range features,
-                           RowSums<T>& sums) {
-  const int64_t j = edge.y_row();
-  if (!vjp.has_y_row(j)) return;
-  const T* y = static_cast<const T*>(vjp.y.data) + edge.y_matrix + j * vjp.y.row_stride + features.begin;
-  const T* distances = static_cast<const T*>(edge.source->distances);
-  Vector<T> coefficient[Metric::kCoefficientParts];
-  metric.grad_coefficient(splat(static_cast<const T*>(edge.source->grad_output)[edge.grad_output]),
-                          splat(distances ? distances[edge.position] : T(1)), coefficient);
-  for (int64_t k = 0; k < features.size(); k += kLanes<T>) {
-    const int64_t left = features.size() - k;
-    Vector<T> total = load(sums.totals + k);
-    Vector<T> run =
-        metric.accumulate_gradient(load(sums.runs + k), load_up_to(x + k, left), load_up_to(y + k, left), coefficient);
-    compensated_add_lanes(total, run);
-    store(sums.totals + k, total);
-    store(sums.runs + k, run);
+// A vector's worth of one row's edges. Their loads overlap, and their coefficients are computed together.
+template <class T>
+struct StagedEdges {
+  const T* y[kLanes<T>];
+  T grad_outputs[kLanes<T>] = {}, distances[kLanes<T>] = {};
+  int count = 0;
+
+  CDIST_INLINE void stage(const EdgeVjp& vjp, const Edge& edge, int64_t first_feature) {
+    const int64_t j = edge.y_row();
+    if (!vjp.has_y_row(j)) return;
+    const T* const saved = static_cast<const T*>(edge.source->distances);
+    y[count] = static_cast<const T*>(vjp.y.data) + edge.y_matrix + j * vjp.y.row_stride + first_feature;
+    prefetch_to_l2(y[count]);
+    grad_outputs[count] = static_cast<const T*>(edge.source->grad_output)[edge.grad_output];
+    distances[count++] = saved ? saved[edge.position] : T(1);
   }
-}
+
+  template <class Metric>
+  CDIST_INLINE void add_to(RowSums<T>& sums, const Metric& metric, const T* x, int64_t features) {
+    if (count == 0) return;
+    constexpr int kParts = Metric::kCoefficientParts;
+    Vector<T> coefficients[kParts];
+    metric.grad_coefficient(load(grad_outputs), load(distances), coefficients);
+    for (int64_t k = 0; k < features; k += kLanes<T>) {
+      const Vector<T> own = load_up_to(x + k, features - k);
+      Vector<T> total = load(sums.totals + k), run = load(sums.runs + k);
+      for (int n = 0; n < count; ++n) {
+        Vector<T> coefficient[kParts];
+        CDIST_UNROLL
+        for (int part = 0; part < kParts; ++part) coefficient[part] = splat<T>(coefficients[part][n]);
+        run = metric.accumulate_gradient(run, own, load_up_to(y[n] + k, features - k), coefficient);
+        compensated_add_lanes(total, run);
+      }
+      store(sums.totals + k, total);
+      store(sums.runs + k, run);
+    }
+    count = 0;
+  }
+};
 
 template <class Metric>
 CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
   constexpr int kEdgesInStep = 64;
   const EdgeVjp& vjp = schedule.vjp;
-  const EdgeChunk& chunk = schedule.chunk;
+  const EdgeChunk chunk = schedule.chunk;
   const int64_t unsorted = chunk.is_first && !vjp.sorts_outgoing ? vjp.out_degree() : 0;
   RowSums<T> sums;
+  StagedEdges<T> staged;
   for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
     int64_t in_chunk = task;
     const Range columns = schedule.features.take(in_chunk), items = schedule.rows.take(in_chunk);
@@ -68,8 +88,10 @@ CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule,
         if (n % kEdgesInStep == kEdgesInStep - 1 && worker.is_interrupted()) return;
         const Edge edge = n < unsorted ? vjp.edge(true, matrix, row, n)
                                        : vjp.sorted_edge(matrix, chunk.first_edge + entries[next++].number);
-        add_edge(metric, vjp, edge, x + row * vjp.x.row_stride, features, sums);
+        staged.stage(vjp, edge, features.begin);
+        if (staged.count == kLanes<T>) staged.add_to(sums, metric, x + row * vjp.x.row_stride, features.size());
       }
+      staged.add_to(sums, metric, x + row * vjp.x.row_stride, features.size());
 
       if (!chunk.is_last) {
         for (int64_t k = 0; k < features.size(); ++k) carry[2 * k] = sums.totals[k], carry[2 * k + 1] = sums.runs[k];

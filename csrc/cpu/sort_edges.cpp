@@ -1,4 +1,5 @@
 // Transposes an edge list: a stable radix sort of each matrix's edges by row, lowest digit first.
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -7,7 +8,9 @@
 namespace cdist::cpu {
 
 void sort_edges(const SortSchedule& schedule, Worker& worker, Range tasks) {
-  const EdgeChunk& chunk = schedule.chunk;
+  // These are copies, so that the compiler knows that no store changes them.
+  const EdgeChunk chunk = schedule.chunk;
+  const EdgeVjp vjp = schedule.vjp;
   const int places = digit_places(chunk);
   for (int64_t matrix = tasks.begin; matrix < tasks.end && !worker.is_interrupted(); ++matrix) {
     SortedEdge *from = schedule.entries + matrix * chunk.edges, *to = from + chunk.matrices * chunk.edges;
@@ -18,10 +21,21 @@ void sort_edges(const SortSchedule& schedule, Worker& worker, Range tasks) {
         for (int64_t n = first; n < min(first + kStep, chunk.edges); ++n) visit(uint32_t(n));
       }
     };
-    for_each_edge([&](uint32_t n) { from[n] = chunk.entry(chunk.x_row(schedule.vjp, matrix, n), n); });
+    uint32_t counts[sizeof(uint32_t)][kDigits + 1] = {}, previous = 0;
+    bool is_sorted = true;
+    for_each_edge([&](uint32_t n) {
+      const SortedEdge entry = from[n] = chunk.entry(chunk.x_row(vjp, matrix, n), n);
+      is_sorted &= std::exchange(previous, entry.row) <= entry.row;
+    });
+    if (is_sorted) {
+      if (places % 2) std::copy_n(from, chunk.edges, to);
+      continue;
+    }
+    for_each_edge([&](uint32_t n) {
+      for (int place = 0; place < places; ++place) ++counts[place][digit_of(from[n], place) + 1];
+    });
     for (int place = 0; place < places; ++place, std::swap(from, to)) {
-      uint32_t next[kDigits + 1] = {};
-      for_each_edge([&](uint32_t n) { ++next[digit_of(from[n], place) + 1]; });
+      uint32_t* const next = counts[place];
       std::partial_sum(next, next + kDigits, next);
       for_each_edge([&](uint32_t n) { to[next[digit_of(from[n], place)]++] = from[n]; });
     }
