@@ -1,5 +1,6 @@
 """Checks of shapes for the code that is written in Python. csrc/ops/checks.cpp has the same messages."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -114,11 +115,73 @@ def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torc
         raise RuntimeError(f"{name} must broadcast to the batch {tuple(batch)}, but has shape {tuple(shape)}")
 
 
-def search_shape(x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None) -> tuple[int, ...]:
-    """The shape of cdist(x1, x2), once the lengths too are known to go with them."""
+def _check_offsets(x1: Tensor, x2: Tensor, ptr1: Tensor | None, ptr2: Tensor | None) -> None:
+    if ptr1 is None or ptr2 is None:
+        raise ValueError(f"ptr1 and ptr2 come together, but {'ptr1' if ptr1 is None else 'ptr2'} is None")
+    if x1.dim() != 2 or x2.dim() != 2:
+        raise RuntimeError(
+            f"ptr1 and ptr2 need 2-D inputs, but these have shapes {tuple(x1.shape)} and {tuple(x2.shape)}"
+        )
+    for name, ptr in (("ptr1", ptr1), ("ptr2", ptr2)):
+        check_lengths(name, ptr, ptr.shape, x1.device)
+    if ptr1.dim() != 1 or ptr1.shape[0] == 0 or ptr1.shape != ptr2.shape:
+        raise RuntimeError(
+            f"ptr1 and ptr2 must both have shape (B + 1,), but have {tuple(ptr1.shape)} and {tuple(ptr2.shape)}"
+        )
+
+
+def check_offset_values(offsets: Sequence[int], rows: int) -> None:
+    if offsets[0] != 0 or offsets[-1] != rows or any(b < a for a, b in itertools.pairwise(offsets)):
+        raise RuntimeError(f"ptr1 and ptr2 must rise from 0 to the number of rows, {rows}, but one is {offsets}")
+
+
+def search_shape(
+    x1: Tensor,
+    x2: Tensor,
+    lengths1: Tensor | None = None,
+    lengths2: Tensor | None = None,
+    ptr1: Tensor | None = None,
+    ptr2: Tensor | None = None,
+) -> tuple[int, ...]:
+    """The shape of cdist(x1, x2), once the lengths or offsets too are known to go with them."""
     shape = distance_shape(x1, x2)
     if lengths1 is not None:
         check_lengths("lengths1", lengths1, shape[:-2], x1.device)
     if lengths2 is not None:
         check_lengths("lengths2", lengths2, shape[:-2], x1.device)
+    if ptr1 is not None or ptr2 is not None:
+        if lengths1 is not None or lengths2 is not None:
+            raise ValueError("a batch has either lengths or offsets, but this one has both")
+        _check_offsets(x1, x2, ptr1, ptr2)
     return shape
+
+
+def check_radius(
+    x1: Tensor,
+    x2: Tensor,
+    cell: Tensor | None,
+    ptr1: Tensor | None,
+    ptr2: Tensor | None,
+    pbc: Tensor | None,
+    r: float,
+    p: float,
+) -> None:
+    check_metric(p, squared=False)
+    if len(distance_shape(x1, x2)) != 2:
+        shapes = f"{tuple(x1.shape)} and {tuple(x2.shape)}"
+        raise RuntimeError(f"radius needs 2-D inputs, but they have shapes {shapes}. Give a batch by ptr1 and ptr2.")
+    if not r >= 0:
+        raise ValueError(f"r must not be negative or NaN, but is {r}")
+    search_shape(x1, x2, ptr1=ptr1, ptr2=ptr2)
+    if cell is None:
+        return
+    clouds, width = 1 if ptr1 is None else ptr1.shape[0] - 1, x1.shape[1]
+    if p != 2:
+        raise ValueError(f"a cell needs p=2, but p is {p}")
+    if not 1 <= width <= 3:
+        raise ValueError(f"a cell needs points of 1 to 3 dimensions, but they have {width}")
+    if cell.device != x1.device:
+        raise RuntimeError(f"x1 and cell must be on the same device, but are on {x1.device} and {cell.device}")
+    for name, tensor, one in (("cell", cell, (width, width)), ("pbc", pbc, (width,))):
+        if tensor is not None and tensor.shape != (one if tensor.dim() == len(one) else (clouds, *one)):
+            raise RuntimeError(f"{name} must have shape {one} or {(clouds, *one)}, but has {tuple(tensor.shape)}")

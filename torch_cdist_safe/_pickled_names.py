@@ -1,8 +1,8 @@
-"""A pickle names a function or a type by its module. These names are the first release's, and must always load."""
+"""A pickle names a function or a type by its module. These names have been released, and must always load."""
 
 import sys
 
-from ._api import chunks, explain, limits, pairwise, patch, search
+from ._api import chunks, explain, graphs, limits, pairwise, patch, radius, search
 from ._distributed import knn
 
 _MODULES = {
@@ -11,7 +11,9 @@ _MODULES = {
     "_chunks": (chunks, ["cdist_chunks"]),
     "_explain": (explain, ["explain", "_Explanation"]),
     "_limits": (limits, ["limits", "_Setting"]),
-    "_neighbours": (search, ["knn", "nearest_both", "Neighbours", "NearestBoth"]),
+    "_neighbours": (search, ["knn", "nearest_both", "Neighbours", "NearestBoth", "chamfer_distance"]),
+    "_pairs": (radius, ["radius", "Pairs"]),
+    "_graphs": (graphs, ["knn_graph", "radius_graph"]),
     "_patch": (patch, ["patch"]),
     "_sharded_knn": (knn, ["knn"]),
 }

@@ -205,29 +205,41 @@ std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tenso
   return pairwise_backward(grad_output, x1, x2, distances, p, allow_mm, squared, need1, need2, are_added);
 }
 
-// Calls search(context, inputs).
-template <class Search>
-auto run_search(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1, const MaybeTensor& lengths2, double p,
-                bool squared, Search search) {
-  Call call(x1);
-  return call.run([&](const ops::Context& context) {
-    return search(context, ops::SearchInputs{call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
-                                             call.view(lengths2, "lengths2"), p, squared});
-  });
-}
-
 std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
-                               const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self) {
-  return tensors_of(run_search(x1, x2, lengths1, lengths2, p, squared,
-                               [&](const ops::Context& context, const ops::SearchInputs& inputs) {
-                                 return ops::knn(context, inputs, k, exclude_self);
-                               }));
+                               const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self,
+                               const MaybeTensor& ptr1, const MaybeTensor& ptr2) {
+  Call call(x1);
+  return tensors_of(call.run([&](const ops::Context& context) {
+    return ops::knn(context,
+                    {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
+                     call.view(lengths2, "lengths2"), p, squared, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2")},
+                    k, exclude_self);
+  }));
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> nearest_both(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
                                                         const MaybeTensor& lengths2, double p, bool squared) {
-  auto found = run_search(x1, x2, lengths1, lengths2, p, squared, ops::nearest_both);
+  Call call(x1);
+  auto found = call.run([&](const ops::Context& context) {
+    return ops::nearest_both(context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
+                                       call.view(lengths2, "lengths2"), p, squared, nullptr, nullptr});
+  });
   return std::tuple_cat(tensors_of(std::move(found[0])), tensors_of(std::move(found[1])));
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> radius(const Tensor& x1, const Tensor& x2, const MaybeTensor& cell,
+                                                  const MaybeTensor& ptr1, const MaybeTensor& ptr2,
+                                                  const MaybeTensor& pbc, int64_t periodic_axes, double r, double p,
+                                                  bool exclude_self, std::optional<int64_t> k,
+                                                  std::optional<int64_t> capacity) {
+  Call call(x1);
+  ops::Pairs found = call.run([&](const ops::Context& context) {
+    return ops::radius(
+        context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"),
+                  call.view(cell, "cell"), call.view(pbc, "pbc"), int(periodic_axes), r, p, exclude_self, k, capacity});
+  });
+  return {tensor_of(std::move(found.edge_index)), tensor_of(std::move(found.distances)),
+          tensor_of(std::move(found.offsets)), tensor_of(std::move(found.shifts))};
 }
 
 std::tuple<Tensor, Tensor> search_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output1,
@@ -304,6 +316,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_cdist_backward", TORCH_BOX(&cdist_backward));
   library.impl("_knn", TORCH_BOX(&knn));
   library.impl("_nearest_both", TORCH_BOX(&nearest_both));
+  library.impl("_radius", TORCH_BOX(&radius));
   library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
   library.impl("_reduce", TORCH_BOX(&reduce));

@@ -3,14 +3,17 @@
 #include "bindings/python.h"
 #include "core/switches.h"
 #include "cpu/backend.h"
+#include "cpu/spatial.h"
 #include "cuda/cuda.h"
 #include "metrics/metrics.h"
 #include "ops/blocks.h"
 #include "ops/checks.h"
 #include "ops/convert.h"
 #include "ops/reduction_terms.h"
+#include "ops/trees.h"
 #include "plan/reductions.h"
-#include "plan/shapes.h"
+#include "plan/spatial.h"
+#include "plan/spatial_shapes.h"
 
 namespace cdist::bindings {
 namespace {
@@ -117,6 +120,31 @@ class Planner {
     return listed(plan::update_lists(update, device_.value(), limits_));
   }
 
+  // Whether knn would use a tree.
+  bool uses_tree(int64_t k) const {
+    const std::optional<SearchShape> shape = ops::shape_as_clouds(operands_, options_.metric, k, false);
+    return shape && ops::uses_tree(*shape, device_ ? plan::prefers_tree(*shape) : cpu::prefers_tree(*shape));
+  }
+
+  // The stages of a search by tree on a GPU. The last two are those of a radius search with k pairs in each row.
+  py::dict tree_search(int64_t k) const {
+    const SearchShape shape = ops::shape_as_clouds(operands_, options_.metric, k, false).value();
+    const auto tree_of = [&](int64_t rows) {
+      Tree tree{{shape.batches, shape.batches * rows, nullptr, rows}, shape.features, plan::kLeafBits, {}};
+      tree.boxes = inputs_.x1.data;
+      return tree;
+    };
+    Traversal job{shape.metric, shape.real, tree_of(shape.rows), tree_of(shape.cols), false, Collect::lists, k, {},
+                  {},           {}};
+    job.pairs.rows = job.x.clouds.rows;
+    job.pairs.capacity = job.pairs.rows * k;
+    const plan::Device& device = device_.value();
+    return py::dict("build"_a = listed(plan::build_tree({job.y, shape.real, {}}, device, limits_)),
+                    "walk"_a = listed(plan::traverse(job, device, limits_)),
+                    "offsets"_a = listed(plan::sum_counts(job.pairs, device, limits_)),
+                    "pairs"_a = listed(plan::write_pairs(job, k, device, limits_)));
+  }
+
   // The gradient of one side of knn, for the largest chunk that the planner allows.
   py::dict search_backward(int64_t k, int side) const {
     Sizes sizes = pairs_;
@@ -214,6 +242,8 @@ void bind_plans(py::module_& module) {
       .def("copy", &Planner::copy)
       .def("reduction", &Planner::reduction)
       .def("search", &Planner::search)
+      .def("uses_tree", &Planner::uses_tree)
+      .def("tree_search", &Planner::tree_search)
       .def("search_backward", &Planner::search_backward);
   module.def("device_properties", &cuda::device_properties, "index"_a);
   module.def("pretend_card", [](int capability, int threads_per_sm, int shared_bytes_per_sm, int float64_slowdown) {
@@ -221,10 +251,10 @@ void bind_plans(py::module_& module) {
   });
   module.def(
       "switch_planner",
-      [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots) {
-        switches = {prefers_gemm, unguarded, num_sms, pivots};
+      [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots, std::optional<bool> tree) {
+        switches = {prefers_gemm, unguarded, num_sms, pivots, tree};
       },
-      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0, "pivots"_a = py::none());
+      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0, "pivots"_a = py::none(), "tree"_a = py::none());
 }
 
 }  // namespace cdist::bindings

@@ -5,12 +5,13 @@
 #include "core/edges.h"
 #include "core/reduction.h"
 #include "core/search.h"
+#include "core/spatial_stages.h"
 #include "core/tensor.h"
 
 namespace cdist {
 
 // Every stage writes all elements of its results, for any sizes.
-class Backend {
+class Backend : public SpatialStages {
  public:
   struct Traits {
     int64_t min_workspace_bytes;  // the workspace that a stage needs, whatever the problem size

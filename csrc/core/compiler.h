@@ -49,6 +49,8 @@ inline bool multiply_checked(int64_t& product, int64_t factor) {
 CDIST_INLINE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 CDIST_INLINE int lowest_set_bit(uint64_t bits) { return __builtin_ctzll(bits); }
 
+CDIST_INLINE int count_set_bits(uint32_t bits) { return __builtin_popcount(bits); }
+
 CDIST_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 #endif
 

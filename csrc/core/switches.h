@@ -10,6 +10,7 @@ struct Switches {
   bool unguarded = false;      // every pair passes the GEMM's guard
   int num_sms = 0;             // if nonzero, plan for this many SMs; a small number favours large tiles
   std::optional<bool> pivots;  // if set, whether the GEMM uses sampled pivots, whatever the sizes and the data
+  std::optional<bool> tree;    // if set, whether a search that can use a tree does
 };
 
 inline Switches switches;

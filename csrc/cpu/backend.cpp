@@ -6,6 +6,7 @@
 #include "core/system.h"
 #include "core/workspace.h"
 #include "cpu/reduction.h"
+#include "cpu/spatial.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cpu {
@@ -177,6 +178,37 @@ void CpuBackend::map_pairs(const PairMap& job, const Limits& limits) {
 void CpuBackend::accumulate(const Accumulation& job, const Limits& limits) {
   run<AccumulationSchedule>({accumulate_entries, nullptr}, schedule_accumulation(job), limits);
 }
+
+int CpuBackend::leaf_bits() const { return kLeafBits; }
+
+bool CpuBackend::prefers_tree(const SearchShape& shape) const { return cpu::prefers_tree(shape); }
+
+void CpuBackend::set_up_lattices(const LatticeSetup& setup, const Limits&) { cpu::set_up_lattices(setup); }
+
+void CpuBackend::wrap(const Wrapping& wrapping, const Limits& limits) {
+  run(spatial_kernels().wrap, schedule_wrapping(wrapping), limits);
+}
+
+void CpuBackend::build_tree(const TreeBuild& build, const Limits& limits) {
+  const Array entries = allocator_.workspace(build.tree.clouds.rows * sizeof(uint64_t));
+  for (const BuildSchedule& step : schedule_build(build, static_cast<uint64_t*>(entries.data)))
+    run<BuildSchedule>({build_nodes, nullptr}, step, limits);
+}
+
+void CpuBackend::traverse(const Traversal& job, const Limits& limits) {
+  if (job.collects == Collect::lists) advise_huge_pages(job.indices, job.x.clouds.rows * job.k * sizeof(int64_t));
+  if (job.collects == Collect::keys) advise_huge_pages(job.pairs.edge_index, 2 * job.pairs.capacity * sizeof(int64_t));
+  run(spatial_kernels().traverse, schedule_traversal(job), limits);
+}
+
+void CpuBackend::sum_counts(const PairList& pairs, const Limits&) { cpu::sum_counts(pairs); }
+
+void CpuBackend::write_pairs(const Traversal& job, int64_t, const Limits& limits) {
+  if (job.pairs.lattices) advise_huge_pages(job.pairs.shifts, job.pairs.capacity * job.x.features * sizeof(int64_t));
+  run(spatial_kernels().write_pairs, schedule_writing(job), limits);
+}
+
+void CpuBackend::copy_to_host(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 
 Summary summarize_forward(const Problem& problem, const Limits& limits, int threads) {
   if (!has_terms(problem)) return {"zeros", 0, 0};

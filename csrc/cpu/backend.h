@@ -23,6 +23,17 @@ class CpuBackend final : public Backend {
   void map_pairs(const PairMap& job, const Limits& limits) override;
   void accumulate(const Accumulation& job, const Limits& limits) override;
 
+  int leaf_bits() const override;
+  bool prefers_tree(const SearchShape& shape) const override;
+  void set_up_lattices(const LatticeSetup& setup, const Limits& limits) override;
+  void wrap(const Wrapping& wrapping, const Limits& limits) override;
+  void build_tree(const TreeBuild& build, const Limits& limits) override;
+  void traverse(const Traversal& job, const Limits& limits) override;
+  void sum_counts(const PairList& pairs, const Limits& limits) override;
+  void write_pairs(const Traversal& job, int64_t longest_row, const Limits& limits) override;
+  bool is_host() const override { return true; }
+  void copy_to_host(void* to, const void* from, size_t bytes) override;
+
  private:
   template <class Schedule>
   void run(const Passes<Schedule>& passes, const Schedule& schedule, const Limits& limits);

@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/gemm.h"
 #include "cpu/reduction.h"
+#include "cpu/spatial.h"
 
 namespace cdist::cpu {
 namespace {
@@ -16,16 +17,19 @@ struct InstructionSet {
   const Kernels* kernels;
   const GemmKernels* gemm_kernels;
   const ReductionKernels* reduction_kernels;
+  const SpatialKernels* spatial_kernels;
   bool supported;
 };
 
 InstructionSet choose_instruction_set() {
   const InstructionSet best_first[] = {
 #ifdef CDIST_WITH_AVX
-      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, &avx512::kReductionKernels, has_avx512()},
-      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, &avx2::kReductionKernels, has_avx2()},
+      {"avx512", &avx512::kKernels, &avx512::kGemmKernels, &avx512::kReductionKernels, &avx512::kSpatialKernels,
+       has_avx512()},
+      {"avx2", &avx2::kKernels, &avx2::kGemmKernels, &avx2::kReductionKernels, &avx2::kSpatialKernels, has_avx2()},
 #endif
-      {"baseline", &baseline::kKernels, &baseline::kGemmKernels, &baseline::kReductionKernels, true},
+      {"baseline", &baseline::kKernels, &baseline::kGemmKernels, &baseline::kReductionKernels,
+       &baseline::kSpatialKernels, true},
   };
   const char* variable = std::getenv("TORCH_CDIST_SAFE_CPU");
   const std::string wanted = variable ? variable : "";
@@ -49,5 +53,6 @@ const char* instruction_set() { return in_use().name; }
 const Kernels& kernels() { return *in_use().kernels; }
 const GemmKernels& gemm_kernels() { return *in_use().gemm_kernels; }
 const ReductionKernels& reduction_kernels() { return *in_use().reduction_kernels; }
+const SpatialKernels& spatial_kernels() { return *in_use().spatial_kernels; }
 
 }  // namespace cdist::cpu

@@ -5,8 +5,8 @@
 // distance does not depend on its block, so the partition never changes the result.
 #pragma once
 
-#include "cpu/neighbour_heap.h"
-#include "cpu/pairwise.h"
+#include "core/neighbour_heap.h"
+#include "cpu/pair_distances.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
@@ -45,44 +45,97 @@ CDIST_INLINE Vector<T> min_sums(const T* sums, int64_t count) {
   return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3]));
 }
 
-// Offers row i of a block to its list. The columns start at first_col, and `skipped` is a column to exclude, or -1.
+// Offers row i of a block to its list. The columns start at first_col, and `skipped` is a column to exclude, or -1. It
+// begins with the vector that holds the minimum, so that columns in falling order do not each enter the list.
 template <class Metric, class T>
-CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, ZeroCheck<T>& block, int64_t i, int64_t first_col,
-                              int64_t skipped, const NeighbourHeap<T> nearest) {
-  const int64_t count = block.y.count;
-  T bound = metric.sum_bound(nearest.farthest_distance());
-  for (int64_t j = 0; j < count; j += kLanes<T>) {
+CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, Vector<T> minima, ZeroCheck<T>& block, int64_t i,
+                              int64_t first_col, int64_t skipped, const NeighbourHeap<T> nearest) {
+  const int64_t count = block.y.count, vectors = ceil_div(count, kLanes<T>);
+  const T minimum = min_of_lanes(minima);
+  int64_t j = 0;
+  for (int64_t vector = vectors - 1; vector >= 0; --vector)
+    j = any(load(sums + vector * kLanes<T>) == minimum) ? vector * kLanes<T> : j;
+
+  T bound = metric.scalar.sum_bound(nearest.farthest_distance());
+  for (int64_t left = vectors; left > 0; --left, j = (j == 0 ? vectors * kLanes<T> : j) - kLanes<T>) {
     const Vector<T> vector = load(sums + j);
     if (!any(~(vector > bound))) continue;
     const Bits<Vector<T>> keys = sort_keys_of(finalize_vector(metric, vector, block, i, j));
-    // Columns come in order, so one that ties with the farthest has the higher index and is rejected.
-    for (uint32_t lanes = lane_flags(keys < nearest.farthest().key); lanes; lanes &= lanes - 1) {
+    // A column that ties with the farthest needs the lower index.
+    const SortKey<T> end_key = nearest.farthest().key + (first_col + j < nearest.farthest().index);
+    for (uint32_t lanes = lane_flags(keys < end_key); lanes; lanes &= lanes - 1) {
       const int lane = lowest_set_bit(lanes);
       const int64_t index = first_col + j + lane;
       if (j + lane < count && index != skipped) nearest.offer({keys[lane], index});
     }
-    bound = metric.sum_bound(nearest.farthest_distance());
+    bound = metric.scalar.sum_bound(nearest.farthest_distance());
   }
 }
 
+// The same for the sums of the skinny kernel. They are rounded differently from those of every other search, so they
+// only choose which distances to compute.
+template <class Metric, class T>
+CDIST_NOINLINE void refine_row(const Metric metric, const T* sums, const T* x, const Rows<T> y, int64_t first_col,
+                               int64_t skipped, const NeighbourHeap<T> nearest) {
+  for (int64_t j = 0; j < y.count;) {
+    const T bound = metric.scalar.sum_bound(nearest.farthest_distance()) * T(1 + 0x1p-14) + RealTraits<T>::kMinNormal;
+    const T* rows[kLanes<T>];
+    int64_t indices[kLanes<T>];
+    int count = 0;
+    for (; j < y.count && count < kLanes<T>; ++j) {
+      if (sums[j] > bound || first_col + j == skipped) continue;
+      rows[count] = y[j];
+      indices[count++] = first_col + j;
+    }
+    if (count == 0) return;
+    for (int lane = count; lane < kLanes<T>; ++lane) rows[lane] = rows[0];
+    const Bits<Vector<T>> keys = sort_keys_of(pair_distances(metric, x, rows, count, y.features));
+    for (int lane = 0; lane < count; ++lane) nearest.offer({keys[lane], indices[lane]});
+  }
+}
+
+// Returns false if it was interrupted.
+template <class Metric, class T>
+CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
+                              Range cols, const NeighbourHeap<T> lists, Worker& worker) {
+  const Problem& problem = schedule.search.problem;
+  const Rows<T> x(problem.x, at.x, rows, {0, problem.features}), y(problem.y, at.y, cols, {0, problem.features});
+  const int64_t stride = round_up(y.count, kLanes<T>);
+  T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
+  if (worker.is_interrupted()) return false;
+  ZeroCheck<T> check{x, y};
+  for (int64_t i = 0; i < x.count && !is_interrupted_in_row(worker, x); ++i) {
+    T* const line = sums + i * stride;
+    const int64_t skipped = schedule.search.exclude_self ? rows.begin + i : -1;
+    if (schedule.lanes_hold_features) {
+      refine_row(metric, line, x[i], y, cols.begin, skipped, lists[i]);
+      continue;
+    }
+    for (int64_t j = y.count; j < stride; ++j) line[j] = RealTraits<T>::kInfinity;
+    const Vector<T> minima = min_sums(line, stride);
+    if (any(~(minima > metric.scalar.sum_bound(lists[i].farthest_distance()))))
+      offer_row(metric, line, minima, check, i, cols.begin, skipped, lists[i]);
+  }
+  return true;
+}
+
+// The steps go from a coarse sample of the columns to all of them, so that sorted columns give good bounds early. The
+// last step, numbered -1 here, comes first of all.
 template <class Metric, class T>
 CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
                                  Range part, const NeighbourHeap<T> lists, Worker& worker) {
-  const Problem& problem = schedule.search.problem;
-
-  const Range features{0, problem.features};
-  const Rows<T> x(problem.x, at.x, rows, features);
-  for (int64_t first = part.begin; first < part.end; first += schedule.step_cols) {
-    const Rows<T> y(problem.y, at.y, {first, min(first + schedule.step_cols, part.end)}, features);
-    const int64_t stride = round_up(y.count, kLanes<T>);
-    T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
-    if (worker.is_interrupted()) return;
-    ZeroCheck<T> check{x, y};
-    for (int64_t i = 0; i < x.count && !is_interrupted_in_row(worker, x); ++i) {
-      T* const line = sums + i * stride;
-      for (int64_t j = y.count; j < stride; ++j) line[j] = RealTraits<T>::kInfinity;
-      if (!any(~(min_sums(line, stride) > metric.sum_bound(lists[i].farthest_distance())))) continue;
-      offer_row(metric, line, check, i, first, schedule.search.exclude_self ? rows.begin + i : -1, lists[i]);
+  constexpr int64_t kRefinement = 8;
+  const Cut steps{part.size(), schedule.step_cols};
+  int64_t coarsest = 1;
+  while (coarsest * kRefinement < steps.count) coarsest *= kRefinement;
+  const auto visit = [&](int64_t step) CDIST_INLINE_LAMBDA {
+    const Range cols = steps.at(step);
+    return search_step(metric, schedule, at, rows, {part.begin + cols.begin, part.begin + cols.end}, lists, worker);
+  };
+  for (int64_t stride = coarsest, step = -1; stride > 0; stride /= kRefinement, step = 0) {
+    for (; step < steps.count - 1; step += step < 0 ? 1 : stride) {
+      const bool is_done = stride < coarsest && step % (stride * kRefinement) == 0;
+      if (!is_done && !visit(step < 0 ? steps.count - 1 : step)) return;
     }
   }
 }
@@ -98,7 +151,7 @@ CDIST_NOINLINE void search_parts(const Metric metric, const SearchSchedule& sche
     const int64_t part = schedule.parts.take_index(digits), batch = digits;
     const NeighbourHeap<T> lists =
         lists_of_part<T>(schedule, worker.partials, part)[batch * search.problem.rows + rows.begin];
-    for (int64_t i = 0; i < rows.size(); ++i) lists[i].clear();
+    for (int64_t i = 0; i < rows.size(); ++i) lists[i].fill();
 
     const Range real_rows = unpadded(rows, search.problem.x.segments, batch);
     const Range cols = unpadded(schedule.parts.at(part), search.problem.y.segments, batch);
@@ -114,7 +167,7 @@ template <class T>
 CDIST_NOINLINE void merge_lists(const SearchSchedule& schedule, Worker& worker, Range tasks) {
   for (int64_t row = tasks.begin; row < tasks.end; ++row) {
     const NeighbourHeap<T> result = results_of<T>(schedule.search)[row];
-    result.clear();
+    result.fill();
     for (int64_t part = 0; part < schedule.parts.count; ++part) {
       const NeighbourHeap<T> list = lists_of_part<T>(schedule, worker.partials, part)[row];
       for (int64_t slot = 0; slot < list.k; ++slot) result.offer(list.at(slot));

@@ -10,4 +10,7 @@ plan::Device device_properties(int device);
 // Enqueues every launch of the plan on the stream, and returns without waiting.
 void run(const plan::Plan& plan, void* workspace, int device, void* stream);
 
+// Waits for the stream. It refuses one that is being captured.
+void copy_to_host(void* to, const void* from, size_t bytes, void* stream);
+
 }  // namespace cdist::cuda

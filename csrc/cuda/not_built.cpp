@@ -16,5 +16,6 @@ namespace {
 
 plan::Device device_properties(int) { refuse(); }
 void run(const plan::Plan&, void*, int, void*) { refuse(); }
+void copy_to_host(void*, const void*, size_t, void*) { refuse(); }
 
 }  // namespace cdist::cuda

@@ -141,4 +141,14 @@ void run(const plan::Plan& plan, void* workspace, int device, void* stream) {
   }
 }
 
+void copy_to_host(void* to, const void* from, size_t bytes, void* untyped_stream) {
+  const cudaStream_t stream = static_cast<cudaStream_t>(untyped_stream);
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream, &capture), "asking about the stream");
+  if (capture != cudaStreamCaptureStatusNone)
+    throw std::runtime_error("a CUDA graph cannot read the number of pairs on the host. Give radius a capacity.");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copying to the host");
+  check(cudaStreamSynchronize(stream), "waiting for the stream");
+}
+
 }  // namespace cdist::cuda

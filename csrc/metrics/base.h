@@ -73,6 +73,10 @@ struct MetricDefaults {
   // False if finalize would change nothing.
   CDIST_INLINE bool needs_finalize() const { return true; }
   CDIST_INLINE T finalize(T sum) const { return sum; }
+  // A pair whose sum exceeds this is farther than `distance`, even if recomputed. Inf or NaN rules out nothing.
+  CDIST_INLINE T sum_bound(T distance) const { return distance; }
+  // Whether a distance is at least as large as each of its differences. Only trees ask, and only for p >= 1.
+  CDIST_INLINE bool bounds_differences() const { return true; }
 
   // Calls visit with the fastest variant whose accumulate is bitwise equal to the metric's.
   template <class Metric, class Visit>
@@ -133,8 +137,6 @@ struct VectorDefaults {
 
   CDIST_INLINE V merge(V a, V b) const { return a + b; }
   CDIST_INLINE V finalize(V sum) const { return sum; }
-  // A pair whose sum exceeds this is farther than `distance`, even if recomputed. Inf or NaN rules out nothing.
-  CDIST_INLINE Real sum_bound(Real distance) const { return kRescales ? RealTraits<Real>::kInfinity : distance; }
 };
 
 template <class Metric>

@@ -31,6 +31,15 @@ struct Euclidean : MetricDefaults<T> {
   CDIST_INLINE bool needs_finalize() const { return !squared; }
   CDIST_INLINE T finalize(T sum) const { return squared ? sum : root(sum); }
 
+  // The margin covers the rounding of the square and the root. Near overflow, a pair whose sum is inf may still be
+  // nearer.
+  CDIST_INLINE T sum_bound(T distance) const {
+    if (squared) return distance;
+    const T bound = distance * distance * T(1 + 0x1p-20);
+    return bound < Traits::kMax / 2 ? max(bound, lowest) : Traits::kInfinity;
+  }
+  CDIST_INLINE bool bounds_differences() const { return !squared; }
+
   struct Scale {
     T factor, inverse;  // powers of two
   };
@@ -93,14 +102,6 @@ struct Vectorized<Euclidean<T>> : VectorDefaults<Euclidean<T>> {
 
   CDIST_INLINE V accumulate(V sum, V x, V y) const { return multiply_add(x - y, x - y, sum); }
   CDIST_INLINE V finalize(V sum) const { return this->scalar.squared ? sum : square_root(sum); }
-
-  // The margin covers the rounding of the square and the root. Near overflow, a pair whose sum is inf may still be
-  // nearer.
-  CDIST_INLINE T sum_bound(T distance) const {
-    if (this->scalar.squared) return distance;
-    const T bound = distance * distance * T(1 + 0x1p-20);
-    return bound < Traits::kMax / 2 ? max(bound, this->scalar.lowest) : Traits::kInfinity;
-  }
 
   CDIST_INLINE T tiny_input() const { return this->scalar.squared ? 0 : this->scalar.tiny_input; }
 

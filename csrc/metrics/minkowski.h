@@ -43,6 +43,12 @@ struct Minkowski : MetricDefaults<T> {
   CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum + exp_two(p * log_two(magnitude(x - y))); }
   CDIST_INLINE T finalize(T sum) const { return exp_two(inverse_p * log_two_of_normal(sum)); }
 
+  // The margins cover the errors of the powers, which are not monotonic, and those of the root.
+  CDIST_INLINE T sum_bound(T distance) const {
+    const T bound = exp_two(p * log_two(distance * T(1 + 0x1p-12)) + T(0x1p-10));
+    return bound < highest / 2 ? max(bound, 2 * lowest) : Traits::kInfinity;
+  }
+
   // For p >= 1 the power of a subnormal difference is flushed to zero anyway, so the logarithm may flush its input.
   struct WithoutSubnormals {
     T p;

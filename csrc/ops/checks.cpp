@@ -66,4 +66,18 @@ void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* na
   require(broadcasts, name, " must broadcast to the batch ", batch, ", but has shape ", lengths.sizes);
 }
 
+void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2) {
+  require<std::invalid_argument>(ptr1 && ptr2, "ptr1 and ptr2 come together, but ", ptr1 ? "ptr2" : "ptr1", " is None");
+  require(x1.rank() == 2 && x2.rank() == 2, "ptr1 and ptr2 need 2-D inputs, but these have shapes ", x1.sizes, " and ",
+          x2.sizes);
+  for (const TensorView* ptr : {ptr1, ptr2}) {
+    require(ptr->dtype == Dtype::int64 || ptr->dtype == Dtype::int32, ptr == ptr1 ? "ptr1" : "ptr2",
+            " must be int32 or int64, but is ", ptr->dtype_name);
+  }
+  require(ptr1->rank() == 1 && ptr1->size(0) > 0 && ptr1->sizes == ptr2->sizes,
+          "ptr1 and ptr2 must both have shape (B + 1,), but have ", ptr1->sizes, " and ", ptr2->sizes);
+  require(ptr1->size(0) > 1 || x1.size(1) + x2.size(1) == 0, "ptr1 and ptr2 hold no cloud, but the inputs have ",
+          x1.size(1), " and ", x2.size(1), " rows");
+}
+
 }  // namespace cdist::ops

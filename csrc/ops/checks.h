@@ -36,4 +36,7 @@ void check_pair_values(const TensorView& tensor, const Sizes& sizes, Dtype real,
 // `sizes` are those of the pairs.
 void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* name);
 
+// The types and shapes of a ragged batch's offsets, of which one may be null by mistake.
+void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2);
+
 }  // namespace cdist::ops

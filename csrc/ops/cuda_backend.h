@@ -4,7 +4,8 @@
 #include "core/backend.h"
 #include "cuda/cuda.h"
 #include "plan/reductions.h"
-#include "plan/shapes.h"
+#include "plan/spatial.h"
+#include "plan/spatial_shapes.h"
 
 namespace cdist::ops {
 
@@ -41,6 +42,25 @@ class CudaBackend final : public Backend {
   void accumulate(const Accumulation& job, const Limits& limits) override {
     run(plan::accumulate(job, device_, limits));
   }
+
+  int leaf_bits() const override { return plan::kLeafBits; }
+  bool prefers_tree(const SearchShape& shape) const override { return plan::prefers_tree(shape); }
+  void set_up_lattices(const LatticeSetup& setup, const Limits& limits) override {
+    run(plan::set_up_lattices(setup, device_, limits));
+  }
+  void wrap(const Wrapping& wrapping, const Limits& limits) override { run(plan::wrap(wrapping, device_, limits)); }
+  void build_tree(const TreeBuild& build, const Limits& limits) override {
+    run(plan::build_tree(build, device_, limits));
+  }
+  void traverse(const Traversal& job, const Limits& limits) override { run(plan::traverse(job, device_, limits)); }
+  void sum_counts(const PairList& pairs, const Limits& limits) override {
+    run(plan::sum_counts(pairs, device_, limits));
+  }
+  void write_pairs(const Traversal& job, int64_t longest_row, const Limits& limits) override {
+    run(plan::write_pairs(job, longest_row, device_, limits));
+  }
+  bool is_host() const override { return false; }
+  void copy_to_host(void* to, const void* from, size_t bytes) override { cuda::copy_to_host(to, from, bytes, stream_); }
 
  private:
   // The workspace is freed before the kernels end. torch's allocator gives it only to later work on the same stream.

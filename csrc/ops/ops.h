@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "ops/context.h"
 
@@ -34,11 +35,28 @@ struct SearchInputs {
   const TensorView *lengths1, *lengths2;
   double p;
   bool squared;
+  const TensorView *ptr1, *ptr2;
 };
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs);
+
+struct RadiusInputs {
+  const TensorView &x1, &x2;
+  const TensorView *ptr1, *ptr2, *cell, *pbc;
+  int periodic_axes;  // bit a is clear if axis a is periodic in no cloud, whatever pbc says
+  double r, p;
+  bool exclude_self;
+  std::optional<int64_t> k, capacity;
+};
+
+// The distances are in the computing type. Without a cell, the shifts have no columns.
+struct Pairs {
+  Array edge_index, distances, offsets, shifts;
+};
+
+Pairs radius(const Context& context, const RadiusInputs& inputs);
 
 // The distances of a search, in the half type of its points.
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype);

@@ -3,6 +3,7 @@
 #include "ops/convert.h"
 #include "ops/distance_chunks.h"
 #include "ops/ops.h"
+#include "ops/trees.h"
 
 namespace cdist::ops {
 namespace {
@@ -56,54 +57,98 @@ class Searcher {
       : context_(context),
         options_{checked_metric(inputs.p, inputs.squared), true, false},
         pairs_(pair_sizes(inputs.x1, inputs.x2)),
-        lengths_{lengths_for_batch(inputs.lengths1, "lengths1"), lengths_for_batch(inputs.lengths2, "lengths2")},
         operands_(context, inputs.x1, inputs.x2) {
-    operands_.segments1.lengths = static_cast<const int64_t*>(lengths_[0].data);
-    operands_.segments2.lengths = static_cast<const int64_t*>(lengths_[1].data);
+    operands_.segments1.lengths = lengths_for_batch(inputs.lengths1, "lengths1", lengths_[0]);
+    operands_.segments2.lengths = lengths_for_batch(inputs.lengths2, "lengths2", lengths_[1]);
+    if (!inputs.ptr1 && !inputs.ptr2) return;
+    require<std::invalid_argument>(!inputs.lengths1 && !inputs.lengths2,
+                                   "a batch has either lengths or offsets, but this one has both");
+    ragged_.emplace(context, operands_, inputs.ptr1, inputs.ptr2);
   }
 
   Neighbours nearest(int64_t k, bool exclude_self) const {
     Sizes sizes = pairs_;
     sizes.back() = k;
-    return run(operands_, sizes, k, exclude_self);
+    Neighbours found = allocate(sizes);
+    if (found.indices.is_empty()) return found;
+    if (const std::optional<TreePair> trees = trees_for(k, exclude_self, false)) {
+      traverse(trees->x, trees->y, found, k, exclude_self);
+    } else {
+      search_all_pairs(operands_, found, k, exclude_self);
+    }
+    return found;
   }
 
   // These have no dimension for the slots.
   std::array<Neighbours, 2> nearest_both() const {
     Sizes sizes(pairs_.begin(), pairs_.end() - 1);
-    Neighbours of_x1 = run(operands_, sizes, 1, false);
+    Neighbours of_x1 = allocate(sizes);
     sizes.back() = pairs_.back();
-    return {std::move(of_x1), run(operands_.swapped(), sizes, 1, false)};
+    Neighbours of_x2 = allocate(sizes);
+    if (const std::optional<TreePair> trees = trees_for(1, false, true)) {
+      traverse(trees->x, trees->y, of_x1, 1, false);
+      traverse(trees->y, trees->x, of_x2, 1, false);
+    } else {
+      search_all_pairs(operands_, of_x1, 1, false);
+      search_all_pairs(operands_.swapped(), of_x2, 1, false);
+    }
+    return {std::move(of_x1), std::move(of_x2)};
   }
 
  private:
-  Array lengths_for_batch(const TensorView* lengths, const char* name) const {
-    if (!lengths) return {};
+  const int64_t* lengths_for_batch(const TensorView* lengths, const char* name, Array& storage) const {
+    if (!lengths) return nullptr;
     check_lengths(*lengths, pairs_, name);
-    return contiguous(context_, *lengths, {pairs_.begin(), pairs_.end() - 2}, Dtype::int64);
+    storage = contiguous(context_, *lengths, {pairs_.begin(), pairs_.end() - 2}, Dtype::int64);
+    return static_cast<const int64_t*>(storage.data);
   }
 
-  Neighbours run(const Operands& operands, const Sizes& sizes, int64_t k, bool exclude_self) const {
-    Neighbours found{context_.allocator.allocate(sizes, operands.x1.dtype),
-                     context_.allocator.allocate(sizes, Dtype::int64)};
-    if (found.indices.is_empty()) return found;
+  Neighbours allocate(const Sizes& sizes) const {
+    return {context_.allocator.allocate(sizes, operands_.x1.dtype), context_.allocator.allocate(sizes, Dtype::int64)};
+  }
+
+  // None if the search over all pairs is to be used. That cannot take a ragged batch, which gets unsorted trees
+  // instead.
+  std::optional<TreePair> trees_for(int64_t k, bool exclude_self, bool searches_x) const {
+    if (ragged_) {
+      const SearchShape shape = shape_of(*ragged_, {options_.metric, operands_.x1.dtype}, operands_.x1.size(0), k);
+      return TreePair(context_, *ragged_, shape, uses_tree(context_, shape), searches_x);
+    }
+    const std::optional<SearchShape> shape = shape_as_clouds(operands_, options_.metric, k, exclude_self || searches_x);
+    if (!shape || !uses_tree(context_, *shape)) return std::nullopt;
+    return TreePair(context_, CloudPair(context_, operands_, *shape), *shape, true, searches_x);
+  }
+
+  void traverse(const Tree& x, const Tree& y, const Neighbours& found, int64_t k, bool exclude_self) const {
+    context_.backend.traverse({options_.metric,
+                               operands_.x1.dtype,
+                               x,
+                               y,
+                               exclude_self,
+                               Collect::lists,
+                               k,
+                               found.distances.data,
+                               static_cast<int64_t*>(found.indices.data),
+                               {}},
+                              context_.limits);
+  }
+
+  void search_all_pairs(const Operands& operands, const Neighbours& found, int64_t k, bool exclude_self) const {
+    if (found.indices.is_empty()) return;
     Search search{describe(operands, nullptr, nullptr, options_), k, exclude_self, found.distances.data,
                   static_cast<int64_t*>(found.indices.data)};
-    if (k > context_.backend.traits().max_search_k) {
-      search_in_chunks(context_, operands, search);
-    } else {
-      // Merging the batch into the rows would lose each row's own number.
-      if (!exclude_self) search.problem = simplified(search.problem);
-      context_.backend.search(search, context_.limits);
-    }
-    return found;
+    if (k > context_.backend.traits().max_search_k) return search_in_chunks(context_, operands, search);
+    // Merging the batch into the rows would lose each row's own number.
+    if (!exclude_self) search.problem = simplified(search.problem);
+    context_.backend.search(search, context_.limits);
   }
 
   const Context& context_;
   const Options options_;
   const Sizes pairs_;
-  const Array lengths_[2];
   ConvertedOperands operands_;
+  Array lengths_[2];
+  std::optional<CloudPair> ragged_;
 };
 
 }  // namespace

@@ -18,6 +18,8 @@ namespace cdist::plan {
   X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
   X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long)         \
   X(sort_edges) X(gradient_edges)                                                              \
+  X(set_up_lattices) X(wrap_points) X(split_nodes) X(finish_subtrees) X(fit_boxes)             \
+  X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
   X(row_sums) X(map_pairs) X(accumulate)
 // clang-format on
 
@@ -115,6 +117,47 @@ struct RefineAll : ConfigOf<Kernel::select_nearest> {};
 
 struct SelectLong : ConfigOf<Kernel::select_long> {};
 
+struct SetUpLattices : ConfigOf<Kernel::set_up_lattices> {};
+
+struct WrapPoints : ConfigOf<Kernel::wrap_points> {};
+
+struct BuildArrays {
+  int64_t split_nodes;  // that are larger than a block, over all levels
+  Slot counts, keys, spare_rows;
+};
+
+struct SplitNodes : ConfigOf<Kernel::split_nodes> {
+  BuildArrays arrays;
+  int level, stage;
+  int64_t first_node;  // of this level, in arrays.counts
+};
+
+struct FinishSubtrees : ConfigOf<Kernel::finish_subtrees> {
+  BuildArrays arrays;
+};
+
+struct FitBoxes : ConfigOf<Kernel::fit_boxes> {
+  int lowest_level, top_level;
+};
+
+// The batches of its pass are the launches, each of which resumes the one before.
+struct WalkTree : ConfigOf<Kernel::walk_tree> {
+  int64_t cycles;     // that one launch may take
+  bool shares_heaps;  // whether they are in shared memory
+  Slot next_group, progress, collectors, heaps;
+};
+
+struct SumCounts : ConfigOf<Kernel::sum_counts> {
+  bool scans;
+  Slot sums;
+};
+
+struct SortPairs : ConfigOf<Kernel::sort_pairs> {
+  int64_t sorted;  // the length of the runs that are sorted already
+};
+
+struct WritePairs : ConfigOf<Kernel::write_pairs> {};
+
 // For each digit, stage 2 * place counts and stage 2 * place + 1 scatters, from one array of entries to the other.
 struct SortEdges : ConfigOf<Kernel::sort_edges> {
   int first_stage, end_stage;
@@ -137,8 +180,10 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
   int64_t first_term;
 };
 
-using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll,
-                            SelectLong, SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries>;
+using Config =
+    std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
+                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll, SelectLong,
+                 SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries, SetUpLattices, WrapPoints,
+                 SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts, SortPairs, WritePairs>;
 
 }  // namespace cdist::plan

@@ -9,6 +9,7 @@
 #include "core/problem.h"
 #include "core/reduction.h"
 #include "core/search.h"
+#include "core/traversal.h"
 #include "plan/arch_table.h"
 #include "plan/kernels.h"
 
@@ -142,7 +143,9 @@ struct EdgeJob {
 struct Plan {
   Device device;
   std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
-  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies, RowSums, PairMap, Accumulation> job;
+  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies, RowSums, PairMap, Accumulation, LatticeSetup,
+               Wrapping, TreeBuild, Traversal, PairList>
+      job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
 

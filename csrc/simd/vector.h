@@ -235,6 +235,13 @@ CDIST_INLINE V interleave(V a, V b) {
   return interleave<kGroup, kOdd>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>{});
 }
 
+template <class V, int kGroup = kLanes<Lane<V>> / 2>
+CDIST_INLINE Lane<V> min_of_lanes(V values) {
+  const V merged = min(interleave<kGroup, false>(values, values), interleave<kGroup, true>(values, values));
+  if constexpr (kGroup > 1) return min_of_lanes<V, kGroup / 2>(merged);
+  return merged[0];
+}
+
 template <class V, int kSize, int kGroup = kSize / 2>
 CDIST_INLINE void transpose(V (&square)[kSize]) {
   CDIST_UNROLL

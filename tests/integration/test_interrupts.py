@@ -16,7 +16,7 @@ import torch
 
 from support.checks import check, check_pdist, points
 from support.neighbours import check_knn
-from torch_cdist_safe import cdist, knn, nearest_both, pdist
+from torch_cdist_safe import cdist, knn, nearest_both, pdist, radius
 
 OPS = torch.ops.torch_cdist_safe
 P = 2.5  # among the slowest
@@ -46,6 +46,8 @@ def long_calls():
     few, many = 2**8, 2**16
     x1, x2, x = (torch.rand(n + d - 1).unfold(0, d, 1) for n, d in ((few, many), (many, many), (2**12, 2**17)))
     ones, indices = torch.ones(few, many), torch.arange(many).repeat(few, 1)
+    ptr1, ptr2 = torch.tensor([0, few]), torch.tensor([0, many])
+    sphere = torch.nn.functional.normalize(torch.randn(2**20, 3), p=P)
     options, needs = (P, False), (True, False)
     return {
         "cdist": lambda: cdist(x1, x2, P),
@@ -53,6 +55,9 @@ def long_calls():
         "knn": lambda: knn(x1, x2, 3, P),
         "knn with long lists": lambda: knn(x1, x2, 500, P),
         "nearest_both": lambda: nearest_both(x1, x2, P),
+        "ragged knn": lambda: knn(x1, x2, 3, P, ptr1=ptr1, ptr2=ptr2),
+        "radius": lambda: radius(x1, x2, 1, P),
+        "a tree that cannot prune": lambda: knn(1e-9 * sphere, sphere, 3, P),
         "cdist backward": in_backward(lambda: OPS._cdist_backward(ones, x1, x2, ones, P, True, False, *needs)),
         "knn backward": in_backward(
             lambda: OPS._search_backward(x1, x2, ones, ones, indices, None, None, None, *options, *needs)
@@ -93,7 +98,7 @@ def test_ctrl_c_ends_every_long_call(threads):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, __file__, str(threads)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=180)
-    assert (done.returncode, done.stdout.count("stopped")) == (0, 7), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("stopped")) == (0, len(long_calls())), done.stdout + done.stderr
 
 
 if __name__ == "__main__":

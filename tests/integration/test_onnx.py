@@ -9,7 +9,18 @@ import torch
 from support import formula, oracle
 from support.checks import NORMS, points
 from support.neighbours import assert_neighbours
-from torch_cdist_safe import cdist, kernel_matmul, knn, logsumexp, nearest_both, patch, pdist
+from torch_cdist_safe import (
+    cdist,
+    chamfer_distance,
+    kernel_matmul,
+    knn,
+    knn_graph,
+    logsumexp,
+    nearest_both,
+    patch,
+    pdist,
+    radius,
+)
 
 pytest.importorskip("onnxscript")
 onnx = pytest.importorskip("onnx")
@@ -169,3 +180,14 @@ def test_reductions(export):
     run = export(both, points("cpu", 5, 6, 3), free_sizes=True)
     inputs = points("cpu", 7, 9, 4)
     formula.assert_matches(run(*inputs), both(*formula.in_float64(inputs)), torch.float32)
+
+
+def test_spatial_searches(export):
+    def searches(x, ptr, batch):
+        batched = {"ptr1": ptr, "ptr2": ptr, "exclude_self": True}
+        pairs = [*radius(x, x, 1.5, **batched)[:3], *radius(x, x, 2.0, 1, k=2, capacity=30)[:3]]
+        return *pairs, *knn(x, x, 3, **batched), knn_graph(x, 2, batch), chamfer_distance(x, x.flip(-1))
+
+    run = export(searches, (torch.randn(12, 2), torch.tensor([0, 5, 12]), torch.arange(12) // 5))
+    inputs = torch.randn(12, 2), torch.tensor([0, 9, 12]), torch.arange(12) // 3
+    torch.testing.assert_close(run(*inputs), list(searches(*inputs)))

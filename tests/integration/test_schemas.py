@@ -11,6 +11,7 @@ RELEASED = [
     "need2) -> (Tensor, Tensor)",
     "_chosen_push(Tensor x1, Tensor x2, Tensor? distances, Tensor along1, Tensor along2, Tensor indices, float p, "
     "bool squared) -> Tensor",
+    "_gather_rows(Tensor values, Tensor index) -> Tensor",
     "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, bool "
     "exclude_self) -> (Tensor, Tensor)",
     "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) -> (Tensor, "
@@ -26,15 +27,18 @@ RELEASED = [
     "_reduce_derivative(Tensor x1, Tensor x2, Tensor scale, Tensor v, Tensor grad_output, Tensor? x1_directions, "
     "Tensor? x2_directions, Tensor? scale_directions, Tensor? v_directions, Tensor? grad_output_directions, int "
     "profile, float p, bool squared, int needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, float r, "
+    "float p, bool exclude_self, SymInt? k, SymInt? capacity) -> (Tensor, Tensor, Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
     "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
     "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "
     "Tensor)",
+    "_sum_rows(Tensor values, Tensor index, SymInt rows) -> Tensor",
     "cdist(Tensor x1, Tensor x2, float p=2., bool allow_mm=True, bool squared=False) -> Tensor",
 ]
 
 # Trailing arguments with defaults, which older programs do not pass.
-GAINED = {"_cdist_backward": ", bool are_added=False"}
+GAINED = {"_cdist_backward": ", bool are_added=False", "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None"}
 
 
 def test_the_ops_are_the_released_ones():

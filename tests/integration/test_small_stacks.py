@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS
-from torch_cdist_safe import cdist, knn, nearest_both, pdist
+from support.spatial import tree
+from torch_cdist_safe import cdist, knn, nearest_both, pdist, radius
 from torch_cdist_safe._native import C
 
 STACK_KIB = 128
@@ -37,6 +38,10 @@ def every_pass(x1, x2, options):
     leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
     results = [cdist(*leaves, **options), pdist(leaves[0], options["p"]), *nearest_both(*leaves, **options)[::2]]
     results += [knn(*leaves, k, **options).distances for k in (3, 140)]
+    a, b = (x.flatten(0, -2)[:200] for x in leaves)
+    with tree(True):
+        results += [knn(a, b, 3, **options).distances, radius(a, b, 2, options["p"]).distances]
+        results.append(radius(a[:20, :3], b[:, :3], 1, cell=3 * torch.eye(min(a.shape[1], 3))).distances)
     return results, torch.autograd.grad(results, leaves, [torch.ones_like(x) for x in results])
 
 

@@ -25,7 +25,7 @@ NATIVE_LAYERS = """
     bindings
     ops
     cuda cpu
-    cuda/pairwise cuda/backward cuda/search cuda/reduce cuda/layout
+    cuda/pairwise cuda/backward cuda/search cuda/spatial cuda/reduce cuda/layout
     cuda/mainloop cuda/epilogue
     cuda/arch
     plan

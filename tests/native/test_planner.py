@@ -120,6 +120,26 @@ def assert_within_limits(call, plans):
 
 
 @seeded
+@given(calls(max_bits=31), st.integers(1, 16), st.sampled_from([1, 16, 100, 1000]))
+def test_no_launch_of_a_tree_passes_a_limit(call, features, k):
+    batch = max(call.batch1, call.batch2)
+    call = call._replace(batch1=batch, batch2=batch, features=features, p=max(call.p, 1))
+    stages = call.planner(20).tree_search(k)
+    assert stages["build"]["workspace_bytes"] <= 10 * batch * call.cols + 2**13
+    for name, plan in stages.items():
+        assert name == "build" or plan["workspace_bytes"] <= call.workspace_bytes
+        for step in plan["passes"]:
+            assert step["shared_bytes"] <= 48 * 1024
+            for launch in step["launches"]:
+                assert 1 <= launch["grid"][0] < 2**31 and launch["grid"][1:] == (1, 1)
+                assert launch["worst_ms"] <= call.launch_ms, step["kernel"]
+    # The launches of a walk have time for every pair, in case nothing can be pruned.
+    (walk,) = stages["walk"]["passes"]
+    terms = batch * call.rows * call.cols * features
+    assert walk["launch_count"] * call.launch_ms >= 2 * terms / call.card.instructions_per_ms(call.dtype)
+
+
+@seeded
 @given(calls(max_bits=56))
 def test_estimates_never_beat_the_cards_peak(call):
     for step in call.passes(max_launches=4):

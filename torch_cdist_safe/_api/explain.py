@@ -1,7 +1,7 @@
 """explain(): the plan of a call, in words."""
 
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -79,8 +79,27 @@ def _section(title: str, plan: Plan) -> list[str]:
     return [heading, *(map(_pass_line, plan["passes"]) if plan["passes"] else ["  nothing to launch"])]
 
 
-def explain(x1: Tensor, x2: Tensor, p: SupportsFloat = 2.0, compute_mode: str = arguments.DEFAULT_MODE) -> _Explanation:
+def _search_lines(plans: Any, k: int, is_on_gpu: bool) -> list[str]:
+    if not plans.uses_tree(k):
+        return ["method: all pairs", *(_section("search", plans.search(k)) if is_on_gpu else ())]
+    lines = ["method: a k-d tree, built in the call"]
+    if is_on_gpu:
+        stages = plans.tree_search(k)
+        lines += _section("build, for x2", stages["build"]) + _section("search", stages["walk"])
+    return lines
+
+
+def explain(
+    x1: Tensor,
+    x2: Tensor,
+    p: SupportsFloat = 2.0,
+    compute_mode: str = arguments.DEFAULT_MODE,
+    *,
+    k: SupportsIndex | None = None,
+) -> _Explanation:
     """Says which kernels, grids and workspace `cdist` would use, forward and backward, under the limits in force.
+
+    With `k`, it describes the search of `knn` instead, and says whether that uses a tree.
 
     Nothing is computed. Meta tensors are planned for the current GPU, or for an H100 if there is none. The result is
     for people to read: print it, and do not parse it.
@@ -90,7 +109,10 @@ def explain(x1: Tensor, x2: Tensor, p: SupportsFloat = 2.0, compute_mode: str = 
     p, allow_mm = arguments.exponent(p), arguments.allows_mm(compute_mode)
     _checks.check_metric(p, squared=False)
     shape = _checks.distance_shape(x1, x2)
-    title = f"cdist of {tuple(x1.shape)} and {tuple(x2.shape)}, {x1.dtype}, p={p:g}"
+    title = f"{'cdist' if k is None else 'knn'} of {tuple(x1.shape)} and {tuple(x2.shape)}, {x1.dtype}, p={p:g}"
+    if k is not None:
+        shape = *shape[:-1], arguments.count("k", k)
+        title += f", k={shape[-1]}"
     if reason := why_no_kernels(x1.device):
         return _Explanation(f"{title}: handed to torch.cdist, as there are no kernels for {reason}")
 
@@ -99,11 +121,14 @@ def explain(x1: Tensor, x2: Tensor, p: SupportsFloat = 2.0, compute_mode: str = 
     lines = [
         f"{title}, on {device_name}",
         f"limits: {limits.launch_ms:g} ms a launch, {_mib(limits.workspace_bytes)} of workspace",
-        f"output: {shape}, {_mib(torch.Size(shape).numel() * x1.element_size())}",
+        f"output: {shape}, {_mib(torch.Size(shape).numel() * (x1.element_size() + (0 if k is None else 8)))}",
     ]
     for name, size in zip(("x1", "x2"), plans.copied_bytes(), strict=True):
         if size:
             lines.append(f"{name} is first copied to {computing_type(x1.dtype)} rows: {_mib(size)}")
+    if k is not None:
+        lines += _search_lines(plans, shape[-1], device is not None) if all(shape) else ["nothing to search"]
+        return _Explanation("\n".join(lines))
     lines += _section("forward", plans.forward(threads))
     backward = plans.backward(threads)
     lines += _section("backward, for both inputs", backward)

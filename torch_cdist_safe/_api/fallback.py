@@ -22,7 +22,7 @@ from .devices import TYPES_WITH_KERNELS, lacks_cdist_kernels
 # Bound now, since patch() rebinds the names in torch.
 torch_cdist, torch_pdist = torch.cdist, torch.pdist
 
-_PAIR_BYTES = 64  # the most scratch that sorting one distance takes
+PAIR_BYTES = 64  # the most scratch that sorting one distance takes
 _SLICE_FEATURES, _MAX_SLICES = 8, 16
 
 
@@ -47,7 +47,7 @@ def _in_callers_scope(function: Callable[..., Any], *args: Any) -> Any:
     return eval("__function(*__args)", {"__function": function, "__args": args}, tensors)
 
 
-def _keep_names(*inputs: Tensor | None) -> None:
+def keep_names(*inputs: Tensor | None) -> None:
     if is_tracing():
         _in_callers_scope(lambda: [*map(Tensor.detach, (x for x in inputs if x is not None))])
 
@@ -61,14 +61,12 @@ def _has_autocast(x: Tensor) -> bool:
     return _can_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def _checked_and_widened(
-    x1: Tensor, x2: Tensor, lengths1: Tensor | None = None, lengths2: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def checked_and_widened(x1: Tensor, x2: Tensor, **batch: Tensor | None) -> tuple[Tensor, Tensor]:
     """torch's direct kernels take no half types."""
     if _has_autocast(x1):
         x1, x2 = widened(x1), widened(x2)
     if not is_exporting_onnx():
-        _checks.search_shape(x1, x2, lengths1, lengths2)
+        _checks.search_shape(x1, x2, **batch)
     return widened(x1), widened(x2)
 
 
@@ -77,7 +75,7 @@ def _workspace_bytes() -> int:
     return limits_in_force().workspace_bytes
 
 
-def _row_chunks(rows: int, row_bytes: int) -> list[slice]:
+def row_chunks(rows: int, row_bytes: int) -> list[slice]:
     """At least one. The last is open, so that a traced call takes more rows too."""
     starts = range(0, max(rows, 1), max(1, _workspace_bytes() // max(1, row_bytes)))
     return [slice(start, stop) for start, stop in zip(starts, (*starts[1:], None), strict=True)]
@@ -114,7 +112,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) ->
     _checks.check_metric(p, squared)
     if is_exporting_onnx():
         return _matrix(x1, x2, p, compute_mode, squared)
-    return rounded(_matrix(*_checked_and_widened(x1, x2), p, compute_mode, squared), x1.dtype)
+    return rounded(_matrix(*checked_and_widened(x1, x2), p, compute_mode, squared), x1.dtype)
 
 
 def _above_diagonal(matrix: Tensor) -> Tensor:
@@ -124,14 +122,14 @@ def _above_diagonal(matrix: Tensor) -> Tensor:
 
 def pdist(x: Tensor, p: float) -> Tensor:
     _checks.check_metric(p, squared=False)
-    _keep_names(x)
+    keep_names(x)
     _checks.check_rank(x.shape)
     if is_exporting_onnx():
         return _above_diagonal(_formula(x, x, p, squared=False))
-    wide, _ = _checked_and_widened(x, x)
+    wide, _ = checked_and_widened(x, x)
     if x.dim() == 2:
         return rounded(torch_pdist(wide, p), x.dtype)
-    chunks = _row_chunks(x.shape[-2], _PAIR_BYTES * math.prod(x.shape[:-1]))
+    chunks = row_chunks(x.shape[-2], PAIR_BYTES * math.prod(x.shape[:-1]))
     blocks = (torch_cdist(wide[..., rows, :], wide[..., rows.start :, :], p, NO_MM) for rows in chunks)
     return rounded(torch.cat([_above_diagonal(block) for block in blocks], -1), x.dtype)
 
@@ -166,7 +164,7 @@ def _logsumexp_rows(x1: Tensor, x2: Tensor, scale: Tensor, bias: Tensor, p: floa
 def reduce(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int, p: float, squared: bool) -> tuple[Tensor]:
     """The broadcast formula, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
-    _keep_names(x1, x2, v)
+    keep_names(x1, x2, v)
     if _has_autocast(x1):
         x1, x2, v = widened(x1), widened(x2), widened(v)
     is_kernel = profile != profiles.EXPONENTIAL
@@ -175,7 +173,7 @@ def reduce(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int, p: fl
     if is_exporting_onnx():
         return (function(widened(x1), *rest),)
     *batch, m, n = _checks.reduction_pairs(x1, x2, scale, v, is_kernel)
-    chunks = _row_chunks(m, _PAIR_BYTES * math.prod(batch) * n * max(x1.shape[-1], 1))
+    chunks = row_chunks(m, PAIR_BYTES * math.prod(batch) * n * max(x1.shape[-1], 1))
     if len(chunks) > 1 and torch.is_grad_enabled() and can_checkpoint():
         # Autograd would keep the differences of every chunk.
         function = functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
@@ -187,7 +185,7 @@ def _ordered(keys: Tensor) -> Tensor:
     return keys.sort(dim=-1)[1] if is_exporting_onnx() else keys.sort(dim=-1, stable=True)[1]
 
 
-def _nearest(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def nearest_in(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Numbers come first, then NaN, then the pairs that are absent."""
     is_nan = matrix.isnan()
     classes = torch.where(absent, 2.0, is_nan.float())
@@ -200,14 +198,22 @@ def _nearest(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return matrix.gather(-1, indices).masked_fill(empty, math.inf), indices.masked_fill(empty, -1)
 
 
-def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
-    is_filled = (indices >= 0).unsqueeze(-1)
-    source = x2.expand(*indices.shape[:-2], -1, -1)
-    if x2.shape[-2] == 0:
-        source = source.sum(-2, keepdim=True)  # a row for the empty slots to read
-    rows = indices.clamp(min=0).flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, x2.shape[-1])
-    neighbours = source.gather(-2, rows).unflatten(-2, indices.shape[-2:])
-    differences = (x1.unsqueeze(-2) - neighbours).where(is_filled, 0.0)
+def search_matrix(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
+    return _formula(x1, x2, p, squared) if is_exporting_onnx() else _matrix(x1, x2, p, NO_MM, squared)
+
+
+def clouds_of(x: Tensor, ptr: Tensor | None) -> Tensor:
+    """The cloud of each row of a ragged batch."""
+    starts = torch.zeros(x.shape[0] + 1, dtype=torch.int64, device=x.device)
+    if ptr is not None:
+        if not is_making_graph():
+            _checks.check_offset_values(ptr.tolist(), x.shape[0])
+        starts = starts.scatter_add(0, ptr[1:].long(), torch.ones_like(ptr[1:].long()))
+    return starts.cumsum(0)[:-1]
+
+
+def differentiable_lengths(differences: Tensor, distances: Tensor, p: float, squared: bool) -> Tensor:
+    """Gives known distances the derivatives of these differences' lengths."""
     if squared:
         edges = differences.square().sum(-1)
     elif p == 0:
@@ -221,10 +227,20 @@ def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor
     return distances + (edges - edges.detach()).where(edges.isfinite(), 0.0)
 
 
+def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+    is_filled = (indices >= 0).unsqueeze(-1)
+    source = x2.expand(*indices.shape[:-2], -1, -1)
+    if x2.shape[-2] == 0:
+        source = source.sum(-2, keepdim=True)  # a row for the empty slots to read
+    rows = indices.clamp(min=0).flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, x2.shape[-1])
+    neighbours = source.gather(-2, rows).unflatten(-2, indices.shape[-2:])
+    return differentiable_lengths((x1.unsqueeze(-2) - neighbours).where(is_filled, 0.0), distances, p, squared)
+
+
 def differentiable_lists(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
     """Makes known distances differentiable through their own pairs alone. A slot with index -1 passes nothing."""
     *batch, m, k = indices.shape
-    chunks = _row_chunks(m, _PAIR_BYTES * math.prod(batch) * k * x1.shape[-1])
+    chunks = row_chunks(m, PAIR_BYTES * math.prod(batch) * k * x1.shape[-1])
     parts = [
         _with_derivatives(x1[..., rows, :], x2, distances[..., rows, :], indices[..., rows, :], p, squared)
         for rows in chunks
@@ -241,25 +257,30 @@ def knn(
     p: float,
     squared: bool,
     exclude_self: bool,
+    ptr1: Tensor | None = None,
+    ptr2: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
-    _keep_names(x1, x2, lengths1, lengths2)
-    x1, x2 = _checked_and_widened(x1, x2, lengths1, lengths2)
+    keep_names(x1, x2, lengths1, lengths2, ptr1, ptr2)
+    x1, x2 = checked_and_widened(x1, x2, lengths1=lengths1, lengths2=lengths2, ptr1=ptr1, ptr2=ptr2)
+    clouds = None if ptr1 is None else (clouds_of(x1, ptr1), clouds_of(x2, ptr2))
     i, j = (torch.arange(x.shape[-2], device=x.device)[:, None] for x in (x1, x2))
     real1, real2 = (rows >= 0 if n is None else rows < n[..., None, None] for rows, n in ((i, lengths1), (j, lengths2)))
 
     def search(matrix: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         absent = ~(real1[..., rows, :] & real2.transpose(-1, -2))
-        return _nearest(matrix, absent | (i[rows] == j[:, 0]) if exclude_self else absent, k)
+        if clouds is not None:
+            absent = absent | (clouds[0][rows, None] != clouds[1])
+        return nearest_in(matrix, absent | (i[rows] == j[:, 0]) if exclude_self else absent, k)
 
     if is_exporting_onnx():
-        return search(_formula(x1, x2, p, squared), slice(None))
+        return search(search_matrix(x1, x2, p, squared), slice(None))
     *batch, m, n = _checks.distance_shape(x1, x2)
     # Autograd would keep every chunk, and so the whole matrix.
     found = [
-        search(_matrix(x1.detach()[..., rows, :], x2.detach(), p, NO_MM, squared), rows)
-        for rows in _row_chunks(m, _PAIR_BYTES * math.prod(batch) * (n + k))
+        search(search_matrix(x1.detach()[..., rows, :], x2.detach(), p, squared), rows)
+        for rows in row_chunks(m, PAIR_BYTES * math.prod(batch) * (n + k))
     ]
     distances, indices = (torch.cat(parts, -2) for parts in zip(*found, strict=True))
     return differentiable_lists(x1, x2, distances, indices, p, squared), indices

@@ -1,4 +1,4 @@
-"""The public knn and nearest_both.
+"""The public knn, nearest_both and chamfer_distance.
 
 A tensor subclass sees their ops and not these functions, since the default `__torch_function__` cannot rebuild a named
 tuple.
@@ -7,7 +7,7 @@ tuple.
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 from torch import Tensor
-from torch.overrides import handle_torch_function, is_tensor_like
+from torch.overrides import handle_torch_function
 
 from .._native import HALF_TYPES
 from .._ops import search as ops
@@ -31,19 +31,6 @@ allow_in_saved_programs(Neighbours)
 allow_in_saved_programs(NearestBoth)
 
 
-def _stand_ins(*args: Any) -> list[Any]:
-    """The arguments that take the place of tensors without being any, as the proxies of torch.fx do."""
-    return [arg for arg in args if not isinstance(arg, Tensor) and is_tensor_like(arg)]
-
-
-def _check_tensors(x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None) -> None:
-    arguments.check_tensor("x1", x1)
-    arguments.check_tensor("x2", x2)
-    for name, lengths in (("lengths1", lengths1), ("lengths2", lengths2)):
-        if lengths is not None:
-            arguments.check_tensor(name, lengths)
-
-
 def knn(
     x1: Tensor,
     x2: Tensor,
@@ -54,6 +41,8 @@ def knn(
     exclude_self: bool = False,
     lengths1: Tensor | None = None,
     lengths2: Tensor | None = None,
+    ptr1: Tensor | None = None,
+    ptr2: Tensor | None = None,
 ) -> Neighbours:
     """The k nearest rows of x2 for each row of x1, exactly, and without the matrix of all distances.
 
@@ -70,25 +59,27 @@ def knn(
         lengths1: how many rows of each matrix of x1 are not padding: int32 or int64, on the inputs' device, in a
             shape that broadcasts to the batch. Values are clamped to the row count.
         lengths2: the same for x2.
+        ptr1: for a ragged batch of 2-D inputs, B + 1 rising offsets from 0 to M: int32 or int64, on the inputs' device.
+            Cloud b has the rows from `ptr1[b]` to `ptr1[b + 1]`. Neighbours stay within a cloud, and indices are rows
+            of the whole x2.
+        ptr2: the same for x2.
 
     Returns:
         A named tuple of `distances` and int64 `indices`, each of shape (..., M, k), nearest first.
     """
-    if not (type(x1) is type(x2) is Tensor and lengths1 is lengths2 is None and type(k) is int and 0 <= k < 2**63):
-        if stand_ins := _stand_ins(x1, x2, k, lengths1, lengths2):
-            options: Any = {
-                "squared": squared,
-                "exclude_self": exclude_self,
-                "lengths1": lengths1,
-                "lengths2": lengths2,
-            }
-            return handle_torch_function(knn, stand_ins, x1, x2, k, p, **options)
-        _check_tensors(x1, x2, lengths1, lengths2)
-        k = arguments.neighbour_count(k)
+    is_plain = type(x1) is type(x2) is Tensor and lengths1 is lengths2 is ptr1 is ptr2 is None
+    if not (is_plain and type(k) is int and 0 <= k < 2**63):
+        batch: Any = {"lengths1": lengths1, "lengths2": lengths2, "ptr1": ptr1, "ptr2": ptr2}
+        if stand_ins := arguments.stand_ins(x1, x2, k, *batch.values()):
+            return handle_torch_function(
+                knn, stand_ins, x1, x2, k, p, squared=squared, exclude_self=exclude_self, **batch
+            )
+        arguments.check_tensors(x1, x2, **batch)
+        k = arguments.count("k", k)
     if type(p) is not float:
         p = arguments.exponent(p)
     kernels: Any = fallback if fallback.is_needed(x1) else ops
-    distances, indices = kernels.knn(x1, x2, lengths1, lengths2, k, p, bool(squared), bool(exclude_self))
+    distances, indices = kernels.knn(x1, x2, lengths1, lengths2, k, p, bool(squared), bool(exclude_self), ptr1, ptr2)
     dtype = x1.dtype
     return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
 
@@ -109,13 +100,45 @@ def nearest_both(
         `distances2` and `indices2`, of shape (..., N), give the nearest row of x1 for each row of x2.
     """
     if not (type(x1) is type(x2) is Tensor and lengths1 is lengths2 is None):
-        if stand_ins := _stand_ins(x1, x2, lengths1, lengths2):
+        if stand_ins := arguments.stand_ins(x1, x2, lengths1, lengths2):
             options: Any = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
             return handle_torch_function(nearest_both, stand_ins, x1, x2, p, **options)
-        _check_tensors(x1, x2, lengths1, lengths2)
+        arguments.check_tensors(x1, x2, lengths1=lengths1, lengths2=lengths2)
     kernels: Any = fallback if fallback.is_needed(x1) else ops
     found = kernels.nearest_both(x1, x2, lengths1, lengths2, arguments.exponent(p), bool(squared))
     distances1, indices1, distances2, indices2 = found
     if x1.dtype in HALF_TYPES:
         distances1, distances2 = kernels.rounded(distances1, x1.dtype), kernels.rounded(distances2, x1.dtype)
     return NearestBoth(distances1, indices1, distances2, indices2)
+
+
+def _mean_of_filled(distances: Tensor, indices: Tensor) -> Tensor:
+    is_filled = indices >= 0
+    return (distances.where(is_filled, 0.0) / is_filled.sum(-1, keepdim=True).clamp(min=1)).sum(-1)
+
+
+def chamfer_distance(
+    x1: Tensor,
+    x2: Tensor,
+    p: SupportsFloat = 2.0,
+    *,
+    squared: bool = True,
+    lengths1: Tensor | None = None,
+    lengths2: Tensor | None = None,
+) -> Tensor:
+    """The mean distance from a row of x1 to its nearest row of x2, plus the same from x2 to x1.
+
+    The arguments are `knn`'s, but distances are squared by default, so another p needs `squared=False`. Means are over
+    the rows that are not padding. A batch entry with an empty cloud gives 0, and zero gradients.
+
+    Returns:
+        A tensor with the shape of the batch.
+    """
+    lengths: Any = {"lengths1": lengths1, "lengths2": lengths2}
+    if stand_ins := arguments.stand_ins(x1, x2, lengths1, lengths2):
+        return handle_torch_function(chamfer_distance, stand_ins, x1, x2, p, squared=squared, **lengths)
+    arguments.check_tensors(x1, x2, **lengths)
+    kernels: Any = fallback if fallback.is_needed(x1) else ops
+    found = kernels.nearest_both(x1, x2, lengths1, lengths2, arguments.exponent(p), bool(squared))
+    total = _mean_of_filled(*found[:2]) + _mean_of_filled(*found[2:])
+    return kernels.rounded(total, x1.dtype) if x1.dtype in HALF_TYPES else total

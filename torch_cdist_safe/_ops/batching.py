@@ -1,8 +1,9 @@
-"""What the vmap rules share. Each makes the mapped dimension the first batch dimension."""
+"""What the vmap rules share. Most make the mapped dimension the first batch dimension."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Dims = Sequence[int | None]  # where each argument has the mapped dimension
@@ -39,3 +40,16 @@ def mapped_gradients(
     sides = zip(gradients, points, needs, strict=True)
     dims = tuple(0 if need else None for need in needs)
     return tuple(gradient.view(x.shape) if need else gradient for gradient, x, need in sides), dims
+
+
+def looped(op: Callable[..., Any], size: int, dims: Dims, *args: Any) -> tuple[Any, Any]:
+    """The rule for an op that has no batch dimensions: a call for each sample."""
+
+    def sample(arg: Any, dim: int | None, index: int) -> Any:
+        # An empty batch still needs one call, for the shapes.
+        return arg if dim is None else arg.select(dim, index) if size else arg.sum(dim, dtype=arg.dtype)
+
+    results = [op(*(sample(*pair, index) for pair in zip(args, dims, strict=True))) for index in range(max(size, 1))]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)[:size], 0
+    return tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True)), (0,) * len(results[0])

@@ -14,7 +14,7 @@ from .. import _checks
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
 from .._native import computing_type, gradient_reads_distances, widened
-from .batching import Dims, aligned, mapped_first, with_rank
+from .batching import Dims, aligned, looped, mapped_first, with_rank
 from .define import Op, Saved, define
 from .edges import search_backward, with_slots
 
@@ -50,7 +50,8 @@ class Search:
     """The rules that all searches share."""
 
     @staticmethod
-    def vmap(op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor, *rest: Any) -> tuple[tuple[Tensor, ...], Dims]:
+    def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
+        x1, x2, *rest = args
         x1, x2 = mapped_first(x1, dims[0]), mapped_first(x2, dims[1])
         _checks.check_ranks(x1.shape[1:], x2.shape[1:])
         if dims[0] is None and dims[1] is None:
@@ -71,13 +72,18 @@ class Search:
 class Knn(Search):
     schema = (
         "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
-        "bool exclude_self) -> (Tensor, Tensor)"
+        "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None) -> (Tensor, Tensor)"
     )
 
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
         _checks.check_metric(*rest[:2])
-        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2)[:-1], k))
+        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2, *rest[3:])[:-1], k))
+
+    @staticmethod
+    def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
+        is_ragged = args[-1] is not None or args[-2] is not None
+        return (looped if is_ragged else Search.vmap)(op, size, dims, *args)
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
@@ -86,10 +92,10 @@ class Knn(Search):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 8
+            return (None,) * 10
         x1, x2, distances, indices = ctx.saved_tensors
         lists = grad_output, distances, indices, None, None, None
-        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 6
+        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 8
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:

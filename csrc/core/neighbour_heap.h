@@ -2,58 +2,52 @@
 #pragma once
 
 #include "core/search.h"
-#include "simd/vector.h"
 
-namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+namespace cdist {
 
-// The vector form of sort_key_of.
-template <class V>
-CDIST_INLINE Bits<V> sort_keys_of(V distances) {
-  return Bits<V>(distances == distances ? distances : splat(RealTraits<Lane<V>>::kNan));
-}
-
-// The heap is stored in the result's arrays, and sorted in place.
+// The heap can be stored in a result's arrays, and sorted in place.
 template <class T>
 struct NeighbourHeap {
   T* distances;
   int64_t* indices;
   int64_t k;
+  int stride = 1;  // between slots
 
   CDIST_INLINE NeighbourHeap operator[](int64_t row) const { return {distances + row * k, indices + row * k, k}; }
 
   CDIST_INLINE Neighbour<T> at(int64_t slot) const {
-    Neighbour<T> candidate{0, indices[slot]};
-    memcpy(&candidate.key, distances + slot, sizeof(T));
-    return candidate;
+    return {bits_of(distances[slot * stride]), indices[slot * stride]};
   }
+  CDIST_INLINE void put(int64_t slot, Neighbour<T> candidate) const {
+    distances[slot * stride] = from_bits(candidate.key);
+    indices[slot * stride] = candidate.index;
+  }
+
   CDIST_INLINE Neighbour<T> farthest() const { return at(0); }
   // NaN while a slot is empty.
   CDIST_INLINE T farthest_distance() const { return distances[0]; }
 
-  CDIST_INLINE void clear() const {
-    for (int64_t slot = 0; slot < k; ++slot) put(slot, Neighbour<T>::none());
+  CDIST_INLINE void fill(Neighbour<T> limit = Neighbour<T>::none()) const {
+    for (int64_t slot = 0; slot < k; ++slot) put(slot, limit);
   }
 
   CDIST_INLINE void offer(Neighbour<T> candidate) const {
     if (candidate.before(farthest())) sift_down(candidate, k);
   }
 
+  // Removes the farthest from the heap in slots 0 to `last`, and leaves slot `last` free.
+  CDIST_INLINE Neighbour<T> pop(int64_t last) const {
+    const Neighbour<T> top = farthest();
+    sift_down(at(last), last);
+    return top;
+  }
+
   // Sorts nearest first, after which the arrays are no longer a heap.
   CDIST_INLINE void sort() const {
-    for (int64_t last = k - 1; last >= 0; --last) {
-      const Neighbour<T> top = farthest();
-      sift_down(at(last), last);
-      put(last, top);
-      if (top.index < 0) distances[last] = RealTraits<T>::kInfinity;
-    }
+    for (int64_t last = k - 1; last >= 0; --last) StoredLists<T>{distances, indices}.store(last * stride, pop(last));
   }
 
  private:
-  CDIST_INLINE void put(int64_t slot, Neighbour<T> candidate) const {
-    memcpy(distances + slot, &candidate.key, sizeof(T));
-    indices[slot] = candidate.index;
-  }
-
   // Replaces the top of the heap in the first `size` slots.
   CDIST_INLINE void sift_down(Neighbour<T> candidate, int64_t size) const {
     int64_t slot = 0;
@@ -66,4 +60,4 @@ struct NeighbourHeap {
   }
 };
 
-}  // namespace cdist::cpu::CDIST_INSTRUCTION_SET
+}  // namespace cdist

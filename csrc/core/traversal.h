@@ -1,0 +1,118 @@
+// A search in which groups of adjacent queries walk a tree together. It serves neighbour lists and radius searches.
+#pragma once
+
+#include "core/lattice.h"
+#include "core/neighbour_heap.h"
+#include "core/tree.h"
+
+namespace cdist {
+
+struct PairTotals {
+  int64_t pairs, longest_row;
+  int64_t refused_cloud;  // the first whose cell has a fault, or -1
+};
+
+// The result of a radius search, which takes four stages: count each row's pairs, turn the counts into offsets, collect
+// the pairs' keys, and then sort each row's keys and write its pairs. A key is a column, followed by the code of an
+// image if there are cells.
+struct PairList {
+  double radius;  // a number of the computing type
+  Points x, y;    // as they were given
+  const Lattice* lattices;
+  int64_t rows, clouds;
+  int64_t* offsets;  // rows + 1
+  PairTotals* totals;
+  void* cutoffs;  // with a cap, the Neighbour that each row's pairs sort before
+
+  // These exist once the pairs are counted. Pairs past the capacity are dropped.
+  int64_t capacity;
+  int64_t* edge_index;  // [2][capacity]; the keys are collected in its second half
+  void* distances;
+  int64_t* shifts;
+
+  CDIST_INLINE int64_t* keys() const { return edge_index + capacity; }
+
+  // The last offset may have been replaced, to show a refused cell.
+  CDIST_INLINE int64_t end_of(int64_t row) const { return row + 1 < rows ? offsets[row + 1] : totals->pairs; }
+  CDIST_INLINE Range stored(int64_t row) const { return {min(offsets[row], capacity), min(end_of(row), capacity)}; }
+
+  CDIST_INLINE void set_totals(PairTotals all) const {
+    *totals = all;
+    offsets[rows] = all.refused_cloud < 0 ? all.pairs : INT64_MAX;
+  }
+
+  template <class T>
+  static CDIST_INLINE Vector3 point_of(const Points& side, int64_t row, int64_t features) {
+    return Vector3::load(static_cast<const T*>(side.data) + row * side.row_stride, features);
+  }
+
+  // The search may have judged a pair by wrapped points, which differ by their rounding. So the distance is clamped.
+  template <class T>
+  CDIST_INLINE void write(int64_t position, int64_t row, int64_t col, T distance) const {
+    edge_index[position] = row;
+    edge_index[capacity + position] = col;
+    static_cast<T*>(distances)[position] = min(distance, T(radius));
+  }
+
+  template <class T>
+  CDIST_INLINE void write_periodic(int64_t position, int64_t row, const Vector3& point, int64_t key,
+                                   const Lattice& lattice, int64_t features) const {
+    const int64_t col = key >> kImageBits;
+    const Triple<int> image = lattice.image_of(int(key - (col << kImageBits)));
+    const Lattice::Pair pair = lattice.pair_of(point, point_of<T>(y, col, features), image);
+    write(position, row, col, T(pair.length()));
+    pair.shift.store(shifts + position * features, features);
+  }
+
+  template <class T>
+  CDIST_INLINE void write_spare(int64_t position, int64_t features) const {
+    edge_index[position] = edge_index[capacity + position] = -1;
+    static_cast<T*>(distances)[position] = RealTraits<T>::kInfinity;
+    if (lattices) Vector3{}.store(shifts + position * features, features);
+  }
+};
+
+enum class Collect { lists, counts, keys };
+
+// Each row of x is paired with the rows of y in its own cloud.
+struct Traversal {
+  MetricSpec metric;
+  Dtype real;
+  Tree x, y;  // x's boxes are not used
+  bool exclude_self;
+  Collect collects;
+  int64_t k;        // the length of the lists, or the cap on a row's pairs, or 0 for no cap
+  void* distances;  // the lists, as in Search
+  int64_t* indices;
+  PairList pairs;
+
+  // The slots of the heap that each query needs.
+  CDIST_INLINE int64_t heap_slots() const { return collects == Collect::keys ? 0 : k; }
+
+  template <class T>
+  CDIST_INLINE NeighbourHeap<T> list_of(int64_t row) const {
+    return NeighbourHeap<T>{static_cast<T*>(distances), indices, k}[row];
+  }
+
+  // The row of y that a row of x must skip, or -1.
+  CDIST_INLINE int64_t excluded(int64_t row, int64_t cloud) const {
+    return exclude_self ? row - x.clouds.first_index(cloud) + y.clouds.first_index(cloud) : -1;
+  }
+};
+
+// What is known of a search when its method is chosen. For a ragged batch the sizes are those of all clouds together.
+struct SearchShape {
+  MetricSpec metric;
+  Dtype real;
+  int64_t batches, rows, cols, features;
+  int64_t k;  // 0 for a radius search without a cap
+  bool has_same_points;
+  bool is_dense;  // whether Backend::search could do it instead
+
+  bool allows_tree() const {
+    return metric.p >= 1 && features >= 1 && features <= kMaxTreeFeatures && min(rows, cols) > 0 &&
+           max(rows, cols) <= kMaxTreeRows / batches;
+  }
+};
+
+}  // namespace cdist

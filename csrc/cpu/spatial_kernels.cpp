@@ -1,0 +1,29 @@
+// Compiled once for each instruction set, under the same rules as kernels.cpp.
+#include "cpu/traverse.h"
+#include "cpu/write_pairs.h"
+
+namespace cdist::cpu::CDIST_INSTRUCTION_SET {
+namespace {
+
+void wrap_rows(const RowSchedule<Wrapping>& schedule, Worker& worker, Range tasks) {
+  const Wrapping& job = schedule.job;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
+    const Range rows = schedule.rows.at(task);
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      job.real == Dtype::float64 ? job.run<double>(row) : job.run<float>(row);
+  }
+}
+
+CDIST_FLATTEN void traverse_groups(const RowSchedule<Traversal>& schedule, Worker& worker, Range tasks) {
+  with_metric(schedule.job, [&](auto metric) { traverse(vector_form(metric), schedule, worker, tasks); });
+}
+
+CDIST_FLATTEN void write_rows(const RowSchedule<Traversal>& schedule, Worker& worker, Range tasks) {
+  with_metric(schedule.job, [&](auto metric) { write_pairs(vector_form(metric), schedule, worker, tasks); });
+}
+
+}  // namespace
+
+const SpatialKernels kSpatialKernels{{wrap_rows, nullptr}, {traverse_groups, nullptr}, {write_rows, nullptr}};
+
+}  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

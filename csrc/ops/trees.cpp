@@ -1,0 +1,130 @@
+#include "ops/trees.h"
+
+#include <utility>
+
+#include "core/switches.h"
+#include "core/workspace.h"
+#include "ops/blocks.h"
+#include "ops/checks.h"
+#include "ops/convert.h"
+
+namespace cdist::ops {
+namespace {
+
+void check_offset_values(const Clouds& clouds, const char* name) {
+  const int64_t* const offsets = clouds.offsets;
+  require(offsets[0] == 0, name, " must start at 0, but starts at ", offsets[0]);
+  for (int64_t n = 0; n < clouds.count; ++n) {
+    require(offsets[n] <= offsets[n + 1], name, " must not fall, but goes from ", offsets[n], " to ", offsets[n + 1],
+            " at position ", n + 1);
+  }
+  require(offsets[clouds.count] == clouds.rows, name, " must end at the number of rows, ", clouds.rows,
+          ", but ends at ", offsets[clouds.count]);
+}
+
+int64_t matrices_of(const TensorView& points) { return count_of({points.sizes.begin(), points.sizes.end() - 2}); }
+
+bool repeats_matrices(const TensorView& points) {
+  for (size_t d = 2; d < points.rank(); ++d) {
+    if (points.size(d) > 1 && points.stride(d) == 0) return true;
+  }
+  return false;
+}
+
+// Allocates the arrays of a tree over `source`, and has the backend fill them.
+Array sort_into(const Context& context, Tree& tree, Dtype real, bool has_boxes) {
+  const int64_t row_bytes = tree.features * size_of(real), nodes = has_boxes ? tree.stored_nodes() : 0;
+  WorkspaceLayout layout;
+  const Slot points = layout.take(tree.clouds.rows * row_bytes),
+             rows = layout.take(tree.clouds.rows * sizeof(uint32_t));
+  const Slot boxes = layout.take(nodes * 2 * row_bytes), ties = layout.take(nodes * sizeof(NodeTies));
+  Array storage = context.allocator.workspace(layout.bytes);
+  const Points source = tree.points;
+  tree.points = {points.in<char>(storage.data), tree.features};
+  tree.rows = rows.in<uint32_t>(storage.data);
+  if (has_boxes) {
+    tree.boxes = boxes.in<char>(storage.data);
+    tree.ties = ties.in<NodeTies>(storage.data);
+  }
+  context.backend.build_tree({tree, real, source}, context.limits);
+  return storage;
+}
+
+}  // namespace
+
+CloudPair::CloudPair(const Context& context, const Operands& operands, const TensorView* ptr1, const TensorView* ptr2) {
+  const auto rows_of = [](const TensorView& points) -> CloudRows {
+    return {{1, points.size(1), nullptr, points.size(1)}, {points.data, points.stride(1)}};
+  };
+  x = rows_of(operands.x1);
+  y = rows_of(operands.x2);
+  if (!ptr1 && !ptr2) return;
+  check_offsets(ptr1, ptr2, operands.x1, operands.x2);
+  const bool is_one_view = ptr1->data == ptr2->data && ptr1->dtype == ptr2->dtype && ptr1->strides == ptr2->strides;
+  storage_[0] = contiguous(context, *ptr1, ptr1->sizes, Dtype::int64);
+  if (!is_one_view) storage_[1] = contiguous(context, *ptr2, ptr2->sizes, Dtype::int64);
+  x.clouds.count = y.clouds.count = ptr1->size(0) - 1;
+  x.clouds.offsets = static_cast<const int64_t*>(storage_[0].data);
+  y.clouds.offsets = static_cast<const int64_t*>(storage_[!is_one_view].data);
+  if (!context.backend.is_host()) return;
+  check_offset_values(x.clouds, "ptr1");
+  check_offset_values(y.clouds, "ptr2");
+}
+
+CloudPair::CloudPair(const Context& context, const Operands& operands, const SearchShape& shape) {
+  const auto rows_of = [&](const TensorView& points, Array& storage) -> Points {
+    if (matrices_of(points) == 1) return {points.data, points.stride(1)};
+    storage = contiguous(context, points, points.sizes, points.dtype);
+    return {storage.data, shape.features};
+  };
+  x = {{shape.batches, shape.batches * shape.rows, nullptr, shape.rows, operands.segments1},
+       rows_of(operands.x1, storage_[0])};
+  y = {{shape.batches, shape.batches * shape.cols, nullptr, shape.cols, operands.segments2},
+       operands.are_same() ? x.points : rows_of(operands.x2, storage_[1])};
+}
+
+bool CloudPair::are_same() const {
+  return x.points.data == y.points.data && x.points.row_stride == y.points.row_stride &&
+         x.clouds.rows == y.clouds.rows && x.clouds.offsets == y.clouds.offsets &&
+         x.clouds.padding.lengths == y.clouds.padding.lengths;
+}
+
+std::optional<SearchShape> shape_as_clouds(const Operands& operands, MetricSpec metric, int64_t k,
+                                           bool keeps_matrices) {
+  const TensorView &x1 = operands.x1, &x2 = operands.x2;
+  if (x1.is_empty() || x2.is_empty() || repeats_matrices(x1) || repeats_matrices(x2)) return std::nullopt;
+  SearchShape shape{metric,     x1.dtype, matrices_of(x1),     x1.size(1), x2.size(1),
+                    x1.size(0), k,        operands.are_same(), true};
+  bool batches_match = true;
+  for (size_t d = 2; d < max(x1.rank(), x2.rank()); ++d) batches_match &= x1.size(d) == x2.size(d);
+  if (batches_match) return shape;
+  // All matrices of x1 can be one cloud if they share x2, unless a row's place in its matrix matters.
+  if (matrices_of(x2) > 1 || keeps_matrices || !operands.segments1.is_dense() || !operands.segments2.is_dense())
+    return std::nullopt;
+  shape.rows *= std::exchange(shape.batches, 1);
+  return shape;
+}
+
+SearchShape shape_of(const CloudPair& sides, MetricInType metric, int64_t features, int64_t k) {
+  return {metric.metric,    metric.real, 1, sides.x.clouds.rows, sides.y.clouds.rows, features, k,
+          sides.are_same(), false};
+}
+
+bool uses_tree(const SearchShape& shape, bool is_preferred) {
+  return shape.allows_tree() && switches.tree.value_or(is_preferred);
+}
+
+TreePair::TreePair(const Context& context, const CloudPair& sides, const SearchShape& shape, bool sorts,
+                   bool searches_x)
+    : x{sides.x.clouds, shape.features, context.backend.leaf_bits(), sides.x.points},
+      y{sides.y.clouds, shape.features, context.backend.leaf_bits(), sides.y.points} {
+  if (!sorts) return;
+  storage_[1] = sort_into(context, y, shape.real, true);
+  if (sides.are_same()) {
+    x = y;
+  } else {
+    storage_[0] = sort_into(context, x, shape.real, searches_x);
+  }
+}
+
+}  // namespace cdist::ops

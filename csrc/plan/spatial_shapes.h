@@ -1,0 +1,52 @@
+// The constants and layouts that the planner and the kernels of the trees must agree on.
+#pragma once
+
+#include "core/collector.h"
+#include "core/walk.h"
+#include "plan/shapes.h"
+
+namespace cdist::plan {
+
+// A leaf has a point for each lane of a warp.
+inline constexpr int kLeafBits = 5;
+
+// A block of the build owns the slots of one node of this level.
+inline constexpr int kSubtreeLevel = 6, kSubtreeSlots = kWarp << kSubtreeLevel;
+inline constexpr int kSubtreeThreads = 512;
+// fit_boxes: the levels that one launch fits.
+inline constexpr int kFittedLevels = 8;
+
+// split_nodes finds a median by this many digits of 8 bits, one launch each, and then partitions in one more.
+inline constexpr int kSplitDigits = 3;
+
+struct SplitCounts {
+  int digits[kSplitDigits][kFlatThreads];
+  int placed[3];  // the rows below, at and above the median that blocks have reserved slots for
+};
+
+inline constexpr int kWalkWarps = 2, kWalkBlocksPerSm = 8;
+
+// Where a warp of walk_tree is in its work.
+struct WalkProgress {
+  int64_t first_slot;  // of its queries
+  uint32_t waiting;    // the lanes whose clouds are not finished
+  int image;           // the number of the current one
+  bool has_queries, is_walking;
+  Walk walk;
+};
+
+// A warp's shared memory holds, for each lane, the indices and keys of its heap, a leaf's sums and its query.
+CDIST_INLINE int walk_shared_bytes(int64_t heap_slots, int64_t features, int element_bytes) {
+  const int64_t elements = heap_slots + kWarp + min(features, +kMaxTreeFeatures);
+  return int(kWarp * (heap_slots * sizeof(int64_t) + elements * element_bytes));
+}
+
+// sum_counts: what one block finds in its rows.
+struct CountSums {
+  int64_t total, longest;
+};
+
+// sort_pairs first ranks runs of this many keys of a row, and then merges them.
+inline constexpr int kRankedKeys = 64;
+
+}  // namespace cdist::plan

@@ -1,0 +1,131 @@
+"""radius without a cell: which pairs it finds, in which order, and with which bits."""
+
+import math
+import random
+
+import pytest
+import torch
+from scipy.spatial import cKDTree
+
+from support.checks import FULL_TYPES, HALF_TYPES, NORMS, tiny_limits
+from support.spatial import CLOUDS, assert_same_bits, check_radius, cloud, offsets, tree
+from torch_cdist_safe import knn, radius
+
+
+@pytest.fixture(params=[False, True], ids=["all pairs", "tree"])
+def method(request):
+    return lambda: tree(request.param)
+
+
+@pytest.mark.parametrize("dtype", FULL_TYPES)
+@pytest.mark.parametrize("kind", CLOUDS)
+def test_every_kind_of_cloud(device, kind, dtype):
+    draw = random.Random(f"{kind} {dtype}")
+    for p in NORMS:
+        d = draw.choice((1, 2, 3, 6))
+        x2 = cloud(kind, draw.randint(50, 250), d, device, dtype)
+        x1 = draw.choice((x2, cloud(kind, 40, d, device, dtype)))
+        r = knn(x1, x2, 9, p).distances[:, -1].nanmedian().nan_to_num(1, math.inf).item()
+        with tree(True):
+            check_radius(x1, x2, r, p, k=draw.choice((None, None, 5)), exclude_self=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("d", [3, 39, 300])
+def test_the_radius_of_a_neighbour_holds_it(device, d):
+    x = torch.randn(400, d, device=device)
+    distances, indices = knn(x, x, 4)
+    for i in range(0, 400, 5):
+        assert radius(x[i : i + 1], x, distances[i, 3].item()).edge_index[1].tolist() == sorted(indices[i].tolist())
+
+
+@pytest.mark.parametrize("dtype", FULL_TYPES + HALF_TYPES)
+def test_a_pair_is_in_exactly_if_its_returned_distance_is_within_r(device, dtype, method):
+    x = torch.tensor([[0, 0], [1, 1]], device=device, dtype=dtype)
+    r = knn(x[:1], x[1:]).distances.item()
+    with method():
+        assert radius(x[:1], x[1:], r).distances.tolist() == [r]
+        assert radius(x[:1], x[1:], math.nextafter(r, 0)).distances.tolist() == []
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_half_types_are_judged_after_rounding(device, dtype):
+    info = torch.finfo(dtype)
+    steps = torch.arange(-6, 7, device=device) * info.eps / 2
+    for scale in (1.0, info.smallest_normal * 2, 2.0 ** (math.frexp(info.max)[1] - 1)):
+        x1, x2 = (steps[:, None] * scale).to(dtype), torch.tensor([[1.0], [1.5], [2 - info.eps]], device=device) * scale
+        for r in (0, 1, 1 + info.eps, 1 + 1.5 * info.eps, 1.5, 2 - info.eps, 3, math.inf):
+            check_radius(x1, x2.to(dtype), r * scale, 1.0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("n", [63, 64, 65, 129, 700])
+def test_long_rows_are_sorted(device, n, method):
+    with method():
+        pairs = check_radius(cloud("normal", 5, 2, device), cloud("normal", n, 2, device), math.inf)
+    assert pairs.offsets[-1] == 5 * n
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [0, 1, 6, 70, 1100, 5000])
+def test_a_cap_keeps_the_nearest(device, k, method):
+    x = cloud("lattice", 1300, 2, device)
+    with method():
+        check_radius(x[:37], x, 9.0 if k > 1000 else 1.5, k=k, exclude_self=True)
+
+
+def test_a_cap_that_no_row_reaches(device):
+    x = torch.randn(1500, 2, device=device)
+    for k in (1200, 2**62):
+        assert_same_bits(radius(x, x, 0.05, k=k)[:3], radius(x, x, 0.05)[:3])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [None, 3])
+def test_ragged_batches(device, k, method):
+    sizes1, sizes2 = [0, 40, 3, 1, 0, 75], [5, 300, 2, 0, 0, 41]
+    x1, x2 = (torch.randn(sum(sizes), 3, device=device) for sizes in (sizes1, sizes2))
+    with method():
+        pairs = check_radius(x1, x2, 1.0, k=k, ptr1=offsets(sizes1, device), ptr2=offsets(sizes2, device))
+    clouds = [torch.repeat_interleave(torch.tensor(sizes, device=device)) for sizes in (sizes1, sizes2)]
+    assert torch.equal(clouds[0][pairs.edge_index[0]], clouds[1][pairs.edge_index[1]])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [None, 20])
+def test_capacity(device, k, method):
+    x = torch.rand(90, 2, device=device)
+    with method():
+        exact = radius(x, x, 0.6, k=k)
+        count = len(exact.distances)
+        for capacity in (0, 1, int(exact.offsets[40]), count // 2, count - 1, count, count + 300):
+            found, kept = radius(x, x, 0.6, k=k, capacity=capacity), min(capacity, count)
+            assert found.edge_index.shape == (2, capacity)
+            assert torch.equal(found.offsets, exact.offsets)
+            assert torch.equal(found.edge_index[:, :kept], exact.edge_index[:, :kept])
+            assert torch.equal(found.distances[:kept], exact.distances[:kept])
+            assert (found.edge_index[:, kept:] == -1).all() and (found.distances[kept:] == math.inf).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 3), (5, 0, 3), (0, 0, 3), (4, 5, 0)])
+def test_empty_inputs(device, shape):
+    m, n, d = shape
+    x1, x2 = (torch.randn(rows, d, device=device, requires_grad=True) for rows in (m, n))
+    assert check_radius(x1.detach(), x2.detach(), 1.0).offsets[-1] == m * n
+    assert radius(x1, x2, 1.0, capacity=30).distances.isinf().sum() == 30 - m * n
+    gradients = torch.autograd.grad(radius(x1, x2, 1.0).distances.sum(), (x1, x2))
+    assert [(gradient.shape, gradient.any()) for gradient in gradients] == [(x1.shape, False), (x2.shape, False)]
+
+
+@pytest.mark.parametrize("d", [17, 129, 2100])
+def test_wide_and_strided_rows(device, d):
+    x1, x2 = torch.randn(d, 20, device=device).T, torch.randn(45, d + 3, device=device)[:, 1 : d + 1]
+    assert 0 < check_radius(x1, x2, math.sqrt(2 * d)).offsets[-1] < 20 * 45
+
+
+def test_same_pairs_as_scipy_under_tiny_limits(device):
+    x = torch.rand(9000, 3, dtype=torch.float64)
+    expected = cKDTree(x.numpy()).query_ball_point(x.numpy(), 0.06, return_sorted=True)
+    with tiny_limits():
+        pairs = radius(x.to(device), x.to(device), 0.06)
+    assert pairs.offsets.diff().tolist() == [len(row) for row in expected]
+    assert pairs.edge_index[1].tolist() == [j for row in expected for j in row]
