@@ -7,18 +7,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from torch_cdist_safe import nearest_both
+from torch_cdist_safe import chamfer_distance
 
 
 def knot(count: int, device: str) -> Tensor:
     t = 2 * math.pi * torch.rand(count, device=device)
     curve = torch.stack([t.sin() + 2 * (2 * t).sin(), t.cos() - 2 * (2 * t).cos(), -(3 * t).sin()], -1)
     return curve + 0.25 * torch.nn.functional.normalize(torch.randn_like(curve))
-
-
-def chamfer(cloud: Tensor, target: Tensor) -> Tensor:
-    nearest = nearest_both(cloud, target, squared=True)
-    return nearest.distances1.mean() + nearest.distances2.mean()
 
 
 def draw(clouds: dict[str, Tensor], path: str) -> None:
@@ -45,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     optimizer = torch.optim.Adam([cloud], lr=0.05)
     snapshots = {}
     for step in range(options.steps + 1):
-        loss = chamfer(cloud, target)
+        loss = chamfer_distance(cloud, target)
         if step in (0, options.steps // 10, options.steps):
             print(f"step {step}: chamfer loss {loss.item():.5f}")
             snapshots[f"step {step}"] = cloud.detach().clone()

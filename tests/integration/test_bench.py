@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bench import __main__ as command
+from bench import spatial
 from bench.peers import PEERS, Peer
 from bench.reductions import Row
 from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, TimesTorch, Within, Workload
@@ -117,3 +118,9 @@ def test_targets_relative_to_torch(monkeypatch, device, tmp_path, capsys):
     theirs = found["results"]["torch.cdist"]
     assert found["allowed_ms"] == [1e-9 * theirs["forward"]["ms"], 1e9 * theirs["both"]["ms"]]
     assert found["data"] == "low rank"
+
+
+def test_spatial_report(device, capsys):
+    spatial.main([f"--device={device}", "--sizes=300", "--budget=0.001"])
+    output = capsys.readouterr().out
+    assert (output.count("| query"), output.count("| vesin ")) == (13, 1)

@@ -53,6 +53,13 @@ def test_sinkhorn_flow(run, tmp_path):
     assert "9/9" in output.err and picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_fit_potential(run, tmp_path):
+    picture = tmp_path / "fit.png"
+    errors = figures(run("fit_potential.py", "--structures=4", "--steps=100", f"--picture={picture}").out, "error")
+    assert errors[-1] < errors[0] / 5
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def test_kmeans(run):
     errors = figures(run("kmeans.py", "--stride=16", "--centres=20", "--rounds=4").out, "pixel")
     assert len(errors) == 4
