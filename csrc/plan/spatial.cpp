@@ -109,7 +109,7 @@ Plan build_tree(const TreeBuild& build, const Device& device, const Limits& limi
     for (split.stage = 0; split.stage <= kSplitDigits; ++split.stage)
       add(pass_over(split, rows, kSubtreeSlots, split_work, build.real, device));
   }
-  const ItemWork subtree_work{3000, 200 + 20 * features, 8 + features, 2 * cut_loads + 3 * features + 15};
+  const ItemWork subtree_work{3000, 150 + 6 * features, 8 + features, 2 * cut_loads + 3 * features + 15};
   add(pass_over(FinishSubtrees{{}, arrays}, rows, kSubtreeSlots, subtree_work, build.real, device, kSubtreeThreads));
   for (int done = kSubtreeLevel; tree.boxes && done < root; done += kFittedLevels) {
     const int top = min(done + kFittedLevels, root);
