@@ -103,7 +103,8 @@ class Planner {
 
   // Long lists are planned for one chunk of all pairs.
   py::dict search(int64_t k) const {
-    const Search search{simplified(ops::describe(operands_, nullptr, nullptr, options_)), k, false, nullptr, nullptr};
+    const ops::Options options{options_.metric, options_.allow_mm, false, true};
+    const Search search{simplified(ops::describe(operands_, nullptr, nullptr, options)), k, false, nullptr, nullptr};
     const Problem& problem = search.problem;
     if (k <= plan::kMaxShortList) return listed(plan::search(search, device_.value(), limits_));
     const ListUpdate update{search,
@@ -132,6 +133,7 @@ class Planner {
     const auto tree_of = [&](int64_t rows) {
       Tree tree{{shape.batches, shape.batches * rows, nullptr, rows}, shape.features, plan::kLeafBits, {}};
       tree.boxes = inputs_.x1.data;
+      tree.rows = static_cast<uint32_t*>(inputs_.x1.data);
       return tree;
     };
     Traversal job{shape.metric, shape.real, tree_of(shape.rows), tree_of(shape.cols), false, Collect::lists, k, {},

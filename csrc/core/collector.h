@@ -60,9 +60,10 @@ struct Collector {
   CDIST_INLINE void offer_image(const Traversal& job, int64_t row, int64_t col, const QueryImage<T>& from, T estimate) {
     const bool may_be_self = job.exclude_self && row == col;
     if (job.k > 0 || may_be_self || !(estimate + from.slack <= T(job.pairs.radius))) {
-      const Lattice::Pair pair =
-          from.lattice->pair_of(PairList::point_of<T>(job.pairs.x, row, job.x.features),
-                                PairList::point_of<T>(job.pairs.y, col, job.x.features), from.image);
+      const Lattice& lattice = *from.lattice;
+      const Vector3 x = PairList::point_of<T>(job.pairs.x, row, job.x.features);
+      const Vector3 y = PairList::point_of<T>(job.pairs.y, col, job.x.features);
+      const Lattice::Pair pair = lattice.pair_of(lattice.wrap(x), lattice.wrap(y), from.image);
       if (may_be_self && pair.shift.sum_of_sizes() == 0) return;
       estimate = T(pair.length());
     }

@@ -1,8 +1,8 @@
 // Periodic cells of up to three dimensions. All arithmetic here is in float64.
 //
 // Both point sets are wrapped into the cell, and each query then searches those of its images that may have a pair. An
-// image is the whole number of cells between the wrapped points. A pair's own vector comes from the unwrapped points,
-// so that reversing the pair negates it exactly.
+// image is the whole number of cells between the wrapped points. A pair's vector comes from the points as they are
+// wrapped in float64, and in such a way that reversing the pair negates it exactly.
 #pragma once
 
 #include "core/clouds.h"
@@ -139,9 +139,17 @@ struct Lattice {
     return fault == CellFault::none && fractions(point).sum_of_sizes() < 0x1p51;
   }
 
+  struct Wrapped {
+    Vector3 cells, inside;
+  };
+  CDIST_INLINE Wrapped wrap(const Vector3& point) const {
+    const Vector3 cells = cells_of(point);
+    return {cells, point - translation(cells)};
+  }
+
   // The point, wrapped into the cell and then moved back by an image.
   CDIST_INLINE Vector3 moved(const Vector3& point, const Triple<int>& image) const {
-    return point - translation(cells_of(point) + Vector3::load(image.at, kLatticeAxes));
+    return wrap(point).inside - translation(Vector3::load(image.at, kLatticeAxes));
   }
 
   CDIST_INLINE Images images_of(const Vector3& point) const {
@@ -176,16 +184,17 @@ struct Lattice {
       return sqrt(dot(vector * scale, vector * scale)) / scale;
     }
   };
-  CDIST_INLINE Pair pair_of(const Vector3& x, const Vector3& y, const Triple<int>& image) const {
-    const Vector3 shift = cells_of(x) + Vector3::load(image.at, kLatticeAxes) - cells_of(y);
-    return {shift, (y - x) + translation(shift)};
+  CDIST_INLINE Pair pair_of(const Wrapped& x, const Wrapped& y, const Triple<int>& image) const {
+    const Vector3 cells = Vector3::load(image.at, kLatticeAxes);
+    return {x.cells + cells - y.cells, (y.inside - x.inside) + translation(cells)};
   }
 
   // Bounds how far the distance between wrapped points of type T is from the length of the pair's own vector.
   template <class T>
-  CDIST_INLINE T slack(const Vector3& point, const Vector3& moved_point, double radius) const {
-    const double rounding = sizeof(T) == 4 ? 0x1p-20 : 0x1p-48;
-    return T(rounding * (size + radius + moved_point.sum_of_sizes()) + 0x1p-48 * point.sum_of_sizes());
+  CDIST_INLINE T slack(const Vector3& moved_point, const Triple<int>& image, double radius) const {
+    const double rounding = sizeof(T) == 4 ? 0x1p-20 : 0x1p-48,
+                 cells = Vector3::load(image.at, kLatticeAxes).sum_of_sizes();
+    return T(rounding * (radius + moved_point.sum_of_sizes()) + 0x1p-48 * size * cells) + RealTraits<T>::kMinNormal;
   }
 };
 
@@ -220,7 +229,7 @@ struct Wrapping {
   CDIST_INLINE void run(int64_t row) const {
     const Lattice& lattice = lattices[clouds.of_row(row)];
     const Vector3 point = Vector3::load(static_cast<const T*>(source.data) + row * source.row_stride, features);
-    const Vector3 inside = lattice.can_wrap(point) ? lattice.moved(point, {}) : point * RealTraits<double>::kNan;
+    const Vector3 inside = lattice.can_wrap(point) ? lattice.wrap(point).inside : point * RealTraits<double>::kNan;
     inside.store(static_cast<T*>(wrapped) + row * features, features);
   }
 };

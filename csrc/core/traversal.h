@@ -19,7 +19,7 @@ struct PairList {
   double radius;  // a number of the computing type
   Points x, y;    // as they were given
   const Lattice* lattices;
-  int64_t rows, clouds;
+  int64_t rows, cols, clouds;
   int64_t* offsets;  // rows + 1
   PairTotals* totals;
   void* cutoffs;  // with a cap, the Neighbour that each row's pairs sort before
@@ -31,6 +31,9 @@ struct PairList {
   int64_t* shifts;
 
   CDIST_INLINE int64_t* keys() const { return edge_index + capacity; }
+
+  // With bad offsets, the two traversals may disagree and leave a key unwritten. It must not become an address.
+  CDIST_INLINE int64_t valid_col(int64_t col) const { return int64_t(min(uint64_t(col), uint64_t(cols - 1))); }
 
   // The last offset may have been replaced, to show a refused cell.
   CDIST_INLINE int64_t end_of(int64_t row) const { return row + 1 < rows ? offsets[row + 1] : totals->pairs; }
@@ -55,11 +58,11 @@ struct PairList {
   }
 
   template <class T>
-  CDIST_INLINE void write_periodic(int64_t position, int64_t row, const Vector3& point, int64_t key,
+  CDIST_INLINE void write_periodic(int64_t position, int64_t row, const Lattice::Wrapped& point, int64_t key,
                                    const Lattice& lattice, int64_t features) const {
-    const int64_t col = key >> kImageBits;
-    const Triple<int> image = lattice.image_of(int(key - (col << kImageBits)));
-    const Lattice::Pair pair = lattice.pair_of(point, point_of<T>(y, col, features), image);
+    const int64_t col = valid_col(key >> kImageBits);
+    const Triple<int> image = lattice.image_of(int(key & ((1 << kImageBits) - 1)));
+    const Lattice::Pair pair = lattice.pair_of(point, lattice.wrap(point_of<T>(y, col, features)), image);
     write(position, row, col, T(pair.length()));
     pair.shift.store(shifts + position * features, features);
   }

@@ -84,10 +84,11 @@ class QueryGroup {
       gaps = max(gaps, absolute(query - nearest));
     }
     Mask<V> needs = active_ & ~(sums > sum_bounds_) & ~(gaps > gap_bounds_);
-    if (job_.k > 0 && !job_.pairs.lattices) {
+    if (job_.k > 0) {
       const NodeTies ties = job_.y.ties[job_.y.number_of(node)];
       Keys lowest = lowest_keys_;
-      if (ties.is_point()) {
+      // A sum between wrapped points is only an estimate.
+      if (ties.is_point() && !job_.pairs.lattices) {
         lowest = is_out_of_range(metric_, sums) | (sums != sums) ? lowest : sort_keys_of(metric_.finalize(sums));
       }
       needs &= Neighbours{lowest, Keys{} + ties.lowest_row()}.before(limits_);
@@ -123,7 +124,7 @@ class QueryGroup {
       for (int lane = 0; lane < count_; ++lane) {
         const Vector3 moved = lattice.moved(points[lane], image_.image);
         moved.store(panel() + lane, queries_.features, kWidth);
-        slacks_[lane] = lattice.slack<T>(points[lane], moved, job_.pairs.radius);
+        slacks_[lane] = lattice.slack<T>(moved, image_.image, job_.pairs.radius);
         active_[lane] = own[lane].holds(image_.image) ? -1 : 0;
       }
       walk();
@@ -146,7 +147,11 @@ class QueryGroup {
     if (has_vector_lists_) limits_ = scratch_.lists.slots[job_.k - 1];
     for (; lanes; lanes &= lanes - 1) {
       const int lane = lowest_set_bit(lanes);
-      if (!has_vector_lists_) limits_.set(lane, collectors_[lane].limit);
+      if (!has_vector_lists_) {
+        // With cells, an index also holds an image, and the limit's own column may have a lower one.
+        const Neighbour<T> limit = collectors_[lane].limit;
+        limits_.set(lane, {limit.key, job_.pairs.lattices ? (limit.index >> kImageBits) + 1 : limit.index});
+      }
       sum_bounds_[lane] = metric_.scalar.sum_bound(from_bits(limits_.keys[lane]) + slacks_[lane]);
     }
     gap_bounds_ =

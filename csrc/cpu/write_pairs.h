@@ -43,7 +43,7 @@ CDIST_NOINLINE void write_periodic_row(const Traversal& job, int64_t row, Range 
   const PairList pairs = job.pairs;
   const Lattice lattice = pairs.lattices[job.x.clouds.of_row(row)];
   const int64_t features = job.x.features;
-  const Vector3 point = PairList::point_of<T>(pairs.x, row, features);
+  const Lattice::Wrapped point = lattice.wrap(PairList::point_of<T>(pairs.x, row, features));
   prefetch_rows(pairs, stored, kImageBits, sizeof(T));
   sort_row(pairs.keys() + stored.begin, stored.size(), job.y.clouds.rows, kImageBits, kImageBits - lattice.code_bits());
   for (int64_t at = stored.begin; at < stored.end; ++at)

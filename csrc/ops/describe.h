@@ -10,6 +10,7 @@ struct Options {
   MetricSpec metric;
   bool allow_mm;
   bool condensed;  // the pair matrices have pdist's layout
+  bool is_search = false;
 };
 
 // The two sides of a call.

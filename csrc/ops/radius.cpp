@@ -11,6 +11,7 @@ namespace {
 
 // The largest distance in the computing type that is at most r once it is rounded to `dtype`.
 double largest_distance_within(double r, Dtype dtype) {
+  r = magnitude(r);  // -0 would sort as NaN does
   if (dtype == Dtype::float64 || std::isinf(r)) return r;
   const int fraction_bits = dtype == Dtype::float32 ? 23 : dtype == Dtype::float16 ? 10 : 7;
   const int max_exponent = dtype == Dtype::float16 ? 15 : 127;
@@ -56,6 +57,7 @@ class RadiusSearch {
     pairs.x = sides_.x.points;
     pairs.y = sides_.y.points;
     pairs.rows = sides_.x.clouds.rows;
+    pairs.cols = sides_.y.clouds.rows;
     pairs.clouds = sides_.x.clouds.count;
     pairs.totals = static_cast<PairTotals*>(totals_.data);
     if (inputs.cell) wrap_into_cells();

@@ -33,7 +33,7 @@ void search_in_chunks(const Context& outer, const Operands& operands, const Sear
                                    context.limits);
       continue;
     }
-    const Options options{search.problem.metric, false, false};
+    const Options options{search.problem.metric, false, false, true};
     for_each_distance_chunk(context, operands, options, whole(pairs), chunk_sizes, LastChunk::full_width,
                             [&](const DistanceChunk& chunk) {
                               const Range rows = chunk.block[pairs.size() - 2];
@@ -55,7 +55,7 @@ class Searcher {
  public:
   Searcher(const Context& context, const SearchInputs& inputs)
       : context_(context),
-        options_{checked_metric(inputs.p, inputs.squared), true, false},
+        options_{checked_metric(inputs.p, inputs.squared), true, false, true},
         pairs_(pair_sizes(inputs.x1, inputs.x2)),
         operands_(context, inputs.x1, inputs.x2) {
     operands_.segments1.lengths = lengths_for_batch(inputs.lengths1, "lengths1", lengths_[0]);

@@ -67,6 +67,8 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
   return pass;
 }
 
+bool sums_in_order(const Problem& problem) { return problem.is_search && problem.features <= kMaxTreeFeatures; }
+
 Pass skinny(const Problem& problem, const Device& device) {
   const bool has_tiny_rows = problem.features <= kSkinnyTinyFeatures;
   Pass pass = distance_pass(DistanceSkinny{{}, has_tiny_rows}, problem, device);
@@ -74,7 +76,7 @@ Pass skinny(const Problem& problem, const Device& device) {
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
   pass.lanes = 1;
-  while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
+  while (!sums_in_order(problem) && pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
   // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
 
@@ -114,10 +116,11 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
 }
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
-  Candidate best = with_best_splits(skinny(problem, device), device, limits);
+  const bool may_split = !sums_in_order(problem);
+  Candidate best = with_best_splits(skinny(problem, device), device, limits, may_split);
   for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
        ++shape_index) {
-    keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits));
+    keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits, may_split));
   }
   return best;
 }

@@ -43,7 +43,13 @@ Plan plan_of(const Job& job, const Device& device) {
 // The dependent loads of a binary search.
 double search_steps(int64_t count) { return std::log2(double(count + 1)) + 1; }
 
+// About how many candidates a query meets in a tree over uniform points.
+double typical_candidates(int64_t k, int64_t features) {
+  return double(k + 2 * kWarp) * std::pow(2.3, double(features));
+}
+
 // The time in ns that an SM takes for one group of queries, if nothing is pruned and every candidate enters a heap.
+// Idle launches for all pairs of a large tree would take far longer than its search, so their number has a limit.
 double worst_group_ns(const Traversal& job, int resident_warps, const Device& device) {
   // The host does not know the cells. These are the images of a cell that is at least as wide as the radius.
   constexpr double kImages = 27, kImageInstructions = 120;
@@ -57,15 +63,16 @@ double worst_group_ns(const Traversal& job, int resident_warps, const Device& de
   const double busy = kWarp * (real * rates.instruction_ns + integer * integer_rates.instruction_ns +
                                exact * double_rates.instruction_ns);
   const double alone = (real + integer + exact) * rates.alone_ns;
-  return cols * (job.pairs.lattices ? kImages : 1) * max(busy, alone / resident_warps);
+  const double all = cols * (job.pairs.lattices ? kImages : 1);
+  const double planned = job.y.is_sorted() ? max(0x1p18, 64 * typical_candidates(job.k, job.x.features)) : all;
+  return min(all, planned) * max(busy, alone / resident_warps);
 }
 
 }  // namespace
 
 // A dense search keeps to the kernels over all pairs, until the tree has been timed against them.
 bool prefers_tree(const SearchShape& shape) {
-  const double visited = double(shape.k + 2 * kWarp) * std::pow(2.3, double(shape.features));
-  return !shape.is_dense && double(shape.cols) > 2 * visited && shape.rows > kWarp;
+  return !shape.is_dense && double(shape.cols) > 2 * typical_candidates(shape.k, shape.features) && shape.rows > kWarp;
 }
 
 Plan set_up_lattices(const LatticeSetup& setup, const Device& device, const Limits& limits) {

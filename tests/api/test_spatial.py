@@ -69,7 +69,8 @@ def test_bad_offsets_on_a_gpu_stay_within_the_tensors(gpu, bad, uses_tree):
     x, ptr = torch.rand(5000, 2, device=gpu), torch.tensor(bad, device=gpu)
     with tree(uses_tree):
         indices = knn(x, x, 3, ptr1=ptr, ptr2=ptr.flip(0)).indices
-        pairs = radius(x, x, 0.01, ptr1=ptr, ptr2=ptr, cell=torch.eye(2, device=gpu))
+        cells = torch.eye(2, device=gpu) * torch.tensor([1, 0.3, 0.7], device=gpu)[:, None, None]
+        pairs = radius(x, x, 0.01, ptr1=ptr, ptr2=ptr, cell=cells, k=2)
     assert ((indices >= -1) & (indices < 5000)).all()
     assert ((pairs.edge_index >= 0) & (pairs.edge_index < 5000)).all() and (pairs.distances <= 0.01).all()
 

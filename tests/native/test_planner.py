@@ -133,9 +133,9 @@ def test_no_launch_of_a_tree_passes_a_limit(call, features, k):
             for launch in step["launches"]:
                 assert 1 <= launch["grid"][0] < 2**31 and launch["grid"][1:] == (1, 1)
                 assert launch["worst_ms"] <= call.launch_ms, step["kernel"]
-    # The launches of a walk have time for every pair, in case nothing can be pruned.
+    # The launches of a walk have time for 2^18 candidates a query, in case nothing can be pruned.
     (walk,) = stages["walk"]["passes"]
-    terms = batch * call.rows * call.cols * features
+    terms = batch * call.rows * min(call.cols, 2**18) * features
     assert walk["launch_count"] * call.launch_ms >= 2 * terms / call.card.instructions_per_ms(call.dtype)
 
 

@@ -91,7 +91,7 @@ def test_a_cell_and_flags_for_each_cloud(device):
     for first, own, cell, pbc in zip(ptr.tolist(), x.split(sizes), cells, flags, strict=False):
         for (i, j, *shift), length in periodic_pairs(own, own, 1.8, cell, pbc, True).items():
             expected[(first + i, first + j, *shift)] = length
-    for pbc in (flags, torch.tensor(flags, device=device), torch.tensor(flags).numpy()):
+    for pbc in (flags, torch.tensor(flags, device=device), torch.tensor(flags).numpy(), list(torch.tensor(flags))):
         pairs = radius(x, x, 1.8, exclude_self=True, ptr1=ptr, ptr2=ptr, cell=cells, pbc=pbc)
         assert as_dict(pairs) == pytest.approx(expected, rel=1e-12)
 
@@ -110,6 +110,35 @@ def test_a_cap_and_a_capacity(device, k):
             (some.shifts[:kept], some.edge_index[:, :kept]), (pairs.shifts[:kept], pairs.edge_index[:, :kept])
         )
         assert not some.shifts[kept:].any() and some.offsets[-1] == 9 * k
+
+
+@pytest.mark.parametrize("k", [None, 1])
+def test_copies_of_the_points_a_thousand_cells_away(device, k):
+    cell = 3.7 * torch.eye(3, dtype=torch.float64, device=device)
+    x = 3.7 * torch.rand(200, 3, dtype=torch.float64, device=device)
+    far = x + 1000 * cell[0]
+    for x1, x2, shift in ((x, far, -1000), (far, x, 1000)):
+        pairs = radius(x1, x2, 0.5 if k else 1e-11, cell=cell, k=k)
+        assert pairs.edge_index.tolist() == [list(range(200))] * 2
+        assert (pairs.shifts[:, 0] == shift).all() and pairs.distances.max() < 2e-12
+    assert radius(x, far, 0, cell=cell).offsets[-1] == radius(far, x, 0, cell=cell).offsets[-1]
+
+
+def test_a_vector_that_is_not_periodic_may_hold_anything(device):
+    x, cell = torch.rand(20, 2, device=device, requires_grad=True), torch.eye(2, device=device)
+
+    def results(cell):
+        distances = radius(x, x, 0.4, cell=cell.requires_grad_(), pbc=(1, 0)).distances
+        return distances, *torch.autograd.grad(distances.sum(), (x, cell))
+
+    assert_same_bits(results(torch.tensor([[1, 0], [math.nan, math.inf]], device=device)), results(cell))
+    assert_same_bits(radius(x, x, 0.4, cell=cell, pbc=1), radius(x, x, 0.4, cell=cell))
+
+
+def test_a_cap_among_duplicates(device):
+    x = torch.zeros(150, 3, device=device)
+    pairs = radius(x, x, 1.0, k=3, cell=torch.eye(3, device=device), exclude_self=True)
+    assert pairs.edge_index[1].view(150, 3).tolist() == [[j for j in range(4) if j != i][:3] for i in range(150)]
 
 
 def test_points_that_are_not_finite_are_in_no_pair(device):

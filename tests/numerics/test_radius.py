@@ -47,6 +47,13 @@ def test_a_pair_is_in_exactly_if_its_returned_distance_is_within_r(device, dtype
         assert radius(x[:1], x[1:], math.nextafter(r, 0)).distances.tolist() == []
 
 
+@pytest.mark.parametrize("dtype", FULL_TYPES)
+@pytest.mark.parametrize("k", [None, 1])
+def test_a_radius_of_minus_zero(device, dtype, k):
+    x = torch.tensor([[0], [5], [5]], device=device, dtype=dtype)
+    assert radius(x, x, -0.0, k=k, exclude_self=True).edge_index.tolist() == [[1, 2], [2, 1]]
+
+
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_half_types_are_judged_after_rounding(device, dtype):
     info = torch.finfo(dtype)

@@ -10,7 +10,7 @@ from scipy.spatial import cKDTree
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
 from support.spatial import CLOUDS, assert_same_bits, cloud, offsets, tree
-from torch_cdist_safe import explain, knn, nearest_both
+from torch_cdist_safe import explain, knn, nearest_both, radius
 
 TREE_NORMS = (1.0, 1.5, 2.0, 7.0, math.inf)
 
@@ -103,6 +103,11 @@ def test_a_walk_that_is_resumed(device):
     x2 = torch.nn.functional.normalize(torch.randn(60000, 3, device=device), dim=-1)
     with tiny_limits():
         assert_tree_changes_nothing(knn, 1e-7 * torch.randn(40, 3, device=device), x2, 9)
+    centres, cell = 1e-3 * torch.randn(40, 3, device=device), 2 * torch.eye(3, device=device)
+    for options in ({}, {"k": 5}, {"k": 70, "cell": cell}):
+        with tiny_limits():
+            found = radius(centres, x2[:9000], 0.999, **options)
+        assert_same_bits(found[:3], radius(centres, x2[:9000], 0.999, **options)[:3])
 
 
 def each_cloud(x1, x2, sizes1, sizes2, k, p, **options):
@@ -148,7 +153,7 @@ def test_ragged_exclude_self_skips_the_same_row_of_the_whole(device):
 @pytest.mark.parametrize("d", [3, 39, 200, 700])
 @pytest.mark.parametrize("p", [1.0, 2.0, 3.0])
 def test_a_distance_does_not_depend_on_the_call(d, p):
-    """On a GPU this does not yet hold for a few rows, or for k above 128."""
+    """On a GPU this does not yet hold for rows of more than 16 features."""
     x, ptr = torch.randn(200, d), offsets([200], "cpu")
     whole = knn(x, x, 5, p)
     assert_same_bits(knn(x, x, 5, p, ptr1=ptr, ptr2=ptr), whole)

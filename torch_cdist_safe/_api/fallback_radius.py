@@ -18,7 +18,8 @@ class _Periodic:
 
     def __init__(self, x1: Tensor, x2: Tensor, cell: Tensor, is_periodic: Tensor, clouds: Any, r: float) -> None:
         width = x1.shape[1]
-        vectors = cell.detach().cpu().double() * is_periodic.cpu().unsqueeze(-1)
+        cell = cell.where(is_periodic.unsqueeze(-1), 0)
+        vectors = cell.detach().cpu().double()
         ranks = torch.linalg.matrix_rank(vectors.nan_to_num(0, 0, 0), rtol=1e-10)
         if not vectors.isfinite().all() or (ranks < is_periodic.cpu().sum(-1)).any():
             raise ValueError(

@@ -26,15 +26,21 @@ class Pairs(NamedTuple):
 allow_in_saved_programs(Pairs)
 
 
+def _as_list(flags: Any) -> Any:
+    return flags.tolist() if hasattr(flags, "tolist") else flags
+
+
 def _periodic_axes(pbc: Any, x: Tensor) -> tuple[Tensor | None, int]:
     """A tensor of flags, or else a bit for each axis, which needs no copy to the device."""
-    if not isinstance(pbc, (bool, Tensor)) and hasattr(pbc, "tolist"):
-        pbc = pbc.tolist()  # from numpy
+    if isinstance(pbc, (list, tuple)):
+        pbc = [_as_list(flags) for flags in pbc]
+    elif not isinstance(pbc, Tensor):
+        pbc = _as_list(pbc)
     if isinstance(pbc, (list, tuple)) and all(flag in (0, 1) for flag in pbc):
         if len(pbc) != x.shape[-1]:
             raise RuntimeError(f"pbc must have a flag for each of the {x.shape[-1]} axes, but is {pbc!r}")
         return None, sum(int(flag) << axis for axis, flag in enumerate(pbc)) & _ALL_AXES
-    if isinstance(pbc, bool):
+    if isinstance(pbc, int) and pbc in (0, 1):
         return None, _ALL_AXES if pbc else 0
     flags = torch.tensor(pbc) if isinstance(pbc, (list, tuple)) else pbc
     if not isinstance(flags, Tensor) or flags.is_floating_point() or flags.is_complex():

@@ -32,6 +32,7 @@ class _Edges(NamedTuple):
     def vectors(self, x1: Tensor, x2: Tensor, cell: Tensor | None) -> Tensor:
         if cell is None:
             return gather_rows(x2, self.cols) - gather_rows(x1, self.rows)
+        cell = cell.nan_to_num(0, 0, 0)  # a vector that is not periodic may hold anything
         # A short vector across the border of the cell is the sum of two long ones.
         within = gather_rows(x2.double(), self.cols) - gather_rows(x1.double(), self.rows)
         if self.clouds is None:

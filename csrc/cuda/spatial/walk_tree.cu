@@ -117,11 +117,11 @@ class QueryWarp {
       gap = max(gap, magnitude(query - nearest));
     }
     bool needs = is_active_ && !(sum > sum_bound_) && !(gap > gap_bound_);
-    if (!image_.lattice) {
-      const bool is_exact = ties.is_point() && sum == sum && !is_out_of_range(metric_, sum);
-      const Neighbour<T> best{is_exact ? sort_key_of(metric_.finalize(sum)) : lowest_key_, ties.lowest_row()};
-      needs &= best.before(collector_.limit);
-    }
+    // A sum between wrapped points is only an estimate.
+    const bool is_exact = !image_.lattice && ties.is_point() && sum == sum && !is_out_of_range(metric_, sum);
+    const Neighbour<T> best{is_exact ? sort_key_of(metric_.finalize(sum)) : lowest_key_,
+                            int64_t{ties.lowest_row()} << (image_.lattice ? kImageBits : 0)};
+    needs &= best.before(collector_.limit);
     return {needs ? gap : RealTraits<T>::kInfinity, __any_sync(kAllLanes, needs) != 0};
   }
 
@@ -162,7 +162,7 @@ class QueryWarp {
     if (const Lattice* const lattice = image_.lattice) {
       const Vector3 point = given_point(), moved = lattice->moved(point, image);
       moved.store(query_, job_.x.features, kWarp);
-      image_ = {lattice, image, lattice->code_of(image), lattice->slack<T>(point, moved, job_.pairs.radius)};
+      image_ = {lattice, image, lattice->code_of(image), lattice->slack<T>(moved, image, job_.pairs.radius)};
       is_active_ = is_member && lattice->images_of(point).holds(image);
     } else if (job_.x.features <= kStagedFeatures) {
       stage(query_, job_.x.point_at<T>(slot_), int(job_.x.features));

@@ -56,13 +56,14 @@ __global__ void __launch_bounds__(kFlatThreads)
   const int64_t key = keys_after(pairs, pairs.stored(row).size())[position];
   if constexpr (Metric::kIsEuclidean) {
     if (pairs.lattices) {
-      const Vector3 point = PairList::point_of<T>(pairs.x, row, features);
-      return pairs.write_periodic<T>(position, row, point, key, pairs.lattices[clouds.of_row(row)], features);
+      const Lattice& lattice = pairs.lattices[clouds.of_row(row)];
+      const Lattice::Wrapped point = lattice.wrap(PairList::point_of<T>(pairs.x, row, features));
+      return pairs.write_periodic<T>(position, row, point, key, lattice, features);
     }
   }
   const T* const x = static_cast<const T*>(pairs.x.data) + row * pairs.x.row_stride;
-  const T* const y = static_cast<const T*>(pairs.y.data) + key * pairs.y.row_stride;
-  pairs.write(position, row, key, pair_distance(metric, x, y, features));
+  const T* const y = static_cast<const T*>(pairs.y.data) + pairs.valid_col(key) * pairs.y.row_stride;
+  pairs.write(position, row, pairs.valid_col(key), pair_distance(metric, x, y, features));
 }
 
 }  // namespace
