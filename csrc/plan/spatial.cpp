@@ -172,13 +172,14 @@ Plan traverse(const Traversal& job, const Device& device, const Limits& limits) 
 }
 
 Plan sum_counts(const PairList& pairs, const Device& device, const Limits& limits) {
-  constexpr int64_t kMaxBlocks = 4096, kMinTile = 8 * kFlatThreads;
+  // A block reads its own rows and a sum for each earlier block, so there are about as many of both.
+  constexpr int64_t kMinTile = 8 * kFlatThreads;
   Plan plan = plan_of(pairs, device);
-  const int64_t rows = max<int64_t>(pairs.rows, 1), tile = round_up(ceil_div(rows, kMaxBlocks), kMinTile);
+  const int64_t rows = max<int64_t>(pairs.rows, 1), tile = round_up(int64_t(std::sqrt(double(rows))), kMinTile);
   WorkspaceLayout workspace;
   const Slot sums = workspace.take(ceil_div(rows, tile) * sizeof(CountSums));
   for (const bool scans : {false, true}) {
-    Pass pass = pass_over(SumCounts{{}, scans, sums}, rows, tile, {150, 0, 1, 4}, Dtype::float32, device);
+    Pass pass = pass_over(SumCounts{{}, scans, sums}, rows, tile, {150, 0, 1, 2}, Dtype::float32, device);
     pass.workspace = workspace;
     schedule(pass, plan, limits);
   }
