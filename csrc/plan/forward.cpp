@@ -122,7 +122,11 @@ Candidate direct_distances(const Problem& problem, const Device& device, const L
        ++shape_index) {
     keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits, may_split));
   }
-  return best;
+  if (!sums_in_order(problem) || !std::isinf(best.expected_ns)) return best;
+  // The limit on time comes first.
+  Problem in_any_order = problem;
+  in_any_order.is_search = false;
+  return direct_distances(in_any_order, device, limits);
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
