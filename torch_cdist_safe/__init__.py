@@ -4,6 +4,7 @@ from . import _pickled_names
 from ._api.chunks import cdist_chunks
 from ._api.explain import explain
 from ._api.graphs import knn_graph, radius_graph
+from ._api.index import Index
 from ._api.limits import limits
 from ._api.pairwise import cdist, pdist
 from ._api.patch import patch
@@ -13,6 +14,7 @@ from ._api.search import NearestBoth, Neighbours, chamfer_distance, knn, nearest
 
 __version__ = "0.2.0"
 __all__ = [
+    "Index",
     "NearestBoth",
     "Neighbours",
     "Pairs",

@@ -115,6 +115,19 @@ def check_lengths(name: str, lengths: Tensor, batch: Sequence[int], device: torc
         raise RuntimeError(f"{name} must broadcast to the batch {tuple(batch)}, but has shape {tuple(shape)}")
 
 
+def check_labels(name: str, labels: Tensor, wanted: Sequence[int], device: torch.device) -> None:
+    if labels.is_floating_point() or labels.is_complex():
+        raise RuntimeError(f"{name} must be integers, but are {labels.dtype}")
+    if labels.device != device:
+        raise RuntimeError(f"x1 and {name} must be on the same device, but are on {device} and {labels.device}")
+    shape = labels.shape
+    batch = zip(reversed(shape[:-1]), reversed(wanted[:-1]), strict=False)
+    if not 1 <= len(shape) <= len(wanted) or shape[-1] != wanted[-1] or any(a != 1 and a != b for a, b in batch):
+        raise RuntimeError(
+            f"{name} must have shape {tuple(wanted)}, or a batch that broadcasts to it, but has {tuple(shape)}"
+        )
+
+
 def _check_offsets(x1: Tensor, x2: Tensor, ptr1: Tensor | None, ptr2: Tensor | None) -> None:
     if ptr1 is None or ptr2 is None:
         raise ValueError(f"ptr1 and ptr2 come together, but {'ptr1' if ptr1 is None else 'ptr2'} is None")
@@ -142,8 +155,10 @@ def search_shape(
     lengths2: Tensor | None = None,
     ptr1: Tensor | None = None,
     ptr2: Tensor | None = None,
+    labels1: Tensor | None = None,
+    labels2: Tensor | None = None,
 ) -> tuple[int, ...]:
-    """The shape of cdist(x1, x2), once the lengths or offsets too are known to go with them."""
+    """The shape of cdist(x1, x2), once the other tensors too are known to go with them."""
     shape = distance_shape(x1, x2)
     if lengths1 is not None:
         check_lengths("lengths1", lengths1, shape[:-2], x1.device)
@@ -153,6 +168,13 @@ def search_shape(
         if lengths1 is not None or lengths2 is not None:
             raise ValueError("a batch has either lengths or offsets, but this one has both")
         _check_offsets(x1, x2, ptr1, ptr2)
+    if labels1 is not None and labels2 is not None:
+        check_labels("labels1", labels1, shape[:-1], x1.device)
+        check_labels("labels2", labels2, (*shape[:-2], shape[-1]), x1.device)
+    elif labels1 is not labels2:
+        raise ValueError(
+            f"labels1 and labels2 come together, but {'labels1' if labels1 is None else 'labels2'} is None"
+        )
     return shape
 
 
@@ -165,8 +187,9 @@ def check_radius(
     pbc: Tensor | None,
     r: float,
     p: float,
+    squared: bool,
 ) -> None:
-    check_metric(p, squared=False)
+    check_metric(p, squared)
     if len(distance_shape(x1, x2)) != 2:
         shapes = f"{tuple(x1.shape)} and {tuple(x2.shape)}"
         raise RuntimeError(f"radius needs 2-D inputs, but they have shapes {shapes}. Give a batch by ptr1 and ptr2.")
@@ -178,6 +201,8 @@ def check_radius(
     clouds, width = 1 if ptr1 is None else ptr1.shape[0] - 1, x1.shape[1]
     if p != 2:
         raise ValueError(f"a cell needs p=2, but p is {p}")
+    if squared:
+        raise ValueError("a cell needs the Euclidean distance, but this metric is another")
     if not 1 <= width <= 3:
         raise ValueError(f"a cell needs points of 1 to 3 dimensions, but they have {width}")
     if cell.device != x1.device:

@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+NORM, COSINE, FRACTION, PRODUCT = range(4)  # the forms of csrc/core/forms.h
 OPS = torch.ops.torch_cdist_safe
 UNTRACED_OPS = torch.ops._torch_cdist_safe_native
 

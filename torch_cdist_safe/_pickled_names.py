@@ -2,7 +2,7 @@
 
 import sys
 
-from ._api import chunks, explain, graphs, limits, pairwise, patch, radius, search
+from ._api import chunks, explain, graphs, index, limits, pairwise, patch, radius, search
 from ._distributed import knn
 
 _MODULES = {
@@ -13,6 +13,7 @@ _MODULES = {
     "_limits": (limits, ["limits", "_Setting"]),
     "_neighbours": (search, ["knn", "nearest_both", "Neighbours", "NearestBoth", "chamfer_distance"]),
     "_pairs": (radius, ["radius", "Pairs"]),
+    "_index": (index, ["Index"]),
     "_graphs": (graphs, ["knn_graph", "radius_graph"]),
     "_patch": (patch, ["patch"]),
     "_sharded_knn": (knn, ["knn"]),

@@ -188,6 +188,29 @@ Tensor pdist(const Tensor& x, double p) {
       call.run([&](const ops::Context& context) { return ops::pdist(context, call.view(x, "the input"), p); }));
 }
 
+Tensor pairwise(const Tensor& x1, const MaybeTensor& x2, double p, bool allow_mm, bool squared, int64_t form,
+                ScalarType type) {
+  Call call(x1);
+  return tensor_of(call.run([&](const ops::Context& context) {
+    return ops::pairwise(context, call.view(x1, "x1"), call.view(x2, "x2"), p, allow_mm, squared, form,
+                         row_of(type).dtype);
+  }));
+}
+
+std::tuple<Tensor, Tensor> unit_rows(const Tensor& x, bool centres) {
+  Call call(x);
+  ops::UnitRows unit = call.run(
+      [&](const ops::Context& context) { return ops::unit_rows(context, call.view(x, "the input"), centres); });
+  return {tensor_of(std::move(unit.rows)), tensor_of(std::move(unit.inverse_norms))};
+}
+
+Tensor prepare_tree(const Tensor& x2, const MaybeTensor& ptr2, double p, bool squared, int64_t form) {
+  Call call(x2);
+  return tensor_of(call.run([&](const ops::Context& context) {
+    return ops::prepare_tree(context, call.view(x2, "x2"), call.view(ptr2, "ptr2"), p, squared, form);
+  }));
+}
+
 std::tuple<Tensor, Tensor> pairwise_backward(const Tensor& grad_output, const Tensor& x1, const MaybeTensor& x2,
                                              const MaybeTensor& distances, double p, bool allow_mm, bool squared,
                                              bool need1, bool need2, bool are_added) {
@@ -207,22 +230,26 @@ std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tenso
 
 std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
                                const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self,
-                               const MaybeTensor& ptr1, const MaybeTensor& ptr2) {
+                               const MaybeTensor& ptr1, const MaybeTensor& ptr2, int64_t form,
+                               const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& tree2) {
   Call call(x1);
   return tensors_of(call.run([&](const ops::Context& context) {
-    return ops::knn(context,
-                    {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
-                     call.view(lengths2, "lengths2"), p, squared, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2")},
-                    k, exclude_self);
+    return ops::knn(
+        context,
+        {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"), call.view(lengths2, "lengths2"), p,
+         squared, form, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"), call.view(labels1, "labels1"),
+         call.view(labels2, "labels2"), call.view(tree2, "the tree")},
+        k, exclude_self);
   }));
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> nearest_both(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
-                                                        const MaybeTensor& lengths2, double p, bool squared) {
+                                                        const MaybeTensor& lengths2, double p, bool squared,
+                                                        int64_t form) {
   Call call(x1);
   auto found = call.run([&](const ops::Context& context) {
     return ops::nearest_both(context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"),
-                                       call.view(lengths2, "lengths2"), p, squared, nullptr, nullptr});
+                                       call.view(lengths2, "lengths2"), p, squared, form});
   });
   return std::tuple_cat(tensors_of(std::move(found[0])), tensors_of(std::move(found[1])));
 }
@@ -231,12 +258,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> radius(const Tensor& x1, const Tensor
                                                   const MaybeTensor& ptr1, const MaybeTensor& ptr2,
                                                   const MaybeTensor& pbc, int64_t periodic_axes, double r, double p,
                                                   bool exclude_self, std::optional<int64_t> k,
-                                                  std::optional<int64_t> capacity) {
+                                                  std::optional<int64_t> capacity, bool squared, int64_t form,
+                                                  ScalarType rounded, const MaybeTensor& tree2) {
   Call call(x1);
   ops::Pairs found = call.run([&](const ops::Context& context) {
     return ops::radius(
         context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"),
-                  call.view(cell, "cell"), call.view(pbc, "pbc"), int(periodic_axes), r, p, exclude_self, k, capacity});
+                  call.view(cell, "cell"), call.view(pbc, "pbc"), int(periodic_axes), r, p, exclude_self, k, capacity,
+                  squared, form, row_of(rounded).dtype, call.view(tree2, "the tree")});
   });
   return {tensor_of(std::move(found.edge_index)), tensor_of(std::move(found.distances)),
           tensor_of(std::move(found.offsets)), tensor_of(std::move(found.shifts))};
@@ -313,6 +342,8 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("cdist", TORCH_BOX(&cdist<false>));
   library.impl("_cdist_widened", TORCH_BOX(&cdist<true>));
   library.impl("_pdist", TORCH_BOX(&pdist));
+  library.impl("_pairwise", TORCH_BOX(&pairwise));
+  library.impl("_unit_rows", TORCH_BOX(&unit_rows));
   library.impl("_cdist_backward", TORCH_BOX(&cdist_backward));
   library.impl("_knn", TORCH_BOX(&knn));
   library.impl("_nearest_both", TORCH_BOX(&nearest_both));
@@ -328,8 +359,9 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CPU, library) { register_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(library); }
 
-// For the kernels of higher derivatives, which are written in Python. No traced graph holds these.
+// For the kernels of higher derivatives, which are written in Python, and for Index. No traced graph holds these.
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
+  library.def("prepare_tree(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
       "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
@@ -337,6 +369,7 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
+  library.impl("prepare_tree", TORCH_BOX(&prepare_tree));
   library.impl("allocate", TORCH_BOX(&allocate));
   library.impl("pairwise_backward", TORCH_BOX(&pairwise_backward));
 }

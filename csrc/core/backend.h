@@ -26,6 +26,8 @@ class Backend : public SpatialStages {
   virtual void forward(const Problem& problem, const Limits& limits) = 0;
   // Returns false, and does nothing, if the problem has no distances and the best kernel would read them.
   virtual bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) = 0;
+  virtual void normalize(const Normalization& job, const Limits& limits) = 0;
+  virtual void finish(const Finishing& job, const Limits& limits) = 0;
   virtual void search(const Search& search, const Limits& limits) = 0;
   virtual void update_lists(const ListUpdate& update, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;

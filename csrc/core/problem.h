@@ -15,10 +15,14 @@ CDIST_INLINE constexpr int size_of(Dtype dtype) {
 
 CDIST_INLINE constexpr Dtype computing_type(Dtype dtype) { return dtype == Dtype::float64 ? dtype : Dtype::float32; }
 
+// How a metric follows from what the kernels compute (see core/forms.h). Saved programs store these numbers.
+enum class Form : uint8_t { norm, cosine, fraction, product };
+
 struct MetricSpec {
   int index;  // in the list of metrics/metrics.h
   double p;
   bool squared;
+  Form form = Form::norm;
 };
 
 // Rows of coordinates in the computing type. The features of a row are adjacent.

@@ -3,10 +3,17 @@
 
 #include <type_traits>
 
-#include "core/problem.h"
-#include "core/real.h"
+#include "core/forms.h"
 
 namespace cdist {
+
+// A pair whose rows have equal labels is skipped. Either both sides have labels or neither has.
+struct Labels {
+  const int64_t* data = nullptr;
+  int64_t batch_stride = 0;
+
+  CDIST_INLINE int64_t of(int64_t batch, int64_t row) const { return data[batch * batch_stride + row]; }
+};
 
 // The k nearest rows of y for each row of x, nearest first. Ties go to the lowest index, and NaN follows all numbers.
 // A slot with no neighbour holds inf and -1. The problem has no pair matrices.
@@ -16,6 +23,10 @@ struct Search {
   bool exclude_self;
   void* distances;   // contiguous [batch][row][k], in the computing type
   int64_t* indices;  // likewise
+  Labels x_labels{}, y_labels{};
+
+  // Whether a pair may be skipped, or may be farther than its sum says.
+  CDIST_INLINE bool has_filter() const { return x_labels.data || problem.metric.form == Form::cosine; }
 };
 
 // Merges one chunk of distances into a range of slots of a search's lists. The chunks of a row come in column order,
@@ -52,6 +63,35 @@ struct alignas(16) Neighbour {
   CDIST_INLINE bool before(const Neighbour& other) const {
     return (key < other.key) | ((key == other.key) & (index < other.index));
   }
+};
+
+// What labels and zero rows do to the candidates of one row.
+template <class T>
+class CandidateFilter {
+ public:
+  // The row must not be padding.
+  CDIST_INLINE CandidateFilter(const Search& search, int64_t batch, BatchOffsets at, int64_t row) {
+    const Problem& problem = search.problem;
+    if (search.x_labels.data) {
+      label_ = search.x_labels.of(batch, row);
+      labels_ = search.y_labels.data + batch * search.y_labels.batch_stride;
+    }
+    if (problem.metric.form != Form::cosine) return;
+    is_zero_ = is_zero_row(static_cast<const T*>(problem.x.data) + at.x + row * problem.x.row_stride);
+    unit_rows_ = static_cast<const T*>(problem.y.data) + at.y;
+    stride_ = problem.y.row_stride;
+  }
+
+  CDIST_INLINE bool skips(int64_t col) const { return labels_ && labels_[col] == label_; }
+  CDIST_INLINE T distance(int64_t col, T computed) const {
+    return at_right_angle_if(unit_rows_ && (is_zero_ || is_zero_row(unit_rows_ + col * stride_)), computed);
+  }
+
+ private:
+  const int64_t* labels_ = nullptr;
+  const T* unit_rows_ = nullptr;
+  int64_t label_ = 0, stride_ = 0;
+  bool is_zero_ = false;
 };
 
 // Contiguous neighbour lists in the layout that a search returns.

@@ -58,6 +58,14 @@ struct PairList {
   }
 
   template <class T>
+  CDIST_INLINE void write_in_form(Form form, int64_t position, int64_t row, int64_t col, T distance) const {
+    const bool has_zero_row =
+        form == Form::cosine && (is_zero_row(static_cast<const T*>(x.data) + row * x.row_stride) ||
+                                 is_zero_row(static_cast<const T*>(y.data) + col * y.row_stride));
+    write(position, row, col, at_right_angle_if(has_zero_row, distance));
+  }
+
+  template <class T>
   CDIST_INLINE void write_periodic(int64_t position, int64_t row, const Lattice::Wrapped& point, int64_t key,
                                    const Lattice& lattice, int64_t features) const {
     const int64_t col = valid_col(key >> kImageBits);
@@ -88,6 +96,7 @@ struct Traversal {
   void* distances;  // the lists, as in Search
   int64_t* indices;
   PairList pairs;
+  Labels x_labels{}, y_labels{};
 
   // The slots of the heap that each query needs.
   CDIST_INLINE int64_t heap_slots() const { return collects == Collect::keys ? 0 : k; }
@@ -95,6 +104,14 @@ struct Traversal {
   template <class T>
   CDIST_INLINE NeighbourHeap<T> list_of(int64_t row) const {
     return NeighbourHeap<T>{static_cast<T*>(distances), indices, k}[row];
+  }
+
+  // There must be labels.
+  CDIST_INLINE int64_t x_label(int64_t row, int64_t cloud) const {
+    return x_labels.of(cloud, row - x.clouds.first_index(cloud));
+  }
+  CDIST_INLINE int64_t y_label(int64_t col, int64_t cloud) const {
+    return y_labels.of(cloud, col - y.clouds.first_index(cloud));
   }
 
   // The row of y that a row of x must skip, or -1.

@@ -140,6 +140,15 @@ bool CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, 
   return true;
 }
 
+void CpuBackend::normalize(const Normalization& job, const Limits& limits) {
+  advise_huge_pages(job.unit_rows, job.rows * job.features * size_of(job.real));
+  run(kernels().normalize, schedule_normalization(job), limits);
+}
+
+void CpuBackend::finish(const Finishing& job, const Limits& limits) {
+  run(kernels().finish, schedule_finishing(job.problem), limits);
+}
+
 void CpuBackend::search(const Search& search, const Limits& limits) {
   run(kernels().search, schedule_search(search, pool_.thread_count()), limits);
 }

@@ -14,6 +14,8 @@ class CpuBackend final : public Backend {
   void copy(const Copies& copies, const Limits& limits) override;
   void forward(const Problem& problem, const Limits& limits) override;
   bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override;
+  void normalize(const Normalization& job, const Limits& limits) override;
+  void finish(const Finishing& job, const Limits& limits) override;
   void search(const Search& search, const Limits& limits) override;
   void update_lists(const ListUpdate& update, const Limits& limits) override;
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;

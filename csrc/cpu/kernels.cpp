@@ -7,6 +7,7 @@
 #include "cpu/backward.h"
 #include "cpu/copy.h"
 #include "cpu/edges.h"
+#include "cpu/forms.h"
 #include "cpu/mirror.h"
 #include "cpu/pairwise.h"
 #include "cpu/search.h"
@@ -53,12 +54,25 @@ void copy_pieces(const CopySchedule& schedule, Worker& worker, Range tasks) {
     copy_elements(schedule.copy, schedule.elements.at(task));
 }
 
+void normalize_pieces(const NormalizationSchedule& schedule, Worker& worker, Range tasks) {
+  const auto normalize = schedule.job.real == Dtype::float64 ? normalize_rows<double> : normalize_rows<float>;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task)
+    normalize(schedule.job, schedule.rows.at(task));
+}
+
+void finish_blocks(const FinishingSchedule& schedule, Worker& worker, Range tasks) {
+  const auto finish = schedule.problem.real == Dtype::float64 ? finish_block<double> : finish_block<float>;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
+    int64_t batch = task;
+    const Range cols = schedule.cols.take(batch), rows = schedule.rows.take(batch);
+    finish(schedule.problem, batch, rows, cols);
+  }
+}
+
 }  // namespace
 
-const Kernels kKernels{{forward_sum, forward_merge},
-                       {backward_sum, backward_merge},
-                       {search_sum, search_merge},
-                       {edges_sum, nullptr},
-                       {copy_pieces, nullptr}};
+const Kernels kKernels{{forward_sum, forward_merge}, {backward_sum, backward_merge}, {search_sum, search_merge},
+                       {edges_sum, nullptr},         {copy_pieces, nullptr},         {normalize_pieces, nullptr},
+                       {finish_blocks, nullptr}};
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -17,6 +17,8 @@ struct Kernels {
   Passes<SearchSchedule> search;
   Passes<EdgeSchedule> edges;
   Passes<CopySchedule> copy;
+  Passes<NormalizationSchedule> normalize;
+  Passes<FinishingSchedule> finish;
 };
 
 namespace baseline {

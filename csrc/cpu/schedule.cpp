@@ -137,8 +137,8 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
 SearchSchedule schedule_search(const Search& search, int threads) {
   constexpr int64_t kMaxCols = 128;
   const Problem& problem = search.problem;
-  // Column tiles write no sum without a feature.
-  const bool lanes_hold_features = is_skinny(problem) || problem.features == 0;
+  // Column tiles write no sum without a feature. A signed sum from the skinny kernel would be no safe bound.
+  const bool lanes_hold_features = (is_skinny(problem) && !traits_of(problem).has_signed_sums) || problem.features == 0;
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
   const int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
@@ -174,6 +174,17 @@ EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const So
   const Cut rows{chunk.rows, int64_t(std::clamp(kTaskWork / row_work, 1.0, double(chunk.rows)))};
   const bool threaded = row_work * double(chunk.matrices * chunk.rows * features.count) > 2 * kTaskWork;
   return {{threaded, chunk.matrices * rows.count * features.count, 0, 0, 0}, vjp, chunk, entries, rows, features};
+}
+
+NormalizationSchedule schedule_normalization(const Normalization& job) {
+  const Cut rows{job.rows, ceil_div(1 << 14, job.features + 16)};
+  return {{rows.count > 4, rows.count, 0, 0, 0}, job, rows};
+}
+
+FinishingSchedule schedule_finishing(const Problem& problem) {
+  const Cut rows{problem.rows, 64}, cols{problem.cols, kFinishedCols};
+  const bool is_large = double(problem.batch.count) * double(problem.rows) * double(problem.cols) > 1 << 16;
+  return {{is_large, problem.batch.count * rows.count * cols.count, 0, 0, 0}, problem, rows, cols};
 }
 
 CopySchedule schedule_copy(const Copy& copy) {

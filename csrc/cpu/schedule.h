@@ -89,11 +89,25 @@ struct CopySchedule : Tasks {
   Cut elements;
 };
 
+struct NormalizationSchedule : Tasks {
+  const Normalization& job;
+  Cut rows;
+};
+
+// A task is one block of rows and columns of one matrix.
+struct FinishingSchedule : Tasks {
+  const Problem& problem;
+  Cut rows, cols;
+};
+inline constexpr int kFinishedCols = 2048;
+
 // These need a problem with no empty dimension, but a search may have no columns or features.
 ForwardSchedule schedule_forward(const Problem& problem, int threads);
 BackwardSchedule schedule_backward(const Vjp& vjp, int threads);
 SearchSchedule schedule_search(const Search& search, int threads);
 EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const SortedEdge* entries);
+NormalizationSchedule schedule_normalization(const Normalization& job);
+FinishingSchedule schedule_finishing(const Problem& problem);
 CopySchedule schedule_copy(const Copy& copy);
 
 }  // namespace cdist::cpu

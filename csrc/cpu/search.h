@@ -45,11 +45,23 @@ CDIST_INLINE Vector<T> min_sums(const T* sums, int64_t count) {
   return min(min(minimum[0], minimum[1]), min(minimum[2], minimum[3]));
 }
 
-// Offers row i of a block to its list. The columns start at first_col, and `skipped` is a column to exclude, or -1. It
+// The list of one row, and the rules for entering it.
+template <class T>
+struct RowList : NeighbourHeap<T> {
+  int64_t excluded;  // a column, or -1
+  CandidateFilter<T> filter;
+
+  CDIST_INLINE bool skips(int64_t col) const { return col == excluded || filter.skips(col); }
+  CDIST_INLINE void offer(int64_t col, T distance) const {
+    NeighbourHeap<T>::offer({sort_key_of(filter.distance(col, distance)), col});
+  }
+};
+
+// Offers row i of a block to its list. The columns start at first_col. It
 // begins with the vector that holds the minimum, so that columns in falling order do not each enter the list.
 template <class Metric, class T>
 CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, Vector<T> minima, ZeroCheck<T>& block, int64_t i,
-                              int64_t first_col, int64_t skipped, const NeighbourHeap<T> nearest) {
+                              int64_t first_col, const RowList<T>& nearest) {
   const int64_t count = block.y.count, vectors = ceil_div(count, kLanes<T>);
   const T minimum = min_of_lanes(minima);
   int64_t j = 0;
@@ -66,7 +78,7 @@ CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, Vector<T> mini
     for (uint32_t lanes = lane_flags(keys < end_key); lanes; lanes &= lanes - 1) {
       const int lane = lowest_set_bit(lanes);
       const int64_t index = first_col + j + lane;
-      if (j + lane < count && index != skipped) nearest.offer({keys[lane], index});
+      if (j + lane < count && !nearest.skips(index)) nearest.offer(index, from_bits(keys[lane]));
     }
     bound = metric.scalar.sum_bound(nearest.farthest_distance());
   }
@@ -76,28 +88,28 @@ CDIST_NOINLINE void offer_row(const Metric metric, const T* sums, Vector<T> mini
 // only choose which distances to compute.
 template <class Metric, class T>
 CDIST_NOINLINE void refine_row(const Metric metric, const T* sums, const T* x, const Rows<T> y, int64_t first_col,
-                               int64_t skipped, const NeighbourHeap<T> nearest) {
+                               const RowList<T>& nearest) {
   for (int64_t j = 0; j < y.count;) {
     const T bound = metric.scalar.sum_bound(nearest.farthest_distance()) * T(1 + 0x1p-14) + RealTraits<T>::kMinNormal;
     const T* rows[kLanes<T>];
     int64_t indices[kLanes<T>];
     int count = 0;
     for (; j < y.count && count < kLanes<T>; ++j) {
-      if (sums[j] > bound || first_col + j == skipped) continue;
+      if (sums[j] > bound || nearest.skips(first_col + j)) continue;
       rows[count] = y[j];
       indices[count++] = first_col + j;
     }
     if (count == 0) return;
     for (int lane = count; lane < kLanes<T>; ++lane) rows[lane] = rows[0];
-    const Bits<Vector<T>> keys = sort_keys_of(pair_distances(metric, x, rows, count, y.features));
-    for (int lane = 0; lane < count; ++lane) nearest.offer({keys[lane], indices[lane]});
+    const Vector<T> distances = pair_distances(metric, x, rows, count, y.features);
+    for (int lane = 0; lane < count; ++lane) nearest.offer(indices[lane], distances[lane]);
   }
 }
 
 // Returns false if it was interrupted.
 template <class Metric, class T>
-CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
-                              Range cols, const NeighbourHeap<T> lists, Worker& worker) {
+CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedule, int64_t batch, BatchOffsets at,
+                              Range rows, Range cols, const NeighbourHeap<T> lists, Worker& worker) {
   const Problem& problem = schedule.search.problem;
   const Rows<T> x(problem.x, at.x, rows, {0, problem.features}), y(problem.y, at.y, cols, {0, problem.features});
   const int64_t stride = round_up(y.count, kLanes<T>);
@@ -106,15 +118,18 @@ CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedu
   ZeroCheck<T> check{x, y};
   for (int64_t i = 0; i < x.count && !is_interrupted_in_row(worker, x); ++i) {
     T* const line = sums + i * stride;
-    const int64_t skipped = schedule.search.exclude_self ? rows.begin + i : -1;
+    const auto list = [&]() CDIST_INLINE_LAMBDA -> RowList<T> {
+      const Search& search = schedule.search;
+      return {lists[i], search.exclude_self ? rows.begin + i : -1, {search, batch, at, rows.begin + i}};
+    };
     if (schedule.lanes_hold_features) {
-      refine_row(metric, line, x[i], y, cols.begin, skipped, lists[i]);
+      refine_row(metric, line, x[i], y, cols.begin, list());
       continue;
     }
     for (int64_t j = y.count; j < stride; ++j) line[j] = RealTraits<T>::kInfinity;
     const Vector<T> minima = min_sums(line, stride);
     if (any(~(minima > metric.scalar.sum_bound(lists[i].farthest_distance()))))
-      offer_row(metric, line, minima, check, i, cols.begin, skipped, lists[i]);
+      offer_row(metric, line, minima, check, i, cols.begin, list());
   }
   return true;
 }
@@ -122,15 +137,16 @@ CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedu
 // The steps go from a coarse sample of the columns to all of them, so that sorted columns give good bounds early. The
 // last step, numbered -1 here, comes first of all.
 template <class Metric, class T>
-CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& schedule, BatchOffsets at, Range rows,
-                                 Range part, const NeighbourHeap<T> lists, Worker& worker) {
+CDIST_NOINLINE void search_block(const Metric metric, const SearchSchedule& schedule, int64_t batch, BatchOffsets at,
+                                 Range rows, Range part, const NeighbourHeap<T> lists, Worker& worker) {
   constexpr int64_t kRefinement = 8;
   const Cut steps{part.size(), schedule.step_cols};
   int64_t coarsest = 1;
   while (coarsest * kRefinement < steps.count) coarsest *= kRefinement;
   const auto visit = [&](int64_t step) CDIST_INLINE_LAMBDA {
     const Range cols = steps.at(step);
-    return search_step(metric, schedule, at, rows, {part.begin + cols.begin, part.begin + cols.end}, lists, worker);
+    return search_step(metric, schedule, batch, at, rows, {part.begin + cols.begin, part.begin + cols.end}, lists,
+                       worker);
   };
   for (int64_t stride = coarsest, step = -1; stride > 0; stride /= kRefinement, step = 0) {
     for (; step < steps.count - 1; step += step < 0 ? 1 : stride) {
@@ -156,7 +172,7 @@ CDIST_NOINLINE void search_parts(const Metric metric, const SearchSchedule& sche
     const Range real_rows = unpadded(rows, search.problem.x.segments, batch);
     const Range cols = unpadded(schedule.parts.at(part), search.problem.y.segments, batch);
     if (real_rows.size() > 0 && cols.size() > 0) {
-      search_block(metric, schedule, search.problem.batch.offsets(batch), real_rows, cols, lists, worker);
+      search_block(metric, schedule, batch, search.problem.batch.offsets(batch), real_rows, cols, lists, worker);
     }
     if (schedule.parts.count > 1) continue;
     for (int64_t i = 0; i < rows.size() && (search.k < kLongList || !worker.poll()); ++i) lists[i].sort();

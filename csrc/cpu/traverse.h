@@ -41,6 +41,7 @@ class QueryGroup {
     for (int lane = 0; lane < count_; ++lane) {
       rows_[lane] = job.x.row_at(slots.begin + lane);
       excluded_[lane] = SortKey<T>(min(job.excluded(rows_[lane], cloud), kMaxTreeRows));
+      if (job.x_labels.data) labels_[lane] = job.x_label(rows_[lane], cloud);
       if (job.y.is_sorted()) lowest_keys_[lane] = lowest_key_from(queries_[lane], queries_.features);
       if (has_vector_lists_) continue;
       collectors_[lane] = Collector<T>::start(job, rows_[lane], heap_of(lane));
@@ -51,6 +52,8 @@ class QueryGroup {
 
   CDIST_INLINE void search() {
     if (job_.pairs.lattices) return search_images(job_.pairs.lattices[cloud_]);
+    for (int lane = 0; job_.metric.form == Form::cosine && lane < count_; ++lane)
+      zero_rows_[lane] = -is_zero_row(queries_[lane]);
     if (queries_.features <= kMaxKeptFeatures) pack_panel(queries_, panel());
     walk();
   }
@@ -214,9 +217,17 @@ class QueryGroup {
   CDIST_INLINE uint32_t offer(int64_t slot, int64_t col, V sums, Mask<V> wanted) {
     const Keys cols = Keys{} + SortKey<T>(col);
     if (rows_fit_lanes_) wanted &= cols != excluded_;
-    const V distances = finalize_pairs(
+    if (job_.x_labels.data) {
+      const int64_t label = job_.y_label(col, cloud_);
+      for (int lane = 0; lane < count_; ++lane) wanted[lane] = labels_[lane] == label ? 0 : wanted[lane];
+    }
+    V distances = finalize_pairs(
         metric_, sums, wanted, queries_.features, [&](int lane) CDIST_INLINE_LAMBDA { return queries_[lane]; },
         [&](int) CDIST_INLINE_LAMBDA { return job_.y.point_at<T>(slot); });
+    if (job_.metric.form == Form::cosine) {
+      const Mask<V> has_zero_row = is_zero_row(job_.y.point_at<T>(slot)) ? ~Mask<V>{} : zero_rows_;
+      distances = has_zero_row & (distances == distances) ? splat(T(2)) : distances;
+    }
     const Neighbours candidates{sort_keys_of(distances), cols};
     if (has_vector_lists_) return scratch_.lists.offer(candidates, wanted, int(job_.k));
     if (is_uncapped_) {
@@ -260,12 +271,12 @@ class QueryGroup {
   const int count_;
   const bool rows_fit_lanes_, has_vector_lists_;
   bool is_uncapped_;  // whether every pair within the radius counts, and is stored if keys are
-  Mask<V> active_, counts_{};
+  Mask<V> active_, counts_{}, zero_rows_{};
   Keys excluded_{}, lowest_keys_{};
   Neighbours limits_{};
   V sum_bounds_{}, gap_bounds_{}, slacks_{};
   QueryImage<T> image_{};
-  int64_t rows_[kWidth];
+  int64_t rows_[kWidth], labels_[kWidth];
   Collector<T> collectors_[kWidth];
 };
 

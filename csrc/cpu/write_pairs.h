@@ -68,7 +68,8 @@ CDIST_INLINE void write_row(const Metric& metric, const Traversal& job, int64_t 
     for (int lane = 0; lane < kLanes<T>; ++lane)
       y[lane] = static_cast<const T*>(pairs.y.data) + keys[first + min(lane, count - 1)] * pairs.y.row_stride;
     const Vector<T> distances = pair_distances(metric, x, y, count, features);
-    for (int lane = 0; lane < count; ++lane) pairs.write<T>(first + lane, row, keys[first + lane], distances[lane]);
+    for (int lane = 0; lane < count; ++lane)
+      pairs.write_in_form<T>(job.metric.form, first + lane, row, keys[first + lane], distances[lane]);
   }
 }
 

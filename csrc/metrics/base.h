@@ -54,6 +54,8 @@ struct MetricDefaults {
   // scale(largest difference), scaled_accumulate and scaled_finalize. A sum of 0 is exact unless the rows hold a
   // nonzero coordinate below tiny_input.
   static constexpr bool kRescales = false;
+  // Whether a sum can be negative. Such sums are never split, and are compared as bits only once they are finalized.
+  static constexpr bool kHasSignedSums = false;
   // Split-K: accumulates the distances over parts of the features, as differences from 0, into the whole distance.
   using Merge = Sum;
 

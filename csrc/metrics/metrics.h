@@ -4,6 +4,7 @@
 #include "metrics/chebyshev.h"
 #include "metrics/euclidean.h"
 #include "metrics/hamming.h"
+#include "metrics/inner_product.h"
 #include "metrics/manhattan.h"
 #include "metrics/minkowski.h"
 
@@ -11,17 +12,17 @@ namespace cdist {
 
 // The properties of a metric, in one computing type, that host code needs. MetricDefaults explains them.
 struct MetricTraits {
-  bool rescales, has_gradient, gradient_reads_distances, is_euclidean, has_large_tile;
+  bool rescales, has_signed_sums, has_gradient, gradient_reads_distances, is_euclidean, has_large_tile;
   int staged_values, max_skinny_rows;
   Work typical, worst;
   double merge_instructions, cpu_cost;
 };
 
 template <class M>
-inline constexpr MetricTraits kTraitsOf{M::kRescales,          M::kHasGradient,  M::kGradientReadsDistances,
-                                        M::kIsEuclidean,       M::kHasLargeTile, M::kStagedValues,
-                                        M::kMaxSkinnyRows,     M::kTypicalWork,  M::kWorstWork,
-                                        M::kMergeInstructions, M::kCpuCost};
+inline constexpr MetricTraits kTraitsOf{
+    M::kRescales,    M::kHasSignedSums, M::kHasGradient,       M::kGradientReadsDistances,
+    M::kIsEuclidean, M::kHasLargeTile,  M::kStagedValues,      M::kMaxSkinnyRows,
+    M::kTypicalWork, M::kWorstWork,     M::kMergeInstructions, M::kCpuCost};
 
 template <template <class> class... Metric>
 struct MetricList {
@@ -42,7 +43,7 @@ struct MetricList {
                                                                         {&kTraitsOf<Metric<double>>...}};
 };
 
-using Metrics = MetricList<Hamming, Manhattan, Euclidean, Chebyshev, Minkowski>;
+using Metrics = MetricList<Hamming, Manhattan, Euclidean, Chebyshev, InnerProduct, Minkowski>;
 
 // The functions below take a Problem, or any other job with a `metric` and a computing type `real`.
 

@@ -15,10 +15,14 @@ std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
   return out << (sizes.size() == 1 ? ",)" : ")");
 }
 
-MetricSpec checked_metric(double p, bool squared) {
+MetricSpec checked_metric(double p, bool squared, int64_t form) {
   require(p >= 0, "p must not be negative or NaN, but is ", p);
   require<std::invalid_argument>(!squared || p == 2, "squared=True needs p=2, but p is ", p);
-  return {Metrics::index_for(p), p, squared};
+  const bool fits =
+      form == int(Form::fraction) ? p == 0 : form == 0 || (form > 0 && form <= int(Form::product) && squared);
+  require<std::invalid_argument>(fits, "form ", form, " does not go with p=", p, squared ? " squared" : "");
+  if (form == int(Form::product)) return {Metrics::index_for(kInnerProductP), kInnerProductP, false, Form::product};
+  return {Metrics::index_for(p), p, squared, Form(form)};
 }
 
 Sizes pair_sizes(const TensorView& x1, const TensorView& x2) {
@@ -64,6 +68,22 @@ void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* na
   for (size_t d = 0; broadcasts && d < lengths.rank(); ++d)
     broadcasts = lengths.size(d) == 1 || lengths.size(d) == batch[batch.size() - 1 - d];
   require(broadcasts, name, " must broadcast to the batch ", batch, ", but has shape ", lengths.sizes);
+}
+
+void check_labels(const TensorView& labels, const Sizes& sizes, int side) {
+  require(labels.dtype == Dtype::int64 || labels.dtype == Dtype::int32, "labels", side, " must be integers, but are ",
+          labels.dtype_name);
+  Sizes wanted(sizes.begin(), sizes.end() - 1);
+  wanted.back() = sizes[sizes.size() + side - 3];
+  bool fits = labels.rank() >= 1 && labels.rank() <= wanted.size() && labels.size(0) == wanted.back();
+  for (size_t d = 1; fits && d < labels.rank(); ++d)
+    fits = labels.size(d) == 1 || labels.size(d) == wanted[wanted.size() - 1 - d];
+  require(fits, "labels", side, " must have shape ", wanted, ", or a batch that broadcasts to it, but has ",
+          labels.sizes);
+}
+
+void check_unit_rows(MetricSpec metric, const TensorView& x) {
+  require(metric.form != Form::cosine || x.size(0) > 0, "unit rows need a feature, but have shape ", x.sizes);
 }
 
 void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2) {

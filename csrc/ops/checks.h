@@ -22,7 +22,8 @@ void require(bool holds, const Parts&... parts) {
   if (!holds) throw Error(joined(parts...));
 }
 
-MetricSpec checked_metric(double p, bool squared);
+// `form` is a number of Form, and goes with the p and squared of its kernels. The inner product's are those of cosine.
+MetricSpec checked_metric(double p, bool squared, int64_t form = 0);
 
 // The sizes of cdist(x1, x2), once the two are known to go together.
 Sizes pair_sizes(const TensorView& x1, const TensorView& x2);
@@ -35,6 +36,11 @@ void check_pair_values(const TensorView& tensor, const Sizes& sizes, Dtype real,
 
 // `sizes` are those of the pairs.
 void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* name);
+
+void check_unit_rows(MetricSpec metric, const TensorView& x);
+
+// `side` is 1 or 2.
+void check_labels(const TensorView& labels, const Sizes& sizes, int side);
 
 // The types and shapes of a ragged batch's offsets, of which one may be null by mistake.
 void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2);

@@ -24,6 +24,10 @@ class CudaBackend final : public Backend {
     if (plan) run(*plan);
     return plan.has_value();
   }
+  void normalize(const Normalization& job, const Limits& limits) override {
+    run(plan::normalize(job, device_, limits));
+  }
+  void finish(const Finishing& job, const Limits& limits) override { run(plan::finish(job, device_, limits)); }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
   void update_lists(const ListUpdate& update, const Limits& limits) override {
     run(plan::update_lists(update, device_, limits));

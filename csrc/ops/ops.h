@@ -15,6 +15,17 @@ Array cdist(const Context& context, const TensorView& x1, const TensorView& x2, 
 
 Array pdist(const Context& context, const TensorView& x, double p);
 
+// cdist, or pdist without x2, in any form but the inner product. The result has this type.
+Array pairwise(const Context& context, const TensorView& x1, const TensorView* x2, double p, bool allow_mm,
+               bool squared, int64_t form, Dtype dtype);
+
+// Both are in the computing type. See Normalization.
+struct UnitRows {
+  Array rows, inverse_norms;
+};
+
+UnitRows unit_rows(const Context& context, const TensorView& x, bool centres);
+
 // Of x1 and x2. One that is not needed is empty.
 using Gradients = std::array<Array, 2>;
 using Needs = std::array<bool, 2>;
@@ -35,12 +46,18 @@ struct SearchInputs {
   const TensorView *lengths1, *lengths2;
   double p;
   bool squared;
-  const TensorView *ptr1, *ptr2;
+  int64_t form;
+  const TensorView *ptr1 = nullptr, *ptr2 = nullptr, *labels1 = nullptr, *labels2 = nullptr;
+  const TensorView* tree2 = nullptr;  // from prepare_tree
 };
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs);
+
+// The bytes of a tree over the rows of a 2-D x2, for searches with many queries. There are none if they need no tree.
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
+                   int64_t form);
 
 struct RadiusInputs {
   const TensorView &x1, &x2;
@@ -49,6 +66,10 @@ struct RadiusInputs {
   double r, p;
   bool exclude_self;
   std::optional<int64_t> k, capacity;
+  bool squared;
+  int64_t form;
+  Dtype rounded;  // the type that the distances will be rounded to
+  const TensorView* tree2;
 };
 
 // The distances are in the computing type. Without a cell, the shifts have no columns.

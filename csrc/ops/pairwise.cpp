@@ -9,7 +9,11 @@ namespace {
 void fill(const Context& context, const TensorView& result, const TensorView& x1, const TensorView& x2,
           const Options& options) {
   const ConvertedOperands operands(context, x1, x2);
-  context.backend.forward(simplified(describe(operands, &result, nullptr, options)), context.limits);
+  Problem problem = simplified(describe(operands, &result, nullptr, options));
+  context.backend.forward(problem, context.limits);
+  if (options.metric.form == Form::norm || result.is_empty()) return;
+  if (options.metric.form != Form::cosine) problem.x.data = problem.y.data = nullptr;
+  context.backend.finish({problem}, context.limits);
 }
 
 }  // namespace
@@ -27,6 +31,23 @@ Array pdist(const Context& context, const TensorView& x, double p) {
   Array result = context.allocator.allocate(condensed_sizes(x), x.dtype);
   fill(context, result, x, x, options);
   return result;
+}
+
+Array pairwise(const Context& context, const TensorView& x1, const TensorView* x2, double p, bool allow_mm,
+               bool squared, int64_t form, Dtype dtype) {
+  constexpr int64_t kLargestFloat16 = 65504;
+  const Options options{checked_metric(p, squared, form), allow_mm, !x2};
+  const Sizes sizes = x2 ? pair_sizes(x1, *x2) : condensed_sizes(x1);
+  check_unit_rows(options.metric, x1);
+  require(options.metric.form != Form::product, "only searches take the inner product");
+  require(dtype <= Dtype::float64 && computing_type(dtype) == computing_type(x1.dtype), "distances of ", x1.dtype_name,
+          " cannot have that type");
+  // The kernels store a count before it becomes a fraction.
+  const bool overflows =
+      options.metric.form == Form::fraction && dtype == Dtype::float16 && x1.size(0) > kLargestFloat16;
+  Array result = context.allocator.allocate(sizes, overflows ? Dtype::float32 : dtype);
+  fill(context, result, x1, x2 ? *x2 : x1, options);
+  return overflows ? rounded(context, result, dtype) : std::move(result);
 }
 
 }  // namespace cdist::ops

@@ -3,6 +3,7 @@
 
 #include "ops/checks.h"
 #include "ops/convert.h"
+#include "ops/forms.h"
 #include "ops/ops.h"
 #include "ops/trees.h"
 
@@ -23,10 +24,22 @@ double largest_distance_within(double r, Dtype dtype) {
   return units % 2 == 0 ? tie : std::nextafter(tie, 0.0f);
 }
 
+// The largest value of the kernels whose final value is at most this one.
+template <class T>
+double largest_before_finishing(T limit, Form form, int64_t features) {
+  if (form == Form::norm) return limit;
+  if (limit >= (form == Form::cosine ? 2 : 1)) return RealTraits<double>::kInfinity;
+  if (form == Form::cosine) return 2 * limit;
+  double count = std::floor(double(limit) * double(features)) + 1;
+  while (final_value(form, T(count), features) > limit) --count;
+  return T(count);
+}
+
 void check_cell(const RadiusInputs& inputs, int64_t clouds) {
   const int64_t features = inputs.x1.size(0);
   const TensorView& cell = *inputs.cell;
   require<std::invalid_argument>(inputs.p == 2, "a cell needs p=2, but p is ", inputs.p);
+  require<std::invalid_argument>(!inputs.squared, "a cell needs the Euclidean distance, but this metric is another");
   require<std::invalid_argument>(features >= 1 && features <= kLatticeAxes,
                                  "a cell needs points of 1 to 3 dimensions, but they have ", features);
   require(cell.dtype == Dtype::float64, "the cell must be float64, but is ", cell.dtype_name);
@@ -53,7 +66,9 @@ class RadiusSearch {
     job_.real = operands_.x1.dtype;
     job_.exclude_self = inputs.exclude_self;
     PairList& pairs = job_.pairs;
-    pairs.radius = largest_distance_within(inputs.r, inputs.x1.dtype);
+    const double limit = largest_distance_within(inputs.r, inputs.rounded);
+    pairs.radius = job_.real == Dtype::float64 ? largest_before_finishing(limit, metric.form, features_)
+                                               : largest_before_finishing(float(limit), metric.form, features_);
     pairs.x = sides_.x.points;
     pairs.y = sides_.y.points;
     pairs.rows = sides_.x.clouds.rows;
@@ -68,7 +83,10 @@ class RadiusSearch {
     found.offsets = context_.allocator.allocate({job_.pairs.rows + 1}, Dtype::int64);
     job_.pairs.offsets = static_cast<int64_t*>(found.offsets.data);
     const SearchShape shape = shape_of(sides_, {job_.metric, job_.real}, features_, 0);
-    const TreePair trees(context_, sides_, shape, uses_tree(context_, shape), false);
+    // A prepared tree does not hold the wrapped points.
+    const TensorView* const prepared = inputs_.cell ? nullptr : inputs_.tree2;
+    const TreePair trees(context_, sides_, shape, prepared ? shape.allows_tree() : uses_tree(context_, shape), false,
+                         prepared);
     job_.x = trees.x;
     job_.y = trees.y;
     // A cap of 0 is a search among no rows.
@@ -80,6 +98,7 @@ class RadiusSearch {
     job_.collects = Collect::keys;
     traverse();
     context_.backend.write_pairs(job_, min(totals.longest_row, job_.pairs.capacity), context_.limits);
+    finish_found(context_, found.distances, job_.metric, features_);
     return found;
   }
 
@@ -178,13 +197,17 @@ class RadiusSearch {
 }  // namespace
 
 Pairs radius(const Context& context, const RadiusInputs& inputs) {
-  const MetricSpec metric = checked_metric(inputs.p, false);
+  const MetricSpec metric = checked_metric(inputs.p, inputs.squared, inputs.form);
+  check_unit_rows(metric, inputs.x1);
+  require(metric.form != Form::product, "radius does not take the inner product");
   require(pair_sizes(inputs.x1, inputs.x2).size() == 2, "radius needs 2-D inputs, but they have shapes ",
           inputs.x1.sizes, " and ", inputs.x2.sizes, ". Give a batch by ptr1 and ptr2.");
   require<std::invalid_argument>(inputs.r >= 0, "r must not be negative or NaN, but is ", inputs.r);
   require<std::invalid_argument>(inputs.k.value_or(0) >= 0, "k must not be negative, but is ", inputs.k.value_or(0));
   require<std::invalid_argument>(inputs.capacity.value_or(0) >= 0, "capacity must not be negative, but is ",
                                  inputs.capacity.value_or(0));
+  require(inputs.rounded <= Dtype::float64 && computing_type(inputs.rounded) == computing_type(inputs.x1.dtype),
+          "distances of ", inputs.x1.dtype_name, " cannot be rounded to that type");
   return RadiusSearch(context, inputs, metric).run();
 }
 

@@ -2,6 +2,7 @@
 #include "ops/checks.h"
 #include "ops/convert.h"
 #include "ops/distance_chunks.h"
+#include "ops/forms.h"
 #include "ops/ops.h"
 #include "ops/trees.h"
 
@@ -55,9 +56,17 @@ class Searcher {
  public:
   Searcher(const Context& context, const SearchInputs& inputs)
       : context_(context),
-        options_{checked_metric(inputs.p, inputs.squared), true, false, true},
+        options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false, true},
         pairs_(pair_sizes(inputs.x1, inputs.x2)),
-        operands_(context, inputs.x1, inputs.x2) {
+        operands_(context, inputs.x1, inputs.x2),
+        tree2_(inputs.tree2) {
+    check_unit_rows(options_.metric, inputs.x1);
+    if (inputs.labels1 || inputs.labels2) {
+      require<std::invalid_argument>(inputs.labels1 && inputs.labels2, "labels1 and labels2 come together, but ",
+                                     inputs.labels1 ? "labels2" : "labels1", " is None");
+      labels_[0] = labels_for_batch(*inputs.labels1, 1, label_storage_[0]);
+      labels_[1] = labels_for_batch(*inputs.labels2, 2, label_storage_[1]);
+    }
     operands_.segments1.lengths = lengths_for_batch(inputs.lengths1, "lengths1", lengths_[0]);
     operands_.segments2.lengths = lengths_for_batch(inputs.lengths2, "lengths2", lengths_[1]);
     if (!inputs.ptr1 && !inputs.ptr2) return;
@@ -76,6 +85,7 @@ class Searcher {
     } else {
       search_all_pairs(operands_, found, k, exclude_self);
     }
+    finish(found);
     return found;
   }
 
@@ -92,6 +102,8 @@ class Searcher {
       search_all_pairs(operands_, of_x1, 1, false);
       search_all_pairs(operands_.swapped(), of_x2, 1, false);
     }
+    finish(of_x1);
+    finish(of_x2);
     return {std::move(of_x1), std::move(of_x2)};
   }
 
@@ -103,6 +115,20 @@ class Searcher {
     return static_cast<const int64_t*>(storage.data);
   }
 
+  // Labels that all matrices share are not repeated.
+  Labels labels_for_batch(const TensorView& labels, int side, Array& storage) const {
+    check_labels(labels, pairs_, side);
+    Sizes sizes(pairs_.begin(), pairs_.end() - 1);
+    sizes.back() = labels.size(0);
+    const bool is_shared = count_of(labels.sizes) == labels.size(0);
+    storage = contiguous(context_, labels, is_shared ? Sizes{labels.size(0)} : sizes, Dtype::int64);
+    return {static_cast<const int64_t*>(storage.data), is_shared ? 0 : labels.size(0)};
+  }
+
+  void finish(const Neighbours& found) const {
+    finish_found(context_, found.distances, options_.metric, operands_.x1.size(0));
+  }
+
   Neighbours allocate(const Sizes& sizes) const {
     return {context_.allocator.allocate(sizes, operands_.x1.dtype), context_.allocator.allocate(sizes, Dtype::int64)};
   }
@@ -112,12 +138,15 @@ class Searcher {
   std::optional<TreePair> trees_for(int64_t k, bool exclude_self, bool searches_x) const {
     if (ragged_) {
       const SearchShape shape = shape_of(*ragged_, {options_.metric, operands_.x1.dtype}, operands_.x1.size(0), k);
-      return TreePair(context_, *ragged_, shape, uses_tree(context_, shape), searches_x);
+      return TreePair(context_, *ragged_, shape, sorts(shape), searches_x, tree2_);
     }
-    const std::optional<SearchShape> shape = shape_as_clouds(operands_, options_.metric, k, exclude_self || searches_x);
-    if (!shape || !uses_tree(context_, *shape)) return std::nullopt;
-    return TreePair(context_, CloudPair(context_, operands_, *shape), *shape, true, searches_x);
+    const std::optional<SearchShape> shape =
+        shape_as_clouds(operands_, options_.metric, k, exclude_self || searches_x || labels_[0].data);
+    if (!shape || !sorts(*shape)) return std::nullopt;
+    return TreePair(context_, CloudPair(context_, operands_, *shape), *shape, true, searches_x, tree2_);
   }
+
+  bool sorts(const SearchShape& shape) const { return tree2_ ? shape.allows_tree() : uses_tree(context_, shape); }
 
   void traverse(const Tree& x, const Tree& y, const Neighbours& found, int64_t k, bool exclude_self) const {
     context_.backend.traverse({options_.metric,
@@ -129,17 +158,19 @@ class Searcher {
                                k,
                                found.distances.data,
                                static_cast<int64_t*>(found.indices.data),
-                               {}},
+                               {},
+                               labels_[0],
+                               labels_[1]},
                               context_.limits);
   }
 
   void search_all_pairs(const Operands& operands, const Neighbours& found, int64_t k, bool exclude_self) const {
     if (found.indices.is_empty()) return;
-    Search search{describe(operands, nullptr, nullptr, options_), k, exclude_self, found.distances.data,
-                  static_cast<int64_t*>(found.indices.data)};
+    Search search{describe(operands, nullptr, nullptr, options_), k,          exclude_self, found.distances.data,
+                  static_cast<int64_t*>(found.indices.data),      labels_[0], labels_[1]};
     if (k > context_.backend.traits().max_search_k) return search_in_chunks(context_, operands, search);
     // Merging the batch into the rows would lose each row's own number.
-    if (!exclude_self) search.problem = simplified(search.problem);
+    if (!exclude_self && !labels_[0].data) search.problem = simplified(search.problem);
     context_.backend.search(search, context_.limits);
   }
 
@@ -147,7 +178,9 @@ class Searcher {
   const Options options_;
   const Sizes pairs_;
   ConvertedOperands operands_;
-  Array lengths_[2];
+  const TensorView* const tree2_;
+  Array lengths_[2], label_storage_[2];
+  Labels labels_[2];
   std::optional<CloudPair> ragged_;
 };
 

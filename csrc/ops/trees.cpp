@@ -7,6 +7,7 @@
 #include "ops/blocks.h"
 #include "ops/checks.h"
 #include "ops/convert.h"
+#include "ops/ops.h"
 
 namespace cdist::ops {
 namespace {
@@ -31,23 +32,45 @@ bool repeats_matrices(const TensorView& points) {
   return false;
 }
 
-// Allocates the arrays of a tree over `source`, and has the backend fill them.
+// Where the arrays of a tree are in its storage.
+class TreeLayout : public WorkspaceLayout {
+ public:
+  TreeLayout(const Tree& tree, Dtype real, bool has_boxes) : has_boxes_(has_boxes) {
+    const int64_t row_bytes = tree.features * size_of(real), nodes = has_boxes ? tree.stored_nodes() : 0;
+    points_ = take(tree.clouds.rows * row_bytes);
+    rows_ = take(tree.clouds.rows * sizeof(uint32_t));
+    boxes_ = take(nodes * 2 * row_bytes);
+    ties_ = take(nodes * sizeof(NodeTies));
+  }
+
+  void place(Tree& tree, void* storage) const {
+    tree.points = {points_.in<char>(storage), tree.features};
+    tree.rows = rows_.in<uint32_t>(storage);
+    if (!has_boxes_) return;
+    tree.boxes = boxes_.in<char>(storage);
+    tree.ties = ties_.in<NodeTies>(storage);
+  }
+
+ private:
+  bool has_boxes_;
+  Slot points_, rows_, boxes_, ties_;
+};
+
+// Turns an unsorted tree into a sorted one, and returns its storage.
 Array sort_into(const Context& context, Tree& tree, Dtype real, bool has_boxes) {
-  const int64_t row_bytes = tree.features * size_of(real), nodes = has_boxes ? tree.stored_nodes() : 0;
-  WorkspaceLayout layout;
-  const Slot points = layout.take(tree.clouds.rows * row_bytes),
-             rows = layout.take(tree.clouds.rows * sizeof(uint32_t));
-  const Slot boxes = layout.take(nodes * 2 * row_bytes), ties = layout.take(nodes * sizeof(NodeTies));
+  const TreeLayout layout(tree, real, has_boxes);
   Array storage = context.allocator.workspace(layout.bytes);
   const Points source = tree.points;
-  tree.points = {points.in<char>(storage.data), tree.features};
-  tree.rows = rows.in<uint32_t>(storage.data);
-  if (has_boxes) {
-    tree.boxes = boxes.in<char>(storage.data);
-    tree.ties = ties.in<NodeTies>(storage.data);
-  }
+  layout.place(tree, storage.data);
   context.backend.build_tree({tree, real, source}, context.limits);
   return storage;
+}
+
+void restore(Tree& tree, Dtype real, const TensorView& prepared) {
+  const TreeLayout layout(tree, real, true);
+  require(prepared.dtype == Dtype::uint8 && prepared.sizes == Sizes{layout.bytes} && prepared.stride(0) == 1,
+          "the tree of these rows has ", layout.bytes, " bytes, but the given one has shape ", prepared.sizes);
+  layout.place(tree, prepared.data);
 }
 
 }  // namespace
@@ -115,16 +138,35 @@ bool uses_tree(const SearchShape& shape, bool is_preferred) {
 }
 
 TreePair::TreePair(const Context& context, const CloudPair& sides, const SearchShape& shape, bool sorts,
-                   bool searches_x)
+                   bool searches_x, const TensorView* prepared)
     : x{sides.x.clouds, shape.features, context.backend.leaf_bits(), sides.x.points},
       y{sides.y.clouds, shape.features, context.backend.leaf_bits(), sides.y.points} {
   if (!sorts) return;
-  storage_[1] = sort_into(context, y, shape.real, true);
+  if (prepared) {
+    restore(y, shape.real, *prepared);
+  } else {
+    storage_[1] = sort_into(context, y, shape.real, true);
+  }
   if (sides.are_same()) {
     x = y;
   } else {
     storage_[0] = sort_into(context, x, shape.real, searches_x);
   }
+}
+
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
+                   int64_t form) {
+  constexpr int64_t kTypicalK = 16;
+  require(pair_sizes(x2, x2).size() == 2, "a tree needs 2-D rows, but they have shape ", x2.sizes);
+  const MetricSpec metric = checked_metric(p, squared, form);
+  if (ptr2) check_offsets(ptr2, ptr2, x2, x2);
+  const SearchShape shape{metric, computing_type(x2.dtype), 1, x2.size(1), x2.size(1), x2.size(0), kTypicalK, true,
+                          !ptr2};
+  if (!uses_tree(context, shape)) return context.allocator.allocate({0}, Dtype::uint8);
+  const ConvertedOperands operands(context, x2, x2);
+  const CloudPair sides(context, operands, ptr2, ptr2);
+  Tree tree{sides.y.clouds, shape.features, context.backend.leaf_bits(), sides.y.points};
+  return sort_into(context, tree, shape.real, true);
 }
 
 }  // namespace cdist::ops

@@ -45,8 +45,9 @@ inline bool uses_tree(const Context& context, const SearchShape& shape) {
 // Both sides, sorted or not. If they are the same points, they share one tree.
 class TreePair {
  public:
-  // x gets boxes only if it is searched too.
-  TreePair(const Context& context, const CloudPair& sides, const SearchShape& shape, bool sorts, bool searches_x);
+  // x gets boxes only if it is searched too. `prepared` may hold the bytes of y's tree.
+  TreePair(const Context& context, const CloudPair& sides, const SearchShape& shape, bool sorts, bool searches_x,
+           const TensorView* prepared = nullptr);
 
   Tree x, y;
 

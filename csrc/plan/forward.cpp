@@ -116,7 +116,7 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
 }
 
 Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
-  const bool may_split = !sums_in_order(problem);
+  const bool may_split = !sums_in_order(problem) && !traits_of(problem).has_signed_sums;
   Candidate best = with_best_splits(skinny(problem, device), device, limits, may_split);
   for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
        ++shape_index) {

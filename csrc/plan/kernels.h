@@ -20,7 +20,7 @@ namespace cdist::plan {
   X(sort_edges) X(gradient_edges)                                                              \
   X(set_up_lattices) X(wrap_points) X(split_nodes) X(finish_subtrees) X(fit_boxes)             \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
-  X(row_sums) X(map_pairs) X(accumulate)
+  X(row_sums) X(map_pairs) X(accumulate) X(normalize_rows) X(finish_values)
 // clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
@@ -39,6 +39,10 @@ struct ConfigOf {
 };
 
 struct CopyElements : ConfigOf<Kernel::copy> {};
+
+struct NormalizeRows : ConfigOf<Kernel::normalize_rows> {};
+
+struct FinishValues : ConfigOf<Kernel::finish_values> {};
 
 struct DistanceTiles : ConfigOf<Kernel::distance_tiles> {
   int shape;  // see tile_shape
@@ -180,10 +184,10 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
   int64_t first_term;
 };
 
-using Config =
-    std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll, SelectLong,
-                 SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries, SetUpLattices, WrapPoints,
-                 SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts, SortPairs, WritePairs>;
+using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
+                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll,
+                            SelectLong, SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries,
+                            SetUpLattices, WrapPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts,
+                            SortPairs, WritePairs, NormalizeRows, FinishValues>;
 
 }  // namespace cdist::plan

@@ -144,7 +144,7 @@ struct Plan {
   Device device;
   std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
   std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies, RowSums, PairMap, Accumulation, LatticeSetup,
-               Wrapping, TreeBuild, Traversal, PairList>
+               Wrapping, TreeBuild, Traversal, PairList, Normalization, Finishing>
       job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
@@ -157,6 +157,8 @@ Plan forward(const Problem& problem, const Device& device, const Limits& limits)
 // None if the problem lacks distances that the kernels would read.
 std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device,
                              const Limits& limits);
+Plan normalize(const Normalization& job, const Device& device, const Limits& limits);
+Plan finish(const Finishing& job, const Device& device, const Limits& limits);
 // For k up to kMaxShortList.
 Plan search(const Search& search, const Device& device, const Limits& limits);
 // For up to kMaxLongListSlots slots.

@@ -90,6 +90,9 @@ inline constexpr int kSortTile = 2048;
 // gradient_edges: a thread owns kSmallFeatures features of a row, and loads kEdgesInFlight edges before it adds them.
 inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;
 
+// finish_values: the rows of a column that one thread takes.
+inline constexpr int kFinishedRows = 16;
+
 // copy: the number of elements per block.
 inline constexpr int kCopyTile = 2048;
 // A source whose rows are adjacent in memory is transposed in tiles of kWarp rows by this many columns.

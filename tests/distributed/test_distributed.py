@@ -13,6 +13,7 @@ from support import formula
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, points, tiny_limits
 from support.devices import cpu_without_kernels, native_ops_called
 from support.neighbours import assert_edge_gradients, assert_neighbours
+from support.retrieval import assert_best
 from torch_cdist_safe import cdist, distributed, knn, nearest_both
 
 
@@ -56,6 +57,18 @@ def case_every_metric_and_type(device):
         check_search(x1, x2, 8, 4, squared=True)
     with torch.autocast(device):
         assert distributed.knn(x1, x2.float()).distances.dtype == torch.float32
+
+
+def case_named_metrics(device):
+    x1, x2 = (x.requires_grad_() for x in points(device, 9, 230, 5, torch.float64))
+    for metric, k in (("cosine", 4), ("correlation", 240), ("inner_product", 4), ("inner_product", 240)):
+        found = distributed.knn(x1, x2[own_rows(230, 70)], k, metric=metric)
+        assert_best(found, x1, x2, k, metric)
+        weights = torch.rand_like(found.distances)
+        gradients = torch.autograd.grad(found.distances, (x1, x2), weights)
+        dist.all_reduce(gradients[1])
+        expected = torch.autograd.grad(knn(x1, x2, k, metric=metric).distances, (x1, x2), weights)
+        torch.testing.assert_close(gradients, expected)
 
 
 def case_batches_and_blocks(device):
@@ -112,6 +125,7 @@ def case_second_derivatives(device):
         case_uneven_and_empty_shards,
         case_every_metric_and_type,
         case_batches_and_blocks,
+        case_named_metrics,
         case_ties,
         case_half_types_are_ordered_before_rounding,
         case_nan_and_inf,
@@ -124,7 +138,13 @@ def test_sharded_search(ranks, case):
 
 def case_without_kernels(device):
     with cpu_without_kernels(), native_ops_called() as called:
-        for case in (case_uneven_and_empty_shards, case_ties, case_nan_and_inf, case_second_derivatives):
+        for case in (
+            case_uneven_and_empty_shards,
+            case_ties,
+            case_nan_and_inf,
+            case_second_derivatives,
+            case_named_metrics,
+        ):
             case(device)
     assert called == set()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import __main__ as command
-from bench import spatial
+from bench import retrieval, spatial
 from bench.peers import PEERS, Peer
 from bench.reductions import Row
 from bench.workloads import TABLES, Milliseconds, Search, Speedup, Table, TimesTorch, Within, Workload
@@ -124,3 +124,16 @@ def test_spatial_report(device, capsys):
     spatial.main([f"--device={device}", "--sizes=300", "--budget=0.001"])
     output = capsys.readouterr().out
     assert (output.count("| query"), output.count("| vesin ")) == (13, 1)
+
+
+def test_retrieval_report(device, capsys, monkeypatch):
+    contenders = retrieval._contenders
+    monkeypatch.setattr(
+        retrieval,
+        "_contenders",
+        lambda case, x1, x2: {**contenders(case, x1, x2), "mirrored": contenders(case, -x1, x2)["knn"]},
+    )
+    retrieval.main([f"--device={device}", "--sizes", "5", "1200", "--budget=0.001"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "k=" in line]
+    assert len(rows) == 9
+    assert all("wrong" not in row[1] + row[2] and "wrong" in row[-1] for row in rows)

@@ -60,6 +60,13 @@ def test_fit_potential(run, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_hard_negatives(run):
+    output = run("hard_negatives.py", "--steps=100").out
+    before, after = figures(output, "accuracy")
+    assert after > 0.9 > before
+    assert len(set(re.search(r"is a (\d), at [\d.]+ from a (\d)", output).groups())) == 2
+
+
 def test_kmeans(run):
     errors = figures(run("kmeans.py", "--stride=16", "--centres=20", "--rounds=4").out, "pixel")
     assert len(errors) == 4

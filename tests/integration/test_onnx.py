@@ -191,3 +191,15 @@ def test_spatial_searches(export):
     run = export(searches, (torch.randn(12, 2), torch.tensor([0, 5, 12]), torch.arange(12) // 5))
     inputs = torch.randn(12, 2), torch.tensor([0, 9, 12]), torch.arange(12) // 3
     torch.testing.assert_close(run(*inputs), list(searches(*inputs)))
+
+
+def test_named_metrics(export):
+    def calls(x1, x2, labels):
+        lists = knn(x1, x2, 3, metric="inner_product", labels1=labels[:5], labels2=labels)
+        angles = knn(x1, x2, 2, metric="correlation").distances, pdist(x1, metric="cosine")
+        return *lists, *angles, cdist(x1, x2, metric="cosine"), cdist(x1, x2, metric="hamming")
+
+    run = export(calls, (*points("cpu", 5, 6, 4), torch.arange(6)))
+    inputs = *points("cpu", 5, 6, 4), torch.arange(6) % 2
+    inputs[0][1] = 0
+    torch.testing.assert_close(run(*inputs), list(calls(*inputs)))

@@ -16,6 +16,8 @@ RELEASED = [
     "exclude_self) -> (Tensor, Tensor)",
     "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) -> (Tensor, "
     "Tensor, Tensor, Tensor)",
+    "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype) -> Tensor",
+    "_unit_rows(Tensor x, bool centres) -> (Tensor, Tensor)",
     "_pdist(Tensor x, float p) -> Tensor",
     "_pull(Tensor weights, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, bool squared, bool "
     "need1, bool need2, Tensor? along1, Tensor? along2) -> (Tensor, Tensor)",
@@ -28,7 +30,8 @@ RELEASED = [
     "Tensor? x2_directions, Tensor? scale_directions, Tensor? v_directions, Tensor? grad_output_directions, int "
     "profile, float p, bool squared, int needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, float r, "
-    "float p, bool exclude_self, SymInt? k, SymInt? capacity) -> (Tensor, Tensor, Tensor, Tensor)",
+    "float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
+    "Tensor? tree2) -> (Tensor, Tensor, Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
     "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
     "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "
@@ -38,7 +41,12 @@ RELEASED = [
 ]
 
 # Trailing arguments with defaults, which older programs do not pass.
-GAINED = {"_cdist_backward": ", bool are_added=False", "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None"}
+GAINED = {
+    "_cdist_backward": ", bool are_added=False",
+    "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, Tensor? labels2=None, "
+    "Tensor? tree2=None",
+    "_nearest_both": ", int form=0",
+}
 
 
 def test_the_ops_are_the_released_ones():

@@ -110,7 +110,24 @@ def test_meta_tensors_with_a_capacity():
 
 def test_the_rules_of_the_op_agree(device):
     x, cell, ptr = inputs_of(device)
-    args = x, x.detach().clone(), cell.detach().double(), ptr, ptr, None, 7, 0.5, 2.0, True, 4, 300
+    args = (
+        x,
+        x.detach().clone(),
+        cell.detach().double(),
+        ptr,
+        ptr,
+        None,
+        7,
+        0.5,
+        2.0,
+        True,
+        4,
+        300,
+        False,
+        0,
+        x.dtype,
+        None,
+    )
     # The check of compiled gradients cannot take an op whose first result is an integer. test_compile does its job.
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     torch.library.opcheck(torch.ops.torch_cdist_safe._radius.default, args, test_utils=checks)

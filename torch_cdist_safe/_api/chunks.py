@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._native import computing_type
-from . import arguments
-from .pairwise import cdist
+from .._native import COSINE, computing_type
+from . import arguments, metrics
+from .pairwise import cdist, matrix_of
 from .transfer import moved
 
 _WHOLE_TILES = 128
@@ -24,21 +24,21 @@ class Chunks:
         self,
         x1: Tensor,
         x2: Tensor,
-        distances: Callable[[Tensor, Tensor], Tensor],
+        distances_to: Callable[[Tensor], Callable[[Tensor], Tensor]],
         rows: int,
         device: torch.device | None,
     ) -> None:
-        self._x1, self._x2, self._distances, self._device = x1, x2, distances, device
+        self._x1, self._x2, self._distances_to, self._device = x1, x2, distances_to, device
         self._starts = range(0, x1.shape[-2], rows)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        x2 = moved(self._x2, self._device)
+        distances = self._distances_to(moved(self._x2, self._device))
         for start in self._starts:
             rows = slice(start, min(start + self._starts.step, self._starts.stop))
-            yield rows, self._distances(moved(self._x1[..., rows, :], self._device), x2)
+            yield rows, distances(moved(self._x1[..., rows, :], self._device))
 
 
 def _matrix_shape(x1: Tensor, x2: Tensor, device: torch.device | None) -> tuple[int, ...]:
@@ -62,11 +62,12 @@ def cdist_chunks(
     squared: bool = False,
     max_bytes: int = 2**30,
     device: torch.device | str | int | None = None,
+    metric: str | None = None,
 ) -> Chunks:
     """Computes `cdist(x1, x2)` a few rows at a time, for a matrix that is too large to hold.
 
     Args:
-        x1, x2, p, compute_mode, squared: as in `cdist`.
+        x1, x2, p, compute_mode, squared, metric: as in `cdist`.
         max_bytes: the largest size of a block, unless one row is larger.
         device: where to compute and leave the blocks. x2 is moved there once, and x1 a chunk at a time.
 
@@ -76,8 +77,8 @@ def cdist_chunks(
     arguments.check_tensor("x1", x1)
     arguments.check_tensor("x2", x2)
     arguments.allows_mm(compute_mode)
-    p = arguments.exponent(p)
-    _checks.check_metric(p, squared)
+    chosen = metrics.chosen(metric, p, squared)
+    _checks.check_metric(chosen.p, chosen.squared)
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real):
         raise TypeError(f"max_bytes must be a number, but is {max_bytes!r}")
     if not max_bytes > 0:
@@ -90,4 +91,12 @@ def cdist_chunks(
     rows = max(1, m if m * row_bytes <= max_bytes else int(max_bytes // row_bytes))
     if _WHOLE_TILES < rows < m:
         rows -= rows % _WHOLE_TILES
-    return Chunks(x1, x2, lambda a, b: cdist(a, b, p, compute_mode, squared=squared), rows, device)
+
+    def distances_to(b: Tensor) -> Callable[[Tensor], Tensor]:
+        # Blocks must share no graph, so that each can run backward by itself.
+        if chosen.form != COSINE or b.requires_grad:
+            return lambda a: cdist(a, b, p, compute_mode, squared=squared, metric=metric)
+        unit_rows = metrics.rows_for(chosen, b)
+        return lambda a: matrix_of(metrics.rows_for(chosen, a), unit_rows, chosen, compute_mode, a.dtype)
+
+    return Chunks(x1, x2, distances_to, rows, device)

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _checks
 from .._higher_order import profiles
-from .._native import limits_in_force, widened
-from .._ops.define import NAMESPACE, can_checkpoint, constant_in_graphs, is_exporting_onnx, is_making_graph
+from .._native import COSINE, FRACTION, NORM, PRODUCT, limits_in_force, widened
+from .._ops.define import NAMESPACE, constant_in_graphs, is_exporting_onnx, is_making_graph, is_plain_eager
 from .arguments import NO_MM
 from .devices import TYPES_WITH_KERNELS, lacks_cdist_kernels
 
@@ -57,13 +57,13 @@ def _can_autocast(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type)
 
 
-def _has_autocast(x: Tensor) -> bool:
+def has_autocast(x: Tensor) -> bool:
     return _can_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
 def checked_and_widened(x1: Tensor, x2: Tensor, **batch: Tensor | None) -> tuple[Tensor, Tensor]:
     """torch's direct kernels take no half types."""
-    if _has_autocast(x1):
+    if has_autocast(x1):
         x1, x2 = widened(x1), widened(x2)
     if not is_exporting_onnx():
         _checks.search_shape(x1, x2, **batch)
@@ -108,11 +108,43 @@ def _matrix(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) 
     return distances.square() if squared else distances
 
 
-def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool) -> Tensor:
+def unit_rows(x: Tensor, centres: bool) -> Tensor:
+    _checks.check_rank(x.shape)
+    keep_names(x)
+    x = checked_and_widened(x, x)[0]
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    # A row of padding may be NaN, and its gradient must be 0.
+    is_finite = x.isfinite().all(-1, keepdim=True)
+    x = x.where(is_finite, 0.0) / largest.where(is_finite & (largest > 0), 1.0)
+    for _ in range(2 * centres):
+        x = x - x.mean(-1, keepdim=True)
+    is_zero = _are_zero(x)
+    x = x / x.square().sum(-1, keepdim=True).masked_fill(is_zero, 1).sqrt()
+    return x.masked_fill(is_zero, 0).masked_fill(~is_finite, math.nan)
+
+
+def _are_zero(rows: Tensor) -> Tensor:
+    return rows.abs().sum(-1, keepdim=True) == 0
+
+
+def _in_form(matrix: Tensor, x1: Tensor, x2: Tensor, form: int) -> Tensor:
+    if form == FRACTION:
+        return matrix / torch.ones_like(x1[..., :1, :].detach()).sum(-1, keepdim=True).clamp(min=1)
+    if form != COSINE:
+        return matrix
+    halves = matrix / 2
+    halves = halves - (halves.detach() - 2).clamp(min=0)
+    return halves.masked_fill((_are_zero(x1) | _are_zero(x2).transpose(-1, -2)) & ~matrix.isnan(), 1)
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool, form: int, dtype: torch.dtype) -> Tensor:
     _checks.check_metric(p, squared)
     if is_exporting_onnx():
-        return _matrix(x1, x2, p, compute_mode, squared)
-    return rounded(_matrix(*checked_and_widened(x1, x2), p, compute_mode, squared), x1.dtype)
+        # The exporters have no form of torch.cdist for p=0.
+        matrix = _formula(x1, x2, p, squared) if form == FRACTION else _matrix(x1, x2, p, compute_mode, squared)
+        return _in_form(matrix, x1, x2, form).to(dtype) if form != NORM else matrix
+    x1, x2 = checked_and_widened(x1, x2)
+    return rounded(_in_form(_matrix(x1, x2, p, compute_mode, squared), x1, x2, form), dtype)
 
 
 def _above_diagonal(matrix: Tensor) -> Tensor:
@@ -120,18 +152,23 @@ def _above_diagonal(matrix: Tensor) -> Tensor:
     return matrix.flatten(-2)[..., (i[:, None] < j).flatten().nonzero()[:, 0]]
 
 
-def pdist(x: Tensor, p: float) -> Tensor:
-    _checks.check_metric(p, squared=False)
+def pdist(x: Tensor, p: float, squared: bool, form: int, dtype: torch.dtype) -> Tensor:
+    _checks.check_metric(p, squared)
     keep_names(x)
     _checks.check_rank(x.shape)
     if is_exporting_onnx():
-        return _above_diagonal(_formula(x, x, p, squared=False))
+        return _above_diagonal(search_matrix(x, x, p, squared, form)).to(dtype)
     wide, _ = checked_and_widened(x, x)
-    if x.dim() == 2:
-        return rounded(torch_pdist(wide, p), x.dtype)
+    if x.dim() == 2 and form == NORM and not squared:
+        return rounded(torch_pdist(wide, p), dtype)
     chunks = row_chunks(x.shape[-2], PAIR_BYTES * math.prod(x.shape[:-1]))
-    blocks = (torch_cdist(wide[..., rows, :], wide[..., rows.start :, :], p, NO_MM) for rows in chunks)
-    return rounded(torch.cat([_above_diagonal(block) for block in blocks], -1), x.dtype)
+    blocks = (search_matrix(wide[..., rows, :], wide[..., rows.start :, :], p, squared, form) for rows in chunks)
+    return rounded(torch.cat([_above_diagonal(block) for block in blocks], -1), dtype)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False) if has_autocast(a) else contextlib.nullcontext():
+        return a @ b
 
 
 def _kernel_rows(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int) -> Tensor:
@@ -146,8 +183,7 @@ def _kernel_rows(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int)
         # The root has no derivative at equal rows, but the smooth kernels have this Taylor series there.
         slope = {profiles.MATERN12: 0, profiles.MATERN32: -3 / 2, profiles.MATERN52: -5 / 6}[profile]
         kernel = torch.where(equal, 1 + slope * squares, kernel)
-    with torch.autocast(v.device.type, enabled=False) if _has_autocast(v) else contextlib.nullcontext():
-        return kernel @ v
+    return _product(kernel, v)
 
 
 def _logsumexp_rows(x1: Tensor, x2: Tensor, scale: Tensor, bias: Tensor, p: float, squared: bool) -> Tensor:
@@ -165,7 +201,7 @@ def reduce(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int, p: fl
     """The broadcast formula, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
     keep_names(x1, x2, v)
-    if _has_autocast(x1):
+    if has_autocast(x1):
         x1, x2, v = widened(x1), widened(x2), widened(v)
     is_kernel = profile != profiles.EXPONENTIAL
     function: Any = _kernel_rows if is_kernel else _logsumexp_rows
@@ -174,7 +210,7 @@ def reduce(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int, p: fl
         return (function(widened(x1), *rest),)
     *batch, m, n = _checks.reduction_pairs(x1, x2, scale, v, is_kernel)
     chunks = row_chunks(m, PAIR_BYTES * math.prod(batch) * n * max(x1.shape[-1], 1))
-    if len(chunks) > 1 and torch.is_grad_enabled() and can_checkpoint():
+    if len(chunks) > 1 and torch.is_grad_enabled() and is_plain_eager():
         # Autograd would keep the differences of every chunk.
         function = functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
     return (torch.cat([function(widened(x1[..., rows, :]), *rest) for rows in chunks], -2),)
@@ -198,8 +234,11 @@ def nearest_in(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return matrix.gather(-1, indices).masked_fill(empty, math.inf), indices.masked_fill(empty, -1)
 
 
-def search_matrix(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
-    return _formula(x1, x2, p, squared) if is_exporting_onnx() else _matrix(x1, x2, p, NO_MM, squared)
+def search_matrix(x1: Tensor, x2: Tensor, p: float, squared: bool, form: int) -> Tensor:
+    if form == PRODUCT:
+        return _product(x1, x2.transpose(-1, -2))
+    matrix = _formula(x1, x2, p, squared) if is_exporting_onnx() else _matrix(x1, x2, p, NO_MM, squared)
+    return _in_form(matrix, x1, x2, form)
 
 
 def clouds_of(x: Tensor, ptr: Tensor | None) -> Tensor:
@@ -212,9 +251,16 @@ def clouds_of(x: Tensor, ptr: Tensor | None) -> Tensor:
     return starts.cumsum(0)[:-1]
 
 
-def differentiable_lengths(differences: Tensor, distances: Tensor, p: float, squared: bool) -> Tensor:
-    """Gives known distances the derivatives of these differences' lengths."""
-    if squared:
+def differentiable_values(
+    a: Tensor, b: Tensor, distances: Tensor, p: float, squared: bool, form: int, vectors: Tensor | None = None
+) -> Tensor:
+    """Gives known distances the derivatives of those from the rows a to the rows b, or of these vectors' lengths."""
+    differences = a - b if vectors is None else vectors
+    if form == PRODUCT:
+        edges = (a * b).sum(-1)
+    elif form == COSINE:
+        edges = (differences.square().sum(-1, keepdim=True) / 2).masked_fill(_are_zero(a) | _are_zero(b), 1)[..., 0]
+    elif squared:
         edges = differences.square().sum(-1)
     elif p == 0:
         edges = differences.sign().sum(-1)
@@ -227,22 +273,24 @@ def differentiable_lengths(differences: Tensor, distances: Tensor, p: float, squ
     return distances + (edges - edges.detach()).where(edges.isfinite(), 0.0)
 
 
-def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+def _with_derivatives(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, *metric: Any) -> Tensor:
     is_filled = (indices >= 0).unsqueeze(-1)
     source = x2.expand(*indices.shape[:-2], -1, -1)
     if x2.shape[-2] == 0:
         source = source.sum(-2, keepdim=True)  # a row for the empty slots to read
     rows = indices.clamp(min=0).flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, x2.shape[-1])
     neighbours = source.gather(-2, rows).unflatten(-2, indices.shape[-2:])
-    return differentiable_lengths((x1.unsqueeze(-2) - neighbours).where(is_filled, 0.0), distances, p, squared)
+    return differentiable_values(
+        x1.unsqueeze(-2).where(is_filled, 0.0), neighbours.where(is_filled, 0.0), distances, *metric
+    )
 
 
-def differentiable_lists(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+def differentiable_lists(x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, *metric: Any) -> Tensor:
     """Makes known distances differentiable through their own pairs alone. A slot with index -1 passes nothing."""
     *batch, m, k = indices.shape
     chunks = row_chunks(m, PAIR_BYTES * math.prod(batch) * k * x1.shape[-1])
     parts = [
-        _with_derivatives(x1[..., rows, :], x2, distances[..., rows, :], indices[..., rows, :], p, squared)
+        _with_derivatives(x1[..., rows, :], x2, distances[..., rows, :], indices[..., rows, :], *metric)
         for rows in chunks
     ]
     return torch.cat(parts, -2)
@@ -259,11 +307,17 @@ def knn(
     exclude_self: bool,
     ptr1: Tensor | None = None,
     ptr2: Tensor | None = None,
+    form: int = NORM,
+    labels1: Tensor | None = None,
+    labels2: Tensor | None = None,
+    tree2: None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)
-    keep_names(x1, x2, lengths1, lengths2, ptr1, ptr2)
-    x1, x2 = checked_and_widened(x1, x2, lengths1=lengths1, lengths2=lengths2, ptr1=ptr1, ptr2=ptr2)
+    keep_names(x1, x2, lengths1, lengths2, ptr1, ptr2, labels1, labels2)
+    x1, x2 = checked_and_widened(
+        x1, x2, lengths1=lengths1, lengths2=lengths2, ptr1=ptr1, ptr2=ptr2, labels1=labels1, labels2=labels2
+    )
     clouds = None if ptr1 is None else (clouds_of(x1, ptr1), clouds_of(x2, ptr2))
     i, j = (torch.arange(x.shape[-2], device=x.device)[:, None] for x in (x1, x2))
     real1, real2 = (rows >= 0 if n is None else rows < n[..., None, None] for rows, n in ((i, lengths1), (j, lengths2)))
@@ -272,27 +326,31 @@ def knn(
         absent = ~(real1[..., rows, :] & real2.transpose(-1, -2))
         if clouds is not None:
             absent = absent | (clouds[0][rows, None] != clouds[1])
-        return nearest_in(matrix, absent | (i[rows] == j[:, 0]) if exclude_self else absent, k)
+        if labels1 is not None and labels2 is not None:
+            absent = absent | (labels1[..., rows, None] == labels2[..., None, :])
+        absent = absent | (i[rows] == j[:, 0]) if exclude_self else absent
+        values, indices = nearest_in(-matrix if form == PRODUCT else matrix, absent, k)
+        return -values if form == PRODUCT else values, indices
 
     if is_exporting_onnx():
-        return search(search_matrix(x1, x2, p, squared), slice(None))
+        return search(search_matrix(x1, x2, p, squared, form), slice(None))
     *batch, m, n = _checks.distance_shape(x1, x2)
     # Autograd would keep every chunk, and so the whole matrix.
     found = [
-        search(search_matrix(x1.detach()[..., rows, :], x2.detach(), p, squared), rows)
+        search(search_matrix(x1.detach()[..., rows, :], x2.detach(), p, squared, form), rows)
         for rows in row_chunks(m, PAIR_BYTES * math.prod(batch) * (n + k))
     ]
     distances, indices = (torch.cat(parts, -2) for parts in zip(*found, strict=True))
-    return differentiable_lists(x1, x2, distances, indices, p, squared), indices
+    return differentiable_lists(x1, x2, distances, indices, p, squared, form), indices
 
 
 def nearest_both(
-    x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None, p: float, squared: bool
+    x1: Tensor, x2: Tensor, lengths1: Tensor | None, lengths2: Tensor | None, p: float, squared: bool, form: int = NORM
 ) -> tuple[Tensor, ...]:
-    of_x1 = knn(x1, x2, lengths1, lengths2, 1, p, squared, exclude_self=False)
-    of_x2 = knn(x2, x1, lengths2, lengths1, 1, p, squared, exclude_self=False)
+    of_x1 = knn(x1, x2, lengths1, lengths2, 1, p, squared, exclude_self=False, form=form)
+    of_x2 = knn(x2, x1, lengths2, lengths1, 1, p, squared, exclude_self=False, form=form)
     return tuple(found[..., 0] for found in (*of_x1, *of_x2))
 
 
 def rounded(distances: Tensor, dtype: torch.dtype) -> Tensor:
-    return distances if _has_autocast(distances) else distances.to(dtype)
+    return distances if has_autocast(distances) else distances.to(dtype)

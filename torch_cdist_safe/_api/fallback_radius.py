@@ -63,12 +63,11 @@ def _with_length(values: Tensor, length: int | None, spare: float) -> Tensor:
 
 def radius(x1: Tensor, x2: Tensor, cell: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     """Takes the arguments of the op, and returns the distances in their final type."""
-    ptr1, ptr2, pbc, axes, r, p, exclude_self, k, capacity = rest
-    dtype = x1.dtype
+    ptr1, ptr2, pbc, axes, r, p, exclude_self, k, capacity, squared, form, dtype = rest
     fallback.keep_names(x1, x2, ptr1, ptr2)
     x1, x2 = fallback.checked_and_widened(x1, x2, ptr1=ptr1, ptr2=ptr2)
     if not is_exporting_onnx():
-        _checks.check_radius(x1, x2, cell, ptr1, ptr2, pbc, r, p)
+        _checks.check_radius(x1, x2, cell, ptr1, ptr2, pbc, r, p, squared)
     elif cell is not None:
         raise RuntimeError("radius with a cell cannot be exported to ONNX")
     clouds = fallback.clouds_of(x1, ptr1), fallback.clouds_of(x2, ptr2)
@@ -86,7 +85,7 @@ def radius(x1: Tensor, x2: Tensor, cell: Tensor | None, *rest: Any) -> tuple[Ten
         allowed = clouds[0][rows] == clouds[1][cols]
         is_self = rows == cols
         if lattice is None:
-            matrix = fallback.search_matrix(x1.detach()[part], x2.detach(), p, False).unsqueeze(-1)
+            matrix = fallback.search_matrix(x1.detach()[part], x2.detach(), p, squared, form).unsqueeze(-1)
         else:
             shifts = lattice.shifts(rows, cols, images)
             vectors = (x2[cols] - x1[rows] + lattice.translations(rows, shifts)).detach()
@@ -111,9 +110,7 @@ def radius(x1: Tensor, x2: Tensor, cell: Tensor | None, *rest: Any) -> tuple[Ten
         shifts = lattice.shifts(rows, cols, places % images.shape[0])
         chosen = x2[cols] - x1[rows] + lattice.translations(rows, shifts)
     if not is_exporting_onnx():
-        distances = fallback.differentiable_lengths(
-            x2[cols] - x1[rows] if chosen is None else chosen, distances, p, False
-        )
+        distances = fallback.differentiable_values(x1[rows], x2[cols], distances, p, squared, form, chosen)
     return (
         torch.stack((_with_length(rows, capacity, -1), _with_length(cols, capacity, -1))),
         fallback.rounded(_with_length(distances, capacity, math.inf), dtype),

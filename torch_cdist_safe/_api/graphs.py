@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .._native import widened
 from .._ops.define import is_making_graph
 from . import arguments
 from .radius import radius
@@ -51,15 +50,6 @@ def _offsets(x: Tensor, batch: Tensor | None, batch_size: SupportsIndex | None) 
     return clouds.new_zeros(x.shape[0] + 1).scatter_add(0, clouds + 1, torch.ones_like(clouds)).cumsum(0)
 
 
-def _directions(x: Tensor) -> Tensor:
-    """Unit rows. A zero row gets an axis of its own, which is at a right angle to all others."""
-    x = widened(x)
-    is_zero = (x == 0).all(-1, keepdim=True)
-    x = torch.cat((x, is_zero.to(x.dtype)), -1)
-    x = x / x.abs().amax(-1, keepdim=True)
-    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-
-
 def _in_flow(centres: Tensor, neighbours: Tensor, flow: str) -> Tensor:
     return torch.stack((neighbours, centres) if flow == _FLOWS[0] else (centres, neighbours))
 
@@ -89,9 +79,8 @@ def knn_graph(
         return handle_torch_function(knn_graph, stand_ins, x, k, batch, loop, flow, cosine, batch_size=batch_size)
     x = _points(x, flow)
     ptr = _offsets(x, batch, batch_size)
-    x = _directions(x) if cosine else x
     slots = k if is_making_graph() else min(arguments.count("k", k), x.shape[0])
-    indices = knn(x, x, slots, exclude_self=not loop, ptr1=ptr, ptr2=ptr).indices
+    indices = knn(x, x, slots, exclude_self=not loop, ptr1=ptr, ptr2=ptr, metric="cosine" if cosine else None).indices
     centres, places = (indices >= 0).nonzero().unbind(1)
     return _in_flow(centres, indices[centres, places], flow)
 

@@ -11,7 +11,7 @@ from .._native import HALF_TYPES
 from .._ops import radius as ops
 from .._ops.define import allow_in_saved_programs
 from .._ops.search import rounded
-from . import arguments, fallback, fallback_radius
+from . import arguments, fallback, fallback_radius, metrics
 
 _ALL_AXES = 0b111
 
@@ -48,12 +48,40 @@ def _periodic_axes(pbc: Any, x: Tensor) -> tuple[Tensor | None, int]:
     return (flags if flags.dim() else flags.expand(x.shape[-1])).to(x.device, torch.int64), _ALL_AXES
 
 
+def pairs_within(
+    x1: Tensor,
+    x2: Tensor,
+    r: SupportsFloat,
+    metric: metrics.Metric,
+    exclude_self: bool,
+    offsets: tuple[Tensor | None, Tensor | None],
+    lattice: tuple[Tensor | None, Any],
+    sizes: tuple[SupportsIndex | None, SupportsIndex | None],
+    dtype: torch.dtype,
+    tree: Tensor | None,
+) -> Pairs:
+    """radius on prepared rows. `lattice` is the cell and pbc, and `sizes` are k and the capacity."""
+    cell, pbc = lattice
+    if cell is not None and cell.is_complex():
+        raise RuntimeError(f"cell must be real, but is {cell.dtype}")
+    axes = (None, 0) if cell is None or x1.dim() != 2 else _periodic_axes(pbc, x1)
+    counts = [None if n is None else arguments.count(name, n) for name, n in zip(("k", "capacity"), sizes, strict=True)]
+    rest = *offsets, *axes, arguments.real_number("r", r), metric.p, bool(exclude_self), *counts, *metric[1:3], dtype
+    if fallback.is_needed(x1):
+        edge_index, distances, starts, shifts = fallback_radius.radius(x1, x2, cell, *rest)
+    else:
+        edge_index, distances, starts, shifts = ops.radius(x1, x2, None if cell is None else cell.double(), *rest, tree)
+        distances = rounded(distances, dtype) if dtype in HALF_TYPES else distances
+    return Pairs(edge_index, distances, starts, None if cell is None else shifts)
+
+
 def radius(
     x1: Tensor,
     x2: Tensor,
     r: SupportsFloat,
     p: SupportsFloat = 2.0,
     *,
+    metric: str | None = None,
     exclude_self: bool = False,
     ptr1: Tensor | None = None,
     ptr2: Tensor | None = None,
@@ -71,6 +99,7 @@ def radius(
         x2: shape (N, D), with the dtype and device of x1.
         r: from 0 to inf.
         p: from 0 to inf.
+        metric: a name, as in `cdist`. r is then in its unit.
         exclude_self: leave out the pairs of row i with row i, unless they have a shift.
         ptr1: for a ragged batch, B + 1 rising offsets from 0 to M, as in `knn`.
         ptr2: the same for x2.
@@ -88,20 +117,16 @@ def radius(
     """
     tensors = {"ptr1": ptr1, "ptr2": ptr2, "cell": cell}
     if stand_ins := arguments.stand_ins(x1, x2, *tensors.values(), k, pbc, capacity):
-        options: Any = {"exclude_self": exclude_self, "k": k, "pbc": pbc, "capacity": capacity, **tensors}
+        options: Any = {
+            "metric": metric,
+            "exclude_self": exclude_self,
+            "k": k,
+            "pbc": pbc,
+            "capacity": capacity,
+            **tensors,
+        }
         return handle_torch_function(radius, stand_ins, x1, x2, r, p, **options)
     arguments.check_tensors(x1, x2, **tensors)
-    numbers = arguments.real_number("r", r), arguments.exponent(p), bool(exclude_self)
-    counts = [None if n is None else arguments.count(name, n) for name, n in (("k", k), ("capacity", capacity))]
-    if cell is not None and cell.is_complex():
-        raise RuntimeError(f"cell must be real, but is {cell.dtype}")
-    axes = (None, 0) if cell is None or x1.dim() != 2 else _periodic_axes(pbc, x1)
-    if fallback.is_needed(x1):
-        edge_index, distances, offsets, shifts = fallback_radius.radius(
-            x1, x2, cell, ptr1, ptr2, *axes, *numbers, *counts
-        )
-    else:
-        wide_cell = None if cell is None else cell.double()
-        edge_index, distances, offsets, shifts = ops.radius(x1, x2, wide_cell, ptr1, ptr2, *axes, *numbers, *counts)
-        distances = rounded(distances, x1.dtype) if x1.dtype in HALF_TYPES else distances
-    return Pairs(edge_index, distances, offsets, None if cell is None else shifts)
+    chosen = metrics.chosen(metric, p, False)
+    rows = metrics.both_rows_for(chosen, x1, x2)
+    return pairs_within(*rows, r, chosen, exclude_self, (ptr1, ptr2), (cell, pbc), (k, capacity), x1.dtype, None)

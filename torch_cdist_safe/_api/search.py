@@ -6,13 +6,16 @@ tuple.
 
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .._native import HALF_TYPES
 from .._ops import search as ops
 from .._ops.define import allow_in_saved_programs
-from . import arguments, fallback
+from . import arguments, fallback, metrics
+
+_OTHER_INTEGERS = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 class Neighbours(NamedTuple):
@@ -31,6 +34,28 @@ allow_in_saved_programs(Neighbours)
 allow_in_saved_programs(NearestBoth)
 
 
+def nearest_rows(
+    x1: Tensor,
+    x2: Tensor,
+    k: Any,
+    metric: metrics.Metric,
+    exclude_self: bool,
+    batch: tuple[Any, ...],
+    dtype: torch.dtype,
+    tree: Tensor | None,
+) -> Neighbours:
+    """knn on prepared rows. `batch` holds the lengths, the offsets and the labels of both sides."""
+    lengths1, lengths2, ptr1, ptr2, *labels = batch
+    if labels[0] is not None or labels[1] is not None:
+        labels = [x.long() if x is not None and x.dtype in _OTHER_INTEGERS else x for x in labels]
+    kernels: Any = fallback if fallback.is_needed(x1) else ops
+    p, squared, form, _ = metric
+    distances, indices = kernels.knn(
+        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, tree
+    )
+    return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
+
+
 def knn(
     x1: Tensor,
     x2: Tensor,
@@ -43,6 +68,9 @@ def knn(
     lengths2: Tensor | None = None,
     ptr1: Tensor | None = None,
     ptr2: Tensor | None = None,
+    metric: str | None = None,
+    labels1: Tensor | None = None,
+    labels2: Tensor | None = None,
 ) -> Neighbours:
     """The k nearest rows of x2 for each row of x1, exactly, and without the matrix of all distances.
 
@@ -63,25 +91,26 @@ def knn(
             Cloud b has the rows from `ptr1[b]` to `ptr1[b + 1]`. Neighbours stay within a cloud, and indices are rows
             of the whole x2.
         ptr2: the same for x2.
+        metric: a name, as in `cdist`, or "inner_product". With that, `distances` holds the products, largest first,
+            and an empty slot holds -inf.
+        labels1: integers of shape (..., M). A pair whose labels are equal is skipped.
+        labels2: the same for x2.
 
     Returns:
         A named tuple of `distances` and int64 `indices`, each of shape (..., M, k), nearest first.
     """
-    is_plain = type(x1) is type(x2) is Tensor and lengths1 is lengths2 is ptr1 is ptr2 is None
+    is_plain = type(x1) is type(x2) is Tensor and lengths1 is lengths2 is ptr1 is ptr2 is labels1 is labels2 is None
+    batch = lengths1, lengths2, ptr1, ptr2, labels1, labels2
     if not (is_plain and type(k) is int and 0 <= k < 2**63):
-        batch: Any = {"lengths1": lengths1, "lengths2": lengths2, "ptr1": ptr1, "ptr2": ptr2}
-        if stand_ins := arguments.stand_ins(x1, x2, k, *batch.values()):
-            return handle_torch_function(
-                knn, stand_ins, x1, x2, k, p, squared=squared, exclude_self=exclude_self, **batch
-            )
-        arguments.check_tensors(x1, x2, **batch)
+        names = "lengths1", "lengths2", "ptr1", "ptr2", "labels1", "labels2"
+        tensors: Any = dict(zip(names, batch, strict=True))
+        if stand_ins := arguments.stand_ins(x1, x2, k, *batch):
+            options = {"squared": squared, "exclude_self": exclude_self, "metric": metric, **tensors}
+            return handle_torch_function(knn, stand_ins, x1, x2, k, p, **options)
+        arguments.check_tensors(x1, x2, **tensors)
         k = arguments.count("k", k)
-    if type(p) is not float:
-        p = arguments.exponent(p)
-    kernels: Any = fallback if fallback.is_needed(x1) else ops
-    distances, indices = kernels.knn(x1, x2, lengths1, lengths2, k, p, bool(squared), bool(exclude_self), ptr1, ptr2)
-    dtype = x1.dtype
-    return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
+    chosen = metrics.chosen(metric, p, squared, takes_products=True)
+    return nearest_rows(*metrics.both_rows_for(chosen, x1, x2), k, chosen, bool(exclude_self), batch, x1.dtype, None)
 
 
 def nearest_both(
@@ -92,6 +121,7 @@ def nearest_both(
     squared: bool = False,
     lengths1: Tensor | None = None,
     lengths2: Tensor | None = None,
+    metric: str | None = None,
 ) -> NearestBoth:
     """The nearest row in each direction, as a chamfer or Hausdorff distance needs. Arguments and rules are `knn`'s.
 
@@ -101,11 +131,12 @@ def nearest_both(
     """
     if not (type(x1) is type(x2) is Tensor and lengths1 is lengths2 is None):
         if stand_ins := arguments.stand_ins(x1, x2, lengths1, lengths2):
-            options: Any = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2}
+            options: Any = {"squared": squared, "lengths1": lengths1, "lengths2": lengths2, "metric": metric}
             return handle_torch_function(nearest_both, stand_ins, x1, x2, p, **options)
         arguments.check_tensors(x1, x2, lengths1=lengths1, lengths2=lengths2)
     kernels: Any = fallback if fallback.is_needed(x1) else ops
-    found = kernels.nearest_both(x1, x2, lengths1, lengths2, arguments.exponent(p), bool(squared))
+    chosen = metrics.chosen(metric, p, squared)
+    found = kernels.nearest_both(*metrics.both_rows_for(chosen, x1, x2), lengths1, lengths2, *chosen[:3])
     distances1, indices1, distances2, indices2 = found
     if x1.dtype in HALF_TYPES:
         distances1, distances2 = kernels.rounded(distances1, x1.dtype), kernels.rounded(distances2, x1.dtype)

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._api import arguments, fallback, search
-from .._api.pairwise import cdist
+from .._api import arguments, fallback, metrics, search
+from .._api.pairwise import matrix_of
 from .._api.search import Neighbours
 from .._higher_order.blocks import block_of, blocks
-from .._native import allocate, limits_in_force, widened
+from .._native import PRODUCT, allocate, limits_in_force, widened
 from .._ops.search import gradients_of
 
 Group: TypeAlias = "dist.ProcessGroup | None"  # a torch without distributed support has no such type
@@ -59,10 +59,10 @@ class _OfEdges(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, *lists = ctx.saved_tensors
         lists = [grad_output, *lists, None, None, None]
-        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 4
+        return gradients_of(x1, x2, lists, ctx.metric[:2], ctx.needs_input_grad[:2], ctx.metric[2]) + (None,) * 5
 
 
-def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squared: bool) -> Tensor:
+def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
     """The distances of the lists, from calls whose shapes all ranks share.
 
     The last bits of the search's own distances depend on the size of the shard, so equal rows would not tie.
@@ -76,14 +76,18 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, p: float, squ
             source = block_of(x2, (*batch, slice(None), slice(None))).expand(*neighbours.shape[:-2], -1, -1)
             others = source.gather(-2, neighbours.flatten(-2).unsqueeze(-1).expand(*source.shape[:-2], -1, features))
             own = block_of(x1, (*batch, rows, slice(None))).unsqueeze(-2)
-            block = cdist(own, others.view(*neighbours.shape, features), p, arguments.NO_MM, squared=squared)
-            distances[(*batch, rows)] = block.squeeze(-2)
-    return distances.masked_fill_(indices < 0, math.inf)
+            others = others.view(*neighbours.shape, features)
+            if metric.form == PRODUCT:
+                distances[(*batch, rows)] = (own * others).sum(-1)
+            else:
+                distances[(*batch, rows)] = matrix_of(own, others, metric, arguments.NO_MM, x1.dtype).squeeze(-2)
+    return distances.masked_fill_(indices < 0, -math.inf if metric.form == PRODUCT else math.inf)
 
 
 def _sort_keys(distances: Tensor, indices: Tensor) -> Tensor:
-    """Integers that sort numbers first, then NaN, then empty slots. Distances sort as their bits do."""
-    bits = distances.double().view(torch.int64)
+    """Integers that sort numbers first, then NaN, then empty slots."""
+    bits = distances.double().abs().view(torch.int64)
+    bits = torch.where(distances < 0, -bits, bits)
     return bits.masked_fill(distances.isnan(), _LAST_KEY - 1).masked_fill_(indices < 0, _LAST_KEY)
 
 
@@ -102,6 +106,7 @@ def knn(
     *,
     squared: bool = False,
     group: Group = None,
+    metric: str | None = None,
 ) -> Neighbours:
     """`knn` against the shards of all ranks, as if they were joined in rank order. Every rank must call it.
 
@@ -111,7 +116,7 @@ def knn(
     Args:
         x1: shape (..., M, D), the same on every rank.
         x2_shard: shape (..., N, D). Only N may differ between ranks, and it may be 0.
-        k, p, squared: as in `knn`, the same on every rank.
+        k, p, squared, metric: as in `knn`, the same on every rank.
         group: the process group. None is the default one.
 
     Returns:
@@ -120,16 +125,19 @@ def knn(
     rank = dist.get_rank(group)
     if rank < 0:
         raise RuntimeError(f"rank {dist.get_rank()} is not in the group that it gave to knn")
-    found = search.knn(x1, x2_shard, k, p, squared=squared)
+    arguments.check_tensors(x1, x2_shard)
+    chosen, dtype = metrics.chosen(metric, p, squared, takes_products=True), x1.dtype
+    x1, x2_shard = metrics.both_rows_for(chosen, x1, x2_shard)
+    found = search.nearest_rows(x1, x2_shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype, None)
     if found.indices.numel() == 0:
         return found
-    k, metric = found.indices.shape[-1], (arguments.exponent(p), bool(squared))
+    k = found.indices.shape[-1]
     x1, x2_shard = widened(x1), widened(x2_shard)
 
     # Stable sorts of lists that start in order of index, and are joined in order of rank, give ties to the lowest.
     indices = found.indices.sort().values
-    distances = _recomputed_distances(x1.detach(), x2_shard.detach(), indices, *metric)
-    keys, order = _sort_keys(distances, indices).sort(stable=True)
+    distances = _recomputed_distances(x1.detach(), x2_shard.detach(), indices, chosen)
+    keys, order = _sort_keys(-distances if chosen.form == PRODUCT else distances, indices).sort(stable=True)
     distances, indices = distances.gather(-1, order), indices.gather(-1, order)
     first_row = _gathered(indices.new_full((1,), x2_shard.shape[-2]), group)[:rank].sum()
     all_keys, all_indices = _gathered(torch.stack([keys, indices.where(indices < 0, indices + first_row)]), group)
@@ -139,6 +147,6 @@ def knn(
     is_own = winners // k == rank
     has_lost = torch.arange(k, device=indices.device) >= is_own.sum(-1, keepdim=True)
     differentiable: Any = fallback.differentiable_lists if fallback.is_needed(x1) else _OfEdges.apply
-    own = differentiable(_Shared.apply(x1, group), x2_shard, distances, indices.masked_fill(has_lost, -1), *metric)
+    own = differentiable(_Shared.apply(x1, group), x2_shard, distances, indices.masked_fill(has_lost, -1), *chosen[:3])
     merged = _Summed.apply(own.gather(-1, winners % k).where(is_own, 0), group)
     return Neighbours(merged.to(found.distances.dtype), all_indices.gather(-1, winners))

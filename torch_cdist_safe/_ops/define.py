@@ -45,9 +45,13 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def can_checkpoint() -> bool:
-    """torch.utils.checkpoint runs its function again in backward, when a transform or a dual level has ended."""
+def is_plain_eager() -> bool:
+    """Whether tensors are just what they seem, so that one may be kept for later or a function run again."""
     return not (is_making_graph() or is_in_dual_level() or torch._C._are_functorch_transforms_active())
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
 def allow_in_saved_programs(named_tuple: type) -> None:

@@ -10,7 +10,7 @@ from .. import _checks
 from .._higher_order import calculus, kernels
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
-from .._native import HALF_TYPES, gradient_reads_distances, widened
+from .._native import COSINE, HALF_TYPES, computing_type, gradient_reads_distances, widened
 from .batching import Dims, aligned, mapped_first, mapped_gradients, repeated
 from .define import Op, Saved, define
 
@@ -105,6 +105,47 @@ class Pdist:
     @staticmethod
     def autocast(op: Op, x: Tensor, p: float) -> Tensor:
         return op(widened(x), p)
+
+
+class Pairwise:
+    """cdist, or pdist without x2, in any form of csrc/core/forms.h and with a result of this type."""
+
+    schema = (
+        "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype) -> Tensor"
+    )
+
+    @staticmethod
+    def fake(x1: Tensor, x2: Tensor | None, p: float, allow_mm: bool, squared: bool, *rest: Any) -> Tensor:
+        _checks.check_metric(p, squared)
+        return x1.new_empty(_checks.pair_shape(x1, x2), dtype=rest[1])
+
+    @staticmethod
+    def save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> Saved:
+        ctx.factor = 0.5 if args[5] == COSINE else 1
+        return Cdist.save(ctx, args[:5], output)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> Gradients:
+        gradients = (
+            Pdist.backward(ctx, grad_output) if ctx.saved_tensors[1] is None else Cdist.backward(ctx, grad_output)
+        )
+        return *(x if x is None or ctx.factor == 1 else x * ctx.factor for x in gradients[:2]), *(None,) * 5
+
+    @staticmethod
+    def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Tensor:
+        return Cdist.jvp(ctx, saved, [x if x is None else x * ctx.factor for x in tangents])
+
+    @staticmethod
+    def vmap(op: Op, size: int, dims: Dims, x1: Tensor, x2: Tensor | None, *options: Any) -> tuple[Tensor, int]:
+        if x2 is not None:
+            return Cdist.vmap(op, size, dims, x1, x2, *options)
+        return Pdist.vmap(lambda x, p: op(x, None, *options), size, dims, x1, options[0])
+
+    @staticmethod
+    def autocast(op: Op, x1: Tensor, x2: Tensor | None, *options: Any) -> Tensor:
+        if x2 is not None and x1.dtype != x2.dtype:
+            x1, x2 = widened(x1), widened(x2)
+        return op(x1, x2, *options[:-1], computing_type(options[-1]))
 
 
 def _of_directions(values: Sequence[Any]) -> Sequence[Any]:
@@ -210,6 +251,7 @@ class PairwiseJvp:
 cdist = define(Cdist)
 cdist_widened = define(CdistWidened)
 pdist = define(Pdist)
+pairwise = define(Pairwise)
 cdist_backward = define(CdistBackward)
 pairwise_vjp = define(PairwiseVjp)
 pairwise_jvp = define(PairwiseJvp)

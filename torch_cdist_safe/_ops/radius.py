@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .. import _checks
 from .._higher_order.calculus import Gradients
-from .._higher_order.site import Changes, Site
-from .._native import computing_type, limits_in_force, widened
+from .._higher_order.site import Changes
+from .._native import computing_type, gradient_reads_distances, limits_in_force, widened
 from .batching import Dims, looped
 from .define import Op, Saved, define
 from .rows import gather_rows, sum_rows
-from .search import gradients_of
+from .search import gradients_of, tangent_of
 
 
 class _Edges(NamedTuple):
@@ -25,7 +25,7 @@ class _Edges(NamedTuple):
 
     rows: Tensor
     cols: Tensor
-    distances: Tensor
+    distances: Tensor | None  # only if the gradient reads them
     shifts: Tensor
     clouds: Tensor | None  # only if each cloud has a cell of its own
 
@@ -46,16 +46,16 @@ class _Edges(NamedTuple):
         products = self.shifts.double().unsqueeze(-1) * of_vectors.unsqueeze(1)
         return sum_rows(products.flatten(1), self.clouds, cell.shape[0]).view(cell.shape)
 
-    def as_search(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def as_search(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """The two sides, the distances and the indices of the search for the origin."""
         origin = vectors.new_zeros(1, vectors.shape[1])
-        return vectors, origin, self.distances.unsqueeze(-1), self.rows.clamp(max=0).unsqueeze(-1)
+        return vectors, origin, self.distances, self.rows.clamp(max=0).unsqueeze(-1)
 
 
 def _chunks(saved: Saved) -> Iterator[tuple[slice, _Edges]]:
     """At least one. A graph has only one, since it may not know the number of pairs."""
     x1, _, cell, ptr1, edge_index, distances, shifts = saved
-    count, width = distances.shape[0], x1.shape[1]
+    count, width = edge_index.shape[1], x1.shape[1]
     pair_bytes = 48 + 32 * width + (0 if cell is None else 16 * width * width)
     step = max(limits_in_force().workspace_bytes // pair_bytes, 1)
     is_whole = not isinstance(count, int) or not isinstance(step, int) or count <= step
@@ -66,19 +66,23 @@ def _chunks(saved: Saved) -> Iterator[tuple[slice, _Edges]]:
     for part in [slice(None)] if is_whole else (slice(start, start + step) for start in range(0, count, step)):
         rows, cols = edge_index[:, part]
         clouds = None if cloud_of_row is None else cloud_of_row[rows + 1]
-        yield part, _Edges(rows, cols, distances[part], shifts[part], clouds)
+        yield (
+            part,
+            _Edges(rows, cols, None if distances is None else distances[part].unsqueeze(-1), shifts[part], clouds),
+        )
 
 
 class Radius:
     schema = (
         "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, "
-        "float r, float p, bool exclude_self, SymInt? k, SymInt? capacity) -> (Tensor, Tensor, Tensor, Tensor)"
+        "float r, float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
+        "Tensor? tree2) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, cell: Any, ptr1: Any, ptr2: Any, pbc: Any, *rest: Any) -> tuple[Tensor, ...]:
-        _, r, p, _, _, capacity = rest
-        _checks.check_radius(x1, x2, cell, ptr1, ptr2, pbc, r, p)
+        _, r, p, _, _, capacity, squared = rest[:7]
+        _checks.check_radius(x1, x2, cell, ptr1, ptr2, pbc, r, p, squared)
         count = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
         return (
             x1.new_empty(2, count, dtype=torch.int64),
@@ -90,14 +94,14 @@ class Radius:
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
         ctx.set_materialize_grads(False)
-        ctx.metric = args[8], False
+        ctx.metric, ctx.form = (args[8], args[12]), args[13]
         edge_index, distances, _, shifts = output
-        return *args[:4], edge_index, distances, shifts
+        return *args[:4], edge_index, distances if gradient_reads_distances(*ctx.metric) else None, shifts
 
     @staticmethod
     def backward(ctx: Any, _: None, grad_output: Tensor | None, *__: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 12
+            return (None,) * 16
         saved = ctx.saved_tensors
         x1, x2, cell = widened(saved[0]), widened(saved[1]), saved[2]
         need1, need2, needs_cell = ctx.needs_input_grad[:3]
@@ -105,14 +109,14 @@ class Radius:
         for part, edges in _chunks(saved):
             vectors, origin, *found = edges.as_search(edges.vectors(x1, x2, cell))
             lists = grad_output[part].unsqueeze(-1), *found, None, None, None
-            of_vectors: Any = gradients_of(vectors, origin, lists, ctx.metric, (True, False))[0]
+            of_vectors: Any = gradients_of(vectors, origin, lists, ctx.metric, (True, False), ctx.form)[0]
             terms = [
                 -sum_rows(of_vectors, edges.rows, x1.shape[0]) if need1 else None,
                 sum_rows(of_vectors, edges.cols, x2.shape[0]) if need2 else None,
                 edges.cell_gradient(of_vectors, cell) if needs_cell else None,
             ]
             totals = [a if a is None else a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
-        return *(x if x is None else x.to(like.dtype) for x, like in zip(totals, saved, strict=False)), *(None,) * 9
+        return *(x if x is None else x.to(like.dtype) for x, like in zip(totals, saved, strict=False)), *(None,) * 13
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
@@ -123,20 +127,20 @@ class Radius:
         ]
         parts = []
         for _, edges in _chunks(saved):
-            search = edges.as_search(edges.vectors(*inputs))
-            parts.append(Site.of_edges(*search, *ctx.metric).jvp([(edges.vectors(*changes), search[1])]))
+            vectors, origin, *found = edges.as_search(edges.vectors(*inputs))
+            parts.append(tangent_of(vectors, origin, found, ctx.metric, (edges.vectors(*changes), None), ctx.form))
         return None, torch.cat(parts).squeeze(-1), None, None
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[Any, Any]:
-        if args[-1] is None:
+        if args[11] is None:
             raise RuntimeError("radius needs a capacity under vmap, since each sample has its own number of pairs")
         return looped(op, size, dims, *args)
 
     @staticmethod
     def autocast(op: Op, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
         # The distances will not be rounded to a half type, so r must not allow for that.
-        return op(widened(x1), widened(x2), *rest)
+        return op(widened(x1), widened(x2), *rest[:-2], computing_type(rest[-2]), rest[-1])
 
 
 radius = define(Radius)

@@ -13,34 +13,53 @@ from torch import Tensor
 from .. import _checks
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
-from .._native import computing_type, gradient_reads_distances, widened
+from .._native import COSINE, NORM, PRODUCT, computing_type, gradient_reads_distances, widened
 from .batching import Dims, aligned, looped, mapped_first, with_rank
 from .define import Op, Saved, define
 from .edges import search_backward, with_slots
 
 
+def _origins(x: Tensor) -> Tensor:
+    return x.new_zeros(x.shape[-1]).expand(x.shape)
+
+
 def gradients_of(
-    x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool]
+    x1: Tensor, x2: Tensor, lists: Sequence[Any], metric: Sequence[Any], needs: Sequence[bool], form: int = NORM
 ) -> tuple[Tensor | None, Tensor | None]:
     """`lists` holds the grad_output, distances and indices of x1's rows, and then those of x2's or three None."""
     need1, need2 = needs
+    if form in (COSINE, PRODUCT):
+        factor = 0.5 if form == COSINE else -0.5
+        lists = [x * factor if place % 3 == 0 and x is not None else x for place, x in enumerate(lists)]
+    if form == PRODUCT:
+        # The gradient of a product by one row is the other row, and so is that of -|0 - other|^2 / 2.
+        return (
+            gradients_of(_origins(x1), x2, lists, metric, (True, False))[0] if need1 else None,
+            gradients_of(x1, _origins(x2), lists, metric, (False, True))[1] if need2 else None,
+        )
     grad1, grad2 = search_backward(x1, x2, *lists, *metric, need1, need2)
     return grad1 if need1 else None, grad2 if need2 else None
 
 
-def _tangent(x1: Tensor, x2: Tensor, found: Sequence[Any], metric: Sequence[Any], tangents: Changes) -> Tensor:
+def tangent_of(
+    x1: Tensor, x2: Tensor, found: Sequence[Any], metric: Sequence[Any], tangents: Changes, form: int
+) -> Tensor:
+    if form == PRODUCT:
+        by_x1 = tangent_of(_origins(x1), x2, found, metric, (tangents[0], None), NORM)
+        return -0.5 * (by_x1 + tangent_of(x1, _origins(x2), found, metric, (None, tangents[1]), NORM))
     site = Site.of_edges(x1, x2, found[0], found[1], *metric)
-    return site.jvp([filled(tangents, site.points)])
+    tangent = site.jvp([filled(tangents, site.points)])
+    return 0.5 * tangent if form == COSINE else tangent
 
 
 def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
 
 
-def _save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor], p: float, squared: bool) -> Saved:
+def _save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor], p: float, squared: bool, form: int) -> Saved:
     """x1 and x2, then the distances, or None, and the indices of each list."""
     ctx.set_materialize_grads(False)
-    ctx.metric = p, squared
+    ctx.metric, ctx.form = (p, squared), form
     if gradient_reads_distances(p, squared):
         return *args[:2], *output
     return *args[:2], *(found if place % 2 else None for place, found in enumerate(output))
@@ -72,52 +91,60 @@ class Search:
 class Knn(Search):
     schema = (
         "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
-        "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None) -> (Tensor, Tensor)"
+        "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, "
+        "Tensor? labels2=None, Tensor? tree2=None) -> (Tensor, Tensor)"
     )
 
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
         _checks.check_metric(*rest[:2])
-        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2, *rest[3:])[:-1], k))
+        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2, *rest[3:5], *rest[6:8])[:-1], k))
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
-        is_ragged = args[-1] is not None or args[-2] is not None
-        return (looped if is_ragged else Search.vmap)(op, size, dims, *args)
+        is_ragged, has_tree = args[8] is not None or args[9] is not None, args[13] is not None
+        if is_ragged or has_tree:
+            return looped(op, size, dims, *args)
+        rank = max(x.dim() - (dim is not None) for x, dim in zip(args[:2], dims, strict=False))
+        labels = [
+            x if dim is None else with_rank(x.movedim(dim, 0), rank)
+            for x, dim in zip(args[11:], dims[11:], strict=True)
+        ]
+        return Search.vmap(op, size, dims, *args[:11], *labels)
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
-        return _save(ctx, args, output, args[5], args[6])
+        return _save(ctx, args, output, args[5], args[6], args[10])
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 10
+            return (None,) * 14
         x1, x2, distances, indices = ctx.saved_tensors
         lists = grad_output, distances, indices, None, None, None
-        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2]) + (None,) * 8
+        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2], ctx.form) + (None,) * 12
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
         x1, x2, *found = saved
-        return _tangent(x1, x2, found, ctx.metric, tangents), None
+        return tangent_of(x1, x2, found, ctx.metric, tangents, ctx.form), None
 
 
 class NearestBoth(Search):
     schema = (
-        "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) "
+        "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared, int form=0) "
         "-> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     @staticmethod
-    def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, p: float, squared: bool) -> tuple[Tensor, ...]:
-        _checks.check_metric(p, squared)
+    def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, *metric: Any) -> tuple[Tensor, ...]:
+        _checks.check_metric(*metric[:2])
         *batch, m, n = _checks.search_shape(x1, x2, lengths1, lengths2)
         return *_fake_lists(x1, (*batch, m)), *_fake_lists(x1, (*batch, n))
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
-        return _save(ctx, args, output, args[4], args[5])
+        return _save(ctx, args, output, args[4], args[5], args[6])
 
     @staticmethod
     def backward(ctx: Any, grad_output1: Tensor | None, _: None, grad_output2: Tensor | None, __: None) -> Gradients:
@@ -125,16 +152,16 @@ class NearestBoth(Search):
         needs, absent = ctx.needs_input_grad[:2], (None, None, None)
         lists2 = absent if grad_output2 is None else (grad_output2, *found[2:])
         if grad_output1 is not None:
-            return gradients_of(x1, x2, (grad_output1, *found[:2], *lists2), ctx.metric, needs) + (None,) * 4
+            return gradients_of(x1, x2, (grad_output1, *found[:2], *lists2), ctx.metric, needs, ctx.form) + (None,) * 5
         if grad_output2 is not None:
-            return gradients_of(x2, x1, (*lists2, *absent), ctx.metric, needs[::-1])[::-1] + (None,) * 4
-        return (None,) * 6
+            return gradients_of(x2, x1, (*lists2, *absent), ctx.metric, needs[::-1], ctx.form)[::-1] + (None,) * 5
+        return (None,) * 7
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
         x1, x2, *found = saved
-        of_x1 = _tangent(x1, x2, with_slots(found[:2]), ctx.metric, tangents)
-        of_x2 = _tangent(x2, x1, with_slots(found[2:]), ctx.metric, tangents[1::-1])
+        of_x1 = tangent_of(x1, x2, with_slots(found[:2]), ctx.metric, tangents, ctx.form)
+        of_x2 = tangent_of(x2, x1, with_slots(found[2:]), ctx.metric, tangents[1::-1], ctx.form)
         return of_x1.squeeze(-1), None, of_x2.squeeze(-1), None
 
 

@@ -6,13 +6,14 @@
 namespace cdist::cuda {
 
 // The bound of a group, given its smallest sum: that pair's distance or, outside the safe range, a lower bound on it.
+// A signed sum has been finalized already.
 template <class Metric, class T>
 __device__ __forceinline__ T group_bound_of(const Metric& metric, T sum) {
   if constexpr (Metric::kRescales) {
     if (sum < metric.lowest) return 0;
     if (sum > metric.highest) return metric.finalize(metric.highest / 2) * T(0.999);
   }
-  return metric.finalize(sum);
+  return Metric::kHasSignedSums ? sum : metric.finalize(sum);
 }
 
 // Whether every group whose bound is at most `bound` really contains a pair within that distance.

@@ -169,6 +169,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
     for (int passed = 0; passed < group && tiles.y.end > 0; passed += Whole::kCols) {
       typename Whole::Sums sums;
       tiles.next(sums, [&](T sum, T a, T b, int, int) { return metric.accumulate(sum, a, b); });
+      if constexpr (Metric::kHasSignedSums) finalize_all(metric, sums);
       update_minima<Whole>(minimum, sums, tiles.y.end + Whole::kCols);
     }
     reduce_across_threads<Whole>(minimum);

@@ -152,7 +152,8 @@ struct WarpMemory {
   int queue[kBuckets + kWarp];
 };
 
-template <class Metric, class T>
+// With kFilters, a group's bound may belong to a pair that is skipped or is farther, so it proves nothing but a bound.
+template <class Metric, class T, bool kFilters>
 __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectBlocksPerSm : 4)
     select_nearest(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
                    const Metric metric, int group, int max_refined, const GemmErrors<T> errors, const TileFlags flags,
@@ -195,7 +196,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   Picks<T> picks;
   int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool has_ceiling = row.bounds && !errors.x_stats && queued == k + search.exclude_self &&
+  const bool has_ceiling = !kFilters && row.bounds && !errors.x_stats && queued == k + search.exclude_self &&
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   const int itself =
@@ -211,7 +212,12 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
       int col =
           slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
       if (col >= cols || col == itself) col = -1;
-      const T distance = group == 1 ? row.bounds[max(col, 0)] : refine.distance(metric, col);
+      T distance = group == 1 ? row.bounds[max(col, 0)] : refine.distance(metric, col);
+      if (kFilters && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
+        const CandidateFilter<T> filter(search, place.batch, at, place.row);
+        distance = filter.distance(first_col + col, distance);
+        if (filter.skips(first_col + col)) col = -1;
+      }
       const bool is_candidate = col >= 0 && sort_key_of(distance) <= min(ceiling, list.farthest().key);
       if (__any_sync(kAllLanes, is_candidate))
         list.offer(is_candidate ? Neighbour<T>{sort_key_of(distance), first_col + col} : Neighbour<T>::none());
@@ -265,8 +271,10 @@ void launch_selection(const Job& job) {
     if (const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config))
       errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
     const OutputView bounds = std::holds_alternative<plan::RefineAll>(job.pass.config) ? OutputView{} : job.result();
-    start(select_nearest<decltype(metric), T>, job, 0, job.search(), job.launch, bounds, metric, selection.group,
-          int(plan::max_refined(selection)), errors, job.flags(), selection.splits > 1 ? splits : result);
+    using Metric = decltype(metric);
+    start(job.search().has_filter() ? select_nearest<Metric, T, true> : select_nearest<Metric, T, false>, job, 0,
+          job.search(), job.launch, bounds, metric, selection.group, int(plan::max_refined(selection)), errors,
+          job.flags(), selection.splits > 1 ? splits : result);
   });
 }
 

@@ -34,7 +34,7 @@ __device__ __forceinline__ void sort(Neighbour<T>* list, int count) {
   }
 }
 
-template <class T>
+template <class T, bool kFilters>
 __global__ void __launch_bounds__(kFlatThreads, 4)
     select_long(const __grid_constant__ ListUpdate update, const Launch launch) {
   __shared__ Neighbour<T> list[kCapacity];
@@ -78,8 +78,15 @@ __global__ void __launch_bounds__(kFlatThreads, 4)
 #pragma unroll
     for (int c = 0; c < kOwnCols; ++c) {
       const int64_t col = left + c * kFlatThreads + threadIdx.x;
-      const Neighbour<T> candidate{sort_key_of(next[c]), first_col + col};
-      const bool is_allowed = col < cols && !(search.exclude_self && candidate.index == row) && taken.before(candidate);
+      Neighbour<T> candidate{sort_key_of(next[c]), first_col + col};
+      bool is_skipped = false;
+      if (kFilters && col < cols && candidate.before(farthest)) {
+        const CandidateFilter<T> filter(search, batch, problem.batch.offsets(batch), row);
+        candidate.key = sort_key_of(filter.distance(candidate.index, next[c]));
+        is_skipped = filter.skips(candidate.index);
+      }
+      const bool is_allowed =
+          col < cols && !is_skipped && !(search.exclude_self && candidate.index == row) && taken.before(candidate);
       candidates[c] = is_allowed ? candidate : Neighbour<T>::none();
       has_any |= candidates[c].before(farthest);
     }
@@ -108,8 +115,11 @@ __global__ void __launch_bounds__(kFlatThreads, 4)
 template <>
 void launch_kernel(const Job& job, const plan::SelectLong&) {
   const ListUpdate& update = std::get<ListUpdate>(job.plan.job);
-  start(update.search.problem.real == Dtype::float64 ? select_long<double> : select_long<float>, job, 0, update,
-        job.launch);
+  const bool filters = update.search.has_filter();
+  const auto kernel = update.search.problem.real == Dtype::float64
+                          ? (filters ? select_long<double, true> : select_long<double, false>)
+                          : (filters ? select_long<float, true> : select_long<float, false>);
+  start(kernel, job, 0, update, job.launch);
 }
 
 }  // namespace cdist::cuda

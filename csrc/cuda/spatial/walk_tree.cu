@@ -244,8 +244,10 @@ class QueryWarp {
       }
     }
     if (col == job_.excluded(row_, cloud_)) return;
-    const T distance =
-        finalize_pair(metric_, sum, job_.x.point_at<T>(slot_), job_.y.point_at<T>(slot), job_.x.features);
+    if (job_.x_labels.data && job_.x_label(row_, cloud_) == job_.y_label(col, cloud_)) return;
+    const T *const x = job_.x.point_at<T>(slot_), *const y = job_.y.point_at<T>(slot);
+    const bool has_zero_row = job_.metric.form == Form::cosine && (is_zero_row(x) || is_zero_row(y));
+    const T distance = at_right_angle_if(has_zero_row, finalize_pair(metric_, sum, x, y, job_.x.features));
     collector_.offer(job_, {sort_key_of(distance), col});
   }
 

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kFlatThreads) sort_pairs(const PairList pairs,
 
 template <class Metric>
 __global__ void __launch_bounds__(kFlatThreads)
-    write_pairs(const Metric metric, const PairList pairs, const Clouds clouds, int64_t features, int64_t first) {
+    write_pairs(const Metric metric, const PairList pairs, const Clouds clouds, Form form, int64_t features,
+                int64_t first) {
   using T = typename Metric::Real;
   const int64_t position = first + int64_t{blockIdx.x} * kFlatThreads + threadIdx.x;
   if (position >= pairs.capacity) return;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kFlatThreads)
   }
   const T* const x = static_cast<const T*>(pairs.x.data) + row * pairs.x.row_stride;
   const T* const y = static_cast<const T*>(pairs.y.data) + pairs.valid_col(key) * pairs.y.row_stride;
-  pairs.write(position, row, pairs.valid_col(key), pair_distance(metric, x, y, features));
+  pairs.write_in_form(form, position, row, pairs.valid_col(key), pair_distance(metric, x, y, features));
 }
 
 }  // namespace
@@ -77,8 +78,8 @@ template <>
 void launch_kernel(const Job& job, const plan::WritePairs&) {
   const Traversal& traversal = std::get<Traversal>(job.plan.job);
   with_metric(traversal, [&](auto metric) {
-    start(write_pairs<decltype(metric)>, job, 0, metric, traversal.pairs, traversal.x.clouds, traversal.x.features,
-          job.launch.origin.cols);
+    start(write_pairs<decltype(metric)>, job, 0, metric, traversal.pairs, traversal.x.clouds, traversal.metric.form,
+          traversal.x.features, job.launch.origin.cols);
   });
 }
 

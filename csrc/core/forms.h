@@ -1,0 +1,84 @@
+// The metrics that are a function of what the kernels compute, and the two stages before and after those kernels.
+//
+// Cosine is half the squared distance of unit rows, and Hamming's fraction is the count of p = 0 over the width.
+#pragma once
+
+#include "core/real.h"
+
+namespace cdist {
+
+// No norm has this p, so it selects the inner product from the list of metrics.
+inline constexpr double kInnerProductP = -1;
+
+// Maps [-inf, inf] to [0, inf] in rising order, and drops the last bit. NaN stays.
+template <class T>
+CDIST_INLINE T code_of_signed(T value) {
+  const auto size = bits_of(magnitude(value)) >> 1, zero = bits_of(RealTraits<T>::kInfinity) >> 1;
+  return value != value ? value : from_bits(value < 0 ? zero - size : zero + size);
+}
+
+template <class T>
+CDIST_INLINE T signed_of_code(T code) {
+  const auto bits = bits_of(code), zero = bits_of(RealTraits<T>::kInfinity) >> 1;
+  return code != code ? code : bits < zero ? -from_bits((zero - bits) << 1) : from_bits((bits - zero) << 1);
+}
+
+// A unit row that stands for a zero row is all zeros, and is the only kind that starts with -0.
+template <class T>
+CDIST_INLINE bool is_zero_row(const T* unit_row) {
+  return bits_of(unit_row[0]) == bits_of(-T(0));
+}
+
+// The squared distance of unit rows, if a zero row is at a right angle to all others. That is never less than the sum
+// over their coordinates, so the sum remains a safe bound in a search.
+template <class T>
+CDIST_INLINE T at_right_angle_if(bool has_zero_row, T squared) {
+  return has_zero_row && squared == squared ? T(2) : squared;
+}
+
+// Inf, which is an empty slot, stays the farthest value.
+template <class T>
+CDIST_INLINE T final_value(Form form, T value, int64_t features) {
+  if (form == Form::cosine) return is_finite(value) ? min(value * T(0.5), T(2)) : value;
+  if (form == Form::fraction) return value / T(max<int64_t>(features, 1));
+  return form == Form::product ? T(0) - signed_of_code(value) : value;
+}
+
+// Replaces each of the problem's distances with its final value. The problem has points only if its pairs have not yet
+// been checked for zero rows.
+struct Finishing {
+  Problem problem;
+};
+
+// Scales contiguous rows to unit length, after subtracting their means if `centres`. Sums are in float64, and in an
+// order that depends only on the width, so that equal rows stay equal. A row that is not finite becomes NaN.
+struct Normalization {
+  Dtype real;
+  int64_t rows, features;
+  bool centres;
+  const void* source;
+  void* unit_rows;      // may be the source
+  void* inverse_norms;  // 0 for a row that is zero or not finite
+
+  // A power of two that brings a row's largest coordinate near 1. The squares of float32 need none.
+  static CDIST_INLINE double scale_for(double largest) {
+    if (!(largest > 0 && is_finite(largest))) return 1;
+    return power_of_two(-min(max(unpack(largest).exponent, -1022), 1022), 0.0);
+  }
+
+  // Stores a row's inverse norm, from the squares of its scaled coordinates. Returns the factor for those coordinates.
+  template <class T>
+  CDIST_INLINE double factor_for(int64_t row, double squares, double scale, bool stores) const {
+    const double factor = !is_finite(squares) ? RealTraits<double>::kNan : squares > 0 ? 1 / sqrt(squares) : 0;
+    const double inverse = factor > 0 ? min(factor * scale, double(RealTraits<T>::kMax)) : 0;
+    if (stores) static_cast<T*>(inverse_norms)[row] = T(inverse);
+    return factor;
+  }
+
+  template <class T>
+  static CDIST_INLINE T first_coordinate(T value, double factor) {
+    return factor == 0 ? -T(0) : value == 0 ? T(0) : value;
+  }
+};
+
+}  // namespace cdist

@@ -1,0 +1,164 @@
+"""The public Index."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
+
+import torch
+from torch import Tensor, nn
+
+from .. import _checks
+from .._native import COSINE, UNTRACED_OPS, widened
+from .._ops.define import is_plain_eager, version_of
+from . import arguments, fallback, metrics
+from .radius import Pairs, pairs_within
+from .search import Neighbours, nearest_rows
+
+_FORMAT = 1
+
+
+class _Prepared(NamedTuple):
+    sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
+    stamp: tuple[Any, ...]
+    unit_rows: Tensor | None
+    tree: Tensor | None
+
+
+def _stamp_of(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), version_of(tensor)
+
+
+class Index(nn.Module):
+    """Prepares x2 once for many searches, which give the results of `knn` and `radius` on it.
+
+    It follows `.to()`, and an in-place change of x2 that torch's version counter sees. `state_dict` and pickle store
+    only the arguments. Gradients reach the queries, and x2 if it needs them.
+
+    Args:
+        x2: shape (..., N, D). It is not copied. An `nn.Parameter` becomes a parameter, and any other tensor a buffer.
+        p, metric: as in `knn`.
+        ptr2: the offsets of a ragged batch. Each search then needs `ptr1`.
+        labels2: the labels of the rows, for the searches that give `labels1`.
+    """
+
+    x2: Tensor
+    ptr2: Tensor | None
+    labels2: Tensor | None
+
+    def __init__(
+        self,
+        x2: Tensor,
+        p: SupportsFloat = 2.0,
+        *,
+        metric: str | None = None,
+        ptr2: Tensor | None = None,
+        labels2: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        arguments.check_tensor("x2", x2)
+        arguments.check_tensors(x2, x2, ptr2=ptr2, labels2=labels2)
+        _checks.search_shape(x2, x2, ptr1=ptr2, ptr2=ptr2)
+        if labels2 is not None:
+            _checks.check_labels("labels2", labels2, (*labels2.shape[:-1], x2.shape[-2]), x2.device)
+        self.set_extra_state({"format": _FORMAT, "p": arguments.exponent(p), "metric": metric})
+        if isinstance(x2, nn.Parameter):
+            self.x2 = x2
+        else:
+            self.register_buffer("x2", x2)
+        self.register_buffer("ptr2", ptr2)
+        self.register_buffer("labels2", labels2)
+        self._prepared: _Prepared | None = None
+        self._prepare()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "p": self._p, "metric": self._metric}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["format"] > _FORMAT:
+            raise ValueError(f"this release reads indexes up to format {_FORMAT}, but this one has {state['format']}")
+        _checks.check_metric(*metrics.chosen(state["metric"], state["p"], False, takes_products=True)[:2])
+        self._p, self._metric = state["p"], state["metric"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_prepared": None}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # `.to()` calls this. Without it, the old device would hold the rows until the next search.
+        self._prepared = None
+        return super()._apply(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        metric = f"p={self._p:g}" if self._metric in (None, "minkowski") else f"metric={self._metric!r}"
+        return f"{tuple(self.x2.shape)}, {metric}"
+
+    def _prepare(self) -> _Prepared | None:
+        """None where nothing can be kept. A graph must not hold a layout that a later release may change."""
+        x2 = self.x2
+        if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
+            return None
+        stamp = self._p, self._metric, _stamp_of(x2), _stamp_of(self.ptr2)
+        prepared = self._prepared
+        if prepared is not None and prepared.stamp == stamp:
+            return prepared
+        self._prepared = prepared = None  # frees the old one first
+        metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
+        # What is made in inference mode could not be used in a later search with gradients.
+        with torch.inference_mode(False), torch.no_grad():
+            rows, tree = metrics.rows_for(metric, x2.detach()), None
+            if rows.dim() == 2 and not fallback.is_needed(x2):
+                tree = UNTRACED_OPS.prepare_tree(rows, self.ptr2, *metric[:3])
+        unit_rows = rows if metric.form == COSINE else None
+        sources = x2.detach(), self.ptr2
+        self._prepared = prepared = _Prepared(
+            sources, stamp, unit_rows, tree if tree is not None and len(tree) else None
+        )
+        return prepared
+
+    def _rows(self, metric: metrics.Metric, x1: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Both sides as the ops take them, and the tree of x2."""
+        x2, prepared = self.x2, self._prepare()
+        tree = None if prepared is None else prepared.tree
+        if prepared is None or prepared.unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
+            return *metrics.both_rows_for(metric, x1, widened(x2) if x1.dtype == torch.float32 else x2), tree
+        like = x2.new_empty(0, x2.shape[-1])
+        metrics.check_together(x1, widened(like) if x1.dtype == torch.float32 else like)
+        return metrics.rows_for(metric, x1), prepared.unit_rows, tree
+
+    def knn(
+        self,
+        x1: Tensor,
+        k: SupportsIndex = 1,
+        *,
+        squared: bool = False,
+        exclude_self: bool = False,
+        lengths1: Tensor | None = None,
+        ptr1: Tensor | None = None,
+        labels1: Tensor | None = None,
+    ) -> Neighbours:
+        """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
+        arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
+        count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
+        rows1, rows2, tree = self._rows(metric, x1)
+        batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
+        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, tree)
+
+    def radius(
+        self,
+        x1: Tensor,
+        r: SupportsFloat,
+        *,
+        exclude_self: bool = False,
+        ptr1: Tensor | None = None,
+        k: SupportsIndex | None = None,
+        cell: Tensor | None = None,
+        pbc: bool | Sequence[bool] | Sequence[Sequence[bool]] | Tensor = True,
+        capacity: SupportsIndex | None = None,
+    ) -> Pairs:
+        """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
+        arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
+        metric = metrics.chosen(self._metric, self._p, False)
+        rows1, rows2, tree = self._rows(metric, x1)
+        return pairs_within(
+            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, tree
+        )

@@ -1,0 +1,71 @@
+"""The metrics that have names, as the options of the ops and the preparation of their rows."""
+
+import math
+from typing import NamedTuple, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from .. import _checks
+from .._native import COSINE, FRACTION, NORM, PRODUCT, widened
+from .._ops.unit_rows import unit_rows
+from . import arguments, fallback
+
+
+class Metric(NamedTuple):
+    p: float
+    squared: bool
+    form: int = NORM
+    centres: bool = False  # whether each row's mean is subtracted first
+
+
+_NAMED = {
+    "euclidean": Metric(2.0, False),
+    "sqeuclidean": Metric(2.0, True),
+    "cityblock": Metric(1.0, False),
+    "manhattan": Metric(1.0, False),
+    "chebyshev": Metric(math.inf, False),
+    "hamming": Metric(0.0, False, FRACTION),
+    "cosine": Metric(2.0, True, COSINE),
+    "correlation": Metric(2.0, True, COSINE, centres=True),
+    "inner_product": Metric(2.0, True, PRODUCT),
+}
+
+
+def chosen(name: str | None, p: SupportsFloat, squared: bool, takes_products: bool = False) -> Metric:
+    exponent = arguments.exponent(p)
+    if name is None or (isinstance(name, str) and name == "minkowski"):
+        return Metric(exponent, bool(squared))
+    names = ["minkowski", *(known for known in _NAMED if takes_products or _NAMED[known].form != PRODUCT)]
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(f"metric must be one of {', '.join(names)}, but is {name!r}")
+    if exponent != 2 or squared:
+        given = "squared=True" if squared else f"p={exponent}"
+        raise ValueError(f"only the metric minkowski takes {given}, but the metric is {name!r}")
+    return _NAMED[name]
+
+
+def rows_for(metric: Metric, x: Tensor) -> Tensor:
+    """The rows that the ops take."""
+    if metric.form != COSINE:
+        return x
+    _checks.check_rank(x.shape)
+    if x.shape[-1] == 0:
+        x = torch.nn.functional.pad(x, (0, 1))  # these are zero rows, which need a feature to be marked by
+    return fallback.unit_rows(x, metric.centres) if fallback.is_needed(x) else unit_rows(x, metric.centres)[0]
+
+
+def check_together(x1: Tensor, x2: Tensor) -> None:
+    """Finds the faults that unit rows would hide."""
+    _checks.check_ranks(x1.shape, x2.shape)
+    if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
+        _checks.distance_shape(*(widened(x) if fallback.has_autocast(x) else x for x in (x1, x2)))
+
+
+def both_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """One tensor is prepared once, so that the kernels still see that the result is symmetric."""
+    if metric.form != COSINE:
+        return x1, x2
+    check_together(x1, x2)
+    rows = rows_for(metric, x1)
+    return rows, rows if x2 is x1 else rows_for(metric, x2)
