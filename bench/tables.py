@@ -1,4 +1,4 @@
-"""Writes files from `python -m bench --json` into a Markdown page, in place of all that follows its "## Results"."""
+"""Writes files from `python -m bench --json` into a Markdown page, in place of its section "## Results"."""
 
 import argparse
 import itertools
@@ -11,7 +11,16 @@ Row = dict[str, Any]
 
 _HEADING = "\n## Results\n"
 _PASSES = {"forward": "forward", "both": "forward plus backward"}
-_SUMMARY_ROWS = ("cloud", "embeddings", "photo-768", "classifier", "table", "clusters-30", "photo-768-f64", "transe")
+_SUMMARY_ROWS = (
+    "point-cloud",
+    "embeddings",
+    "photo-patches-768",
+    "classifier-features",
+    "unscaled-table",
+    "30-clusters",
+    "photo-patches-768-f64",
+    "knowledge-graph-l1",
+)
 
 
 def _table(header: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
@@ -26,8 +35,6 @@ def _name(row: Row) -> str:
 def _problem(row: Row) -> str:
     parts = [str(size or "self") for size in row["shape"]]
     parts += [f"p={row['p']}"] * (row["p"] != "2") + [row["dtype"]] * (row["dtype"] != "float32")
-    if row.get("data", "normal") not in ("normal", row["row"]):
-        parts.append(row["data"])
     if search := row.get("search"):
         parts.append("both ways" if search["both_ways"] else f"k={search['k']}")
     return ", ".join(parts)
@@ -61,14 +68,18 @@ def _cells(row: Row, labels: Iterable[str], figure: Callable[..., str]) -> Itera
         yield " / ".join(dict.fromkeys(pair) if did_not_run else pair)
 
 
-def _section(title: str, rows: list[Row]) -> Iterator[str]:
+def _section(rows: list[Row]) -> str:
+    """One table. It has everyone's time, and the error and memory of ours and of the first peer."""
     labels = list(dict.fromkeys(label for row in rows for label in row["results"]))
-    yield f"### {title}"
-    times = ((_name(row), _problem(row), *_cells(row, labels, _time)) for row in rows)
-    yield _table(("Time, ms", "B, M, N, D", *labels), times)
-    yield _table(("Worst error", *labels), ((_name(row), *_cells(row, labels, _error)) for row in rows))
+    columns = [("ms", labels, _time), ("error", labels[:2], _error)]
     if rows[0]["results"][labels[0]]["forward"]["peak_mib"] is not None:
-        yield _table(("Peak MiB", *labels), ((_name(row), *_cells(row, labels, _memory)) for row in rows))
+        columns.append(("MiB", labels[:2], _memory))
+    header = (f"{label}: {unit}" for unit, shown, _ in columns for label in shown)
+    lines = (
+        (_name(row), _problem(row), *(cell for _, shown, figure in columns for cell in _cells(row, shown, figure)))
+        for row in rows
+    )
+    return _table(("Row", "B, M, N, D", *header), lines)
 
 
 def _losses(run: dict[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -86,9 +97,8 @@ def markdown(runs: list[dict[str, Any]]) -> str:
     parts = []
     for run in runs:
         machine = ", ".join(f"{name}: {value}" for name, value in run["machine"].items())
-        for title, rows in itertools.groupby(run["rows"], lambda row: row["table"]):
-            heading, *tables = _section(title, list(rows))
-            parts += [heading, f"{machine}.", *tables]
+        for place, (title, rows) in enumerate(itertools.groupby(run["rows"], lambda row: row["table"])):
+            parts += [f"### {title}", *[f"{machine}."] * (place == 0), _section(list(rows))]
     losses = [loss for run in runs for loss in _losses(run)]
     header = "Row", "Pass", "Our ms", "Our error", "Fastest peer", "Its ms", "Its error", "On"
     return "\n\n".join(["### Rows that a peer wins", _table(header, losses) if losses else "None.", *parts])
@@ -97,12 +107,18 @@ def markdown(runs: list[dict[str, Any]]) -> str:
 def summary(runs: list[dict[str, Any]]) -> str:
     """The README's table: ours beside torch.cdist, on those of its rows that the runs have."""
     rows = {_name(row): row for run in runs for row in run["rows"]}
+    labels = "ours", "torch.cdist"
     lines = (
-        (_problem(row).removeprefix("1, ").replace(", ", " x ", 2), *_cells(row, ("ours", "torch.cdist"), _time))
+        (
+            _problem(row).removeprefix("1, ").replace(", ", " x ", 2),
+            row["data"],
+            *_cells(row, labels, _time),
+            *(_error(row, "forward", row["results"][label]["forward"]) for label in labels),
+        )
         for name in _SUMMARY_ROWS
         if (row := rows.get(name))
     )
-    return _table(("M x N x D, float32", "Here", "torch.cdist"), lines)
+    return _table(("M x N x D", "Data", "Here, ms", "torch.cdist, ms", "Error here", "Error of torch.cdist"), lines)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -111,11 +127,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("page", type=Path, help="the page to update, such as docs/benchmarks.md")
     parser.add_argument("--summary", action="store_true", help="also print the short table for the README")
     options = parser.parse_args(argv)
-    method, heading, _ = options.page.read_text(encoding="utf-8").partition(_HEADING)
+    method, heading, rest = options.page.read_text(encoding="utf-8").partition(_HEADING)
     if not heading:
         parser.error(f"{options.page} has no heading {_HEADING.strip()!r}")
     runs = [json.loads(path.read_text()) for path in options.results]
-    options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n", encoding="utf-8")
+    later_sections = "".join(rest.partition("\n## ")[1:])
+    options.page.write_text(f"{method}{heading}\n{markdown(runs)}\n{later_sections}", encoding="utf-8")
     if options.summary:
         print(summary(runs))
 

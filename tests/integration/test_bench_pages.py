@@ -1,6 +1,8 @@
 """The chart and the tables show what a run of the benchmark measured."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -26,10 +28,10 @@ def results(monkeypatch, tmp_path):
 
 def test_tables_replace_the_results_and_list_the_losses(results, tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("The method.\n\n## Results\n\nStale figures.\n")
+    page.write_text("The method.\n\n## Results\n\n### Stale figures\n\n## Later\n\nMore.\n")
     tables.main([str(results), str(page)])
     text = page.read_text()
-    assert text.startswith("The method.") and "Stale" not in text
+    assert text.startswith("The method.") and "Stale" not in text and text.endswith(" |\n\n## Later\n\nMore.\n")
     assert "| won | 1, 30, 20, 3, p=1 | 2.00 / 300 | 7.00 / no backward |" in text
     assert "| lost | forward | 2.00 |" in text and "| won | forward" not in text
 
@@ -44,9 +46,15 @@ def test_chart_has_a_point_for_each_measurement(results, tmp_path):
 
 def test_ordinary_rows_of_another_run_stand_beside_the_rest(results):
     first, second = (json.loads(results.read_text()) for _ in range(2))
-    second["rows"][0].update(row="photo-768", data="photo patches", p="2")
+    second["rows"][0].update(row="photo-patches-768", data="photo patches", p="2")
     second["rows"][0]["results"]["torch.cdist"] = second["rows"][0]["results"].pop("SciPy")
-    assert "| photo-768 | 1, 30, 20, 3, photo patches |" in tables.markdown([first, second])
-    lines = tables.summary([first, second]).splitlines()
-    assert lines[2:] == ["| 30 x 20 x 3, photo patches | 2.00 / 300 | 7.00 / no backward |"]
+    assert "| photo-patches-768 | 1, 30, 20, 3 |" in tables.markdown([first, second])
+    (line,) = tables.summary([first, second]).splitlines()[2:]
+    assert line.startswith("| 30 x 20 x 3 | photo patches | 2.00 / 300 | 7.00 / no backward |")
     assert len(chart.draw(first, second).axes[0].get_yticks()) == 4
+
+
+def test_the_page_has_each_row_of_the_benchmark_once():
+    page = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    names = re.findall(r"^\| ([\w-]+) \| \d+, \d+, ", page, re.MULTILINE)
+    assert names == [row.name for table in TABLES.values() for row in table.rows]
