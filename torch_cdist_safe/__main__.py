@@ -1,4 +1,4 @@
-"""Prints the facts of the build and the device, then runs both passes beside torch.cdist."""
+"""Prints the build and the device, then times and checks one call of each family of functions beside plain torch."""
 
 import functools
 import statistics
@@ -9,29 +9,67 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import cdist, limits
+from . import cdist, kernel_matmul, knn, limits, logsumexp, radius
 from ._api.devices import why_no_kernels
 from ._native import C
 
-Cdist = Callable[[Tensor, Tensor, float], Tensor]
+Function = Callable[[Tensor, Tensor], Tensor]
 
+_ROWS = {"cuda": 8192, "cpu": 1024}
 _CHECKED_ROWS = 8
-_SECONDS_PER_TIMING = 0.1
-_LINE = "{:<28}{:<18}{:>11}{:>14}{:>10}{:>13}{:>16}"
+_SECONDS_PER_TIMING = 0.05
+_K, _R = 10, 0.2
+_LINE = "{:<22}{:>4}{:>17}{:>17}{:>17}{:>17}"
 _REBUILD = "run `TORCH_CDIST_SAFE_CUDA=1 pip install -e .` in the checkout"
 
 
-class Case(NamedTuple):
-    m: int
-    n: int
-    d: int
-    p: float
+class Family(NamedTuple):
+    title: str
+    width: int
+    ours: Function
+    plain: Callable[[Function, Tensor, Tensor], Tensor]  # the same result from torch's ops and a Euclidean cdist
 
 
-_CASES = {
-    "cuda": (Case(8192, 8192, 3, 2), Case(512, 4096, 200, 1), Case(1024, 1024, 128, 3)),
-    "cpu": (Case(2048, 2048, 3, 2), Case(256, 1024, 200, 1), Case(256, 256, 128, 3)),
-}
+def _nearest(matrix: Tensor) -> Tensor:
+    return matrix.topk(_K, largest=False).values
+
+
+def _within(matrix: Tensor) -> Tensor:
+    return matrix[matrix <= _R]
+
+
+def _cosine_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    return 1 - torch.nn.functional.normalize(x1) @ torch.nn.functional.normalize(x2).T
+
+
+_FAMILIES = (
+    Family("cdist", 3, cdist, lambda euclidean, x1, x2: euclidean(x1, x2)),
+    Family(
+        f"knn, k={_K}",
+        16,
+        lambda x1, x2: knn(x1, x2, _K).distances,
+        lambda euclidean, x1, x2: _nearest(euclidean(x1, x2)),
+    ),
+    Family(
+        f"knn by cosine, k={_K}",
+        128,
+        lambda x1, x2: knn(x1, x2, _K, metric="cosine").distances,
+        lambda _, x1, x2: _nearest(_cosine_distances(x1, x2)),
+    ),
+    Family(
+        f"radius, r={_R}",
+        3,
+        lambda x1, x2: radius(x1, x2, _R).distances,
+        lambda euclidean, x1, x2: _within(euclidean(x1, x2)),
+    ),
+    Family(
+        "kernel_matmul",
+        3,
+        lambda x1, x2: kernel_matmul(x1, x2, x2),
+        lambda euclidean, x1, x2: torch.exp(-(euclidean(x1, x2) ** 2) / 2) @ x2,
+    ),
+    Family("logsumexp", 3, logsumexp, lambda euclidean, x1, x2: torch.logsumexp(-(euclidean(x1, x2) ** 2), -1)),
+)
 
 
 def _describe_machine() -> str:
@@ -65,60 +103,43 @@ def _milliseconds(call: Callable[[], object], device: str) -> float:
     return 1e3 * statistics.median(times)
 
 
-def _peak_mib(call: Callable[[], object], device: str) -> str:
-    if device == "cpu":
-        return "-"  # torch keeps no such count for the CPU
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}"
+def _direct_formula(x1: Tensor, x2: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x1[:, None] - x2, dim=-1)
 
 
-def _formula(x1: Tensor, x2: Tensor, p: float) -> Tensor:
-    return torch.linalg.vector_norm(x1[:, None] - x2, p, dim=-1)
-
-
-def _both_passes(function: Cdist, x1: Tensor, x2: Tensor, p: float, grad_output: Tensor) -> tuple[Tensor, Tensor]:
-    """The distances and the gradient of x1. That of x2 is computed too."""
+def _both_passes(function: Function, x1: Tensor, x2: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the flattened result and the gradient of x1. The gradient of x2 is computed too."""
     leaves = x1.detach().requires_grad_(), x2.detach().requires_grad_()
-    distances = function(*leaves, p)
-    return distances.detach(), torch.autograd.grad(distances, leaves, grad_output)[0]
+    result = function(*leaves).flatten()
+    return result.detach(), torch.autograd.grad(result, leaves, weights[: len(result)].to(result.dtype))[0]
 
 
-def _errors(function: Cdist, x1: Tensor, x2: Tensor, p: float, grad_output: Tensor) -> tuple[float, float]:
-    rows = slice(_CHECKED_ROWS)
-    distances, gradient = _both_passes(function, x1, x2, p, grad_output)
-    true_distances, true_gradient = _both_passes(
-        _formula, x1[rows].double(), x2.double(), p, grad_output[rows].double()
-    )
-    value_errors = (distances[rows] - true_distances).abs() / true_distances
-    gradient_errors = (gradient[rows] - true_gradient).norm(dim=1) / true_gradient.norm(dim=1)
-    return float(value_errors.max()), float(gradient_errors.max())
-
-
-def _compare(case: Case, device: str) -> None:
-    m, n, d, p = case
-    x1, x2, grad_output = (torch.randn(shape, device=device) for shape in ((m, d), (n, d), (m, n)))
-    contenders: dict[str, Cdist] = {"torch_cdist_safe": cdist, "torch.cdist": torch.cdist}
-    for name, function in contenders.items():
-        title = f"{m} x {n} x {d}, p={p:g}" if function is cdist else ""
-        both = functools.partial(_both_passes, function, x1, x2, p, grad_output)
-        try:
-            errors = [f"{error:.0e}" for error in _errors(function, x1, x2, p, grad_output)]
-            times = [f"{_milliseconds(call, device):.2f}" for call in (functools.partial(function, x1, x2, p), both)]
-            print(_LINE.format(title, name, *times, _peak_mib(both, device), *errors))
-        except torch.OutOfMemoryError:
-            print(_LINE.format(title, name, "", "out of memory", "", "", "").rstrip())
+def _measure(function: Function, truth: tuple[Tensor, Tensor], x1: Tensor, x2: Tensor, weights: Tensor) -> list[str]:
+    """Returns the times and the errors as text. `truth` covers the first rows of x1, with which every result starts."""
+    both = functools.partial(_both_passes, function, x1, x2, weights)
+    try:
+        values, gradient = (found[: len(true)] - true for found, true in zip(both(), truth, strict=True))
+        times = [_milliseconds(call, x1.device.type) for call in (functools.partial(function, x1, x2), both)]
+    except torch.OutOfMemoryError:
+        return ["out of memory", "-"]
+    errors = (values / truth[0]).abs().max(), (gradient.norm(dim=1) / truth[1].norm(dim=1)).max()
+    return [" / ".join(f"{ms:.2f}" for ms in times), " / ".join(f"{float(error):.0e}" for error in errors)]
 
 
 def main() -> None:
     device = _describe_machine()
+    rows = _ROWS[device]
     torch.manual_seed(0)
-    print()
-    print(_LINE.format("M x N x D", "", "forward ms", "+ backward ms", "peak MiB", "value error", "gradient error"))
-    for case in _CASES[device]:
-        _compare(case, device)
-    print(f"\nThe data is float32. Errors are relative to float64, and the worst of {_CHECKED_ROWS} rows.")
+    weights = torch.rand(rows * rows, device=device)
+    print(f"\nEach call has {rows} x {rows} uniform float32 points. Times are forward / forward plus backward.")
+    print(f"Errors of values / gradients are relative to float64, and are the worst of {_CHECKED_ROWS} rows.\n")
+    print(_LINE.format("", "D", "ms", "ms in torch", "error", "error in torch"))
+    for title, width, ours, plain in _FAMILIES:
+        x1, x2 = torch.rand(2, rows, width, device=device)
+        exact = functools.partial(plain, _direct_formula)
+        truth = _both_passes(exact, x1[:_CHECKED_ROWS].double(), x2.double(), weights)
+        here, in_torch = (_measure(f, truth, x1, x2, weights) for f in (ours, functools.partial(plain, torch.cdist)))
+        print(_LINE.format(title, width, here[0], in_torch[0], here[1], in_torch[1]), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """python -m torch_cdist_safe"""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from torch_cdist_safe import __main__ as command
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    monkeypatch.setitem(command._CASES, "cpu", (command.Case(30, 40, 5, 2), command.Case(30, 40, 5, 3)))
+    monkeypatch.setitem(command._ROWS, "cpu", 400)
     monkeypatch.setattr(command, "_SECONDS_PER_TIMING", 0)
 
     def output():
@@ -20,13 +21,29 @@ def run(monkeypatch, capsys):
     return output
 
 
-def test_shows_both_contenders_and_our_errors_are_small(run, device, monkeypatch):
+def errors_by_family(output):
+    """Ours and torch's, each of values and of gradients."""
+    lines = (line for line in output.splitlines() if re.search(r"\de[-+]\d", line))
+    return {line.split("  ")[0]: [float(error) for error in re.findall(r"\de[-+]\d+", line)] for line in lines}
+
+
+def test_shows_a_line_for_each_family_and_our_errors_are_small(run, device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    lines = run().splitlines()
-    ours = [line.split() for line in lines if " torch_cdist_safe " in line]
-    assert len(ours) == sum(" torch.cdist " in line for line in lines) == len(command._CASES[device])
-    assert all(float(error) < 1e-4 for cells in ours for error in cells[-2:])
+    errors = errors_by_family(run())
+    assert list(errors) == ["cdist", "knn, k=10", "knn by cosine, k=10", "radius, r=0.2", "kernel_matmul", "logsumexp"]
+    assert all(len(found) == 4 and max(found[:2]) < 1e-4 for found in errors.values())
+
+
+def test_a_wrong_result_shows_and_torch_may_run_out_of_memory(run, monkeypatch):
+    def out_of_memory(x1, x2):
+        raise torch.OutOfMemoryError
+
+    wrong = command._FAMILIES[0]._replace(ours=lambda x1, x2: 2 * command.cdist(x1, x2))
+    monkeypatch.setattr(command, "_FAMILIES", [wrong])
+    monkeypatch.setattr(torch, "cdist", out_of_memory)
+    output = run()
+    assert errors_by_family(output) == {"cdist": [1, 1]} and "out of memory" in output
 
 
 def test_gpu_beside_a_build_without_cuda(run, monkeypatch):
