@@ -1,4 +1,4 @@
-"""torch.cdist that runs at every shape, is right in every entry, and is fast."""
+"""A drop-in torch.cdist, with exact neighbour search and kernel sums that never hold the distance matrix."""
 
 from . import _pickled_names
 from ._api.chunks import cdist_chunks

@@ -19,6 +19,7 @@ REFUSED = [
     (lambda: Index(X, metric="inner_product").radius(X, 1), ValueError, "but is 'inner_product'"),
     (lambda: cdist_chunks(X, X, 1, metric="cityblock"), ValueError, "takes p=1.0, but the metric is 'cityblock'"),
     (lambda: knn(X, X, squared=True, metric="euclidean"), ValueError, "takes squared=True, but the metric is 'euclid"),
+    (lambda: cdist(X, X, metric="inner_product"), ValueError, "Only knn takes that one"),
     (lambda: Index(X, 3, metric="cosine"), ValueError, "takes p=3.0, but the metric is 'cosine'"),
     (lambda: radius(X, X, 1, metric="cosine", cell=torch.eye(2)), ValueError, "a cell needs the Euclidean distance"),
     (lambda: cdist(X, X.half(), metric="cosine"), RuntimeError, "same dtype, but are torch.float32 and torch.float16"),

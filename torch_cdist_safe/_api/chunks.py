@@ -66,6 +66,9 @@ def cdist_chunks(
 ) -> Chunks:
     """Computes `cdist(x1, x2)` a few rows at a time, for a matrix that is too large to hold.
 
+    Each block is differentiable. To hold only one at a time, run backward inside the loop. If an input comes from a
+    network, pass `leaf = x.detach().requires_grad_()` instead, and call `x.backward(leaf.grad)` after the loop.
+
     Args:
         x1, x2, p, compute_mode, squared, metric: as in `cdist`.
         max_bytes: the largest size of a block, unless one row is larger.

@@ -33,7 +33,7 @@ def _check_batch_values(batch: Tensor, batch_size: int | None) -> None:
 
 
 def _offsets(x: Tensor, batch: Tensor | None, batch_size: SupportsIndex | None) -> Tensor | None:
-    """There are as many clouds as rows, most of them empty, so that no size depends on the values."""
+    """Turns `batch` into offsets. Empty clouds pad them to one for each row, so that no size depends on the data."""
     size = None if batch_size is None else arguments.count("batch_size", batch_size)
     if batch is None:
         return None
@@ -68,9 +68,9 @@ def knn_graph(
 
     Args:
         x: shape (N, D).
-        k: a point in a small cloud gets fewer edges.
+        k: the number of neighbours. A point in a cloud that is too small gets fewer edges.
         batch: the cloud of each point, sorted. Edges stay within a cloud.
-        loop: whether a point is a candidate for its own neighbour.
+        loop: whether a point may be its own neighbour.
         flow: "source_to_target" puts the neighbours in row 0, and "target_to_source" in row 1.
         cosine: use the cosine distance instead of the Euclidean one.
         batch_size: the number of clouds. It is only checked.

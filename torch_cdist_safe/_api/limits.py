@@ -17,7 +17,7 @@ _MAX_BYTES = 2**62
 
 @dataclass(eq=False)
 class _Layer:
-    """Some values that lie over the earlier ones."""
+    """The values of one call, which override those of earlier calls."""
 
     values: dict[str, Any]
     owner: Callable[[], "_Setting | None"]
@@ -106,8 +106,8 @@ def limits(*, launch_ms: float | None = None, workspace_bytes: int | None = None
     Backward obeys the limits in force when it runs. The result has both values as attributes.
 
     Args:
-        launch_ms: the longest that one GPU kernel may run. At least 1, and 100 to begin with. None keeps it.
-        workspace_bytes: the most scratch memory that one call may take. At least 1 MiB, and 256 MiB to begin with.
+        launch_ms: the longest that one GPU kernel may run. It is at least 1, and 100 by default. None keeps it.
+        workspace_bytes: the most scratch memory that one call may take. It is at least 1 MiB, and 256 MiB by default.
             None keeps it.
     """
     values: dict[str, Any] = {}

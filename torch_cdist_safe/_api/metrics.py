@@ -38,7 +38,8 @@ def chosen(name: str | None, p: SupportsFloat, squared: bool, takes_products: bo
         return Metric(exponent, bool(squared))
     names = ["minkowski", *(known for known in _NAMED if takes_products or _NAMED[known].form != PRODUCT)]
     if not isinstance(name, str) or name not in names:
-        raise ValueError(f"metric must be one of {', '.join(names)}, but is {name!r}")
+        hint = ". Only knn takes that one." if isinstance(name, str) and name in _NAMED else ""
+        raise ValueError(f"metric must be one of {', '.join(names)}, but is {name!r}{hint}")
     if exponent != 2 or squared:
         given = "squared=True" if squared else f"p={exponent}"
         raise ValueError(f"only the metric minkowski takes {given}, but the metric is {name!r}")
@@ -46,7 +47,7 @@ def chosen(name: str | None, p: SupportsFloat, squared: bool, takes_products: bo
 
 
 def rows_for(metric: Metric, x: Tensor) -> Tensor:
-    """The rows that the ops take."""
+    """Returns the rows that the ops take: normalised ones for cosine and correlation, and otherwise x."""
     if metric.form != COSINE:
         return x
     _checks.check_rank(x.shape)
@@ -56,7 +57,7 @@ def rows_for(metric: Metric, x: Tensor) -> Tensor:
 
 
 def check_together(x1: Tensor, x2: Tensor) -> None:
-    """Finds the faults that unit rows would hide."""
+    """Checks ranks, dtypes and widths before normalisation, which would hide a mismatch."""
     _checks.check_ranks(x1.shape, x2.shape)
     if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
         _checks.distance_shape(*(widened(x) if fallback.has_autocast(x) else x for x in (x1, x2)))

@@ -40,10 +40,11 @@ def cdist(
     Args:
         x1: shape (..., M, D); float16, bfloat16, float32 or float64.
         x2: shape (..., N, D), with the dtype and device of x1. The batch dimensions broadcast.
-        p: from 0 to inf.
+        p: the order of the norm, from 0 to inf.
         compute_mode: as in `torch.cdist`. Every mode keeps the same error bound.
             "donot_use_mm_for_euclid_dist" rules out the matrix-product kernels.
-        squared: return squared distances, without ever taking a root. Needs p=2.
+        squared: return squared distances, without ever taking a root. It needs p=2. A Hessian at equal rows is
+            right only with this, and not if you square the result yourself.
         metric: SciPy's name of a metric: "minkowski" (the default, which alone reads p), "euclidean", "sqeuclidean",
             "cityblock" or "manhattan", "chebyshev", "hamming", "cosine" or "correlation".
 

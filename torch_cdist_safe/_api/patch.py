@@ -59,6 +59,9 @@ def patch() -> _Patch:
     """Routes `torch.cdist`, `torch.pdist` and `torch.nn.functional.pdist` here, at once and for the whole process.
 
     Leaving a `with` block undoes it, and so does `.undo()` on the result. As a decorator it holds only during each
-    call. Patches nest. A name that was bound earlier, as by `from torch import cdist`, keeps torch's function.
+    call. Patches nest.
+
+    It cannot reach code that writes the distance formula by hand, or a name that was bound earlier, as by
+    `from torch import cdist`. If it was reached, torch.profiler shows an op that starts with "torch_cdist_safe::".
     """
     return _Patch()

@@ -31,7 +31,7 @@ def _as_list(flags: Any) -> Any:
 
 
 def _periodic_axes(pbc: Any, x: Tensor) -> tuple[Tensor | None, int]:
-    """A tensor of flags, or else a bit for each axis, which needs no copy to the device."""
+    """Returns the flags as a tensor or, if that can be avoided, as a bit mask, which needs no copy to the device."""
     if isinstance(pbc, (list, tuple)):
         pbc = [_as_list(flags) for flags in pbc]
     elif not isinstance(pbc, Tensor):
@@ -97,15 +97,15 @@ def radius(
     Args:
         x1: shape (M, D); float16, bfloat16, float32 or float64.
         x2: shape (N, D), with the dtype and device of x1.
-        r: from 0 to inf.
-        p: from 0 to inf.
+        r: the largest distance of a pair, from 0 to inf.
+        p: the order of the norm, from 0 to inf.
         metric: a name, as in `cdist`. r is then in its unit.
         exclude_self: leave out the pairs of row i with row i, unless they have a shift.
         ptr1: for a ragged batch, B + 1 rising offsets from 0 to M, as in `knn`.
         ptr2: the same for x2.
         k: keep only each row's nearest k pairs.
-        cell: periodic lattice vectors as rows, of shape (D, D) or (B, D, D). Needs p=2 and D <= 3. A pair's vector is
-            then `x2[j] + shifts @ cell - x1[i]`, and every image within r is a pair.
+        cell: periodic lattice vectors as rows, of shape (D, D) or (B, D, D). It needs p=2 and D <= 3. A pair's vector
+            is then `x2[j] + shifts @ cell - x1[i]`, and every image within r is a pair.
         pbc: which vectors of the cell are periodic: a bool, or bools of shape (D,) or (B, D).
         capacity: the length of the result, so that the host need not wait for the number of pairs. Spare entries hold
             -1 and inf. If `offsets[-1] > capacity`, the last pairs were dropped.

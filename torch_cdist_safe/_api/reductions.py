@@ -107,7 +107,7 @@ def logsumexp(
         x2: shape (..., N, D), with the dtype and device of x1.
         bias: shape (..., N), with the dtype and device of x1. All batch dimensions broadcast. An entry of -inf leaves
             that row of x2 out. With no row left, the result is -inf and passes no gradient.
-        p: from 0 to inf.
+        p: the order of the norm, from 0 to inf.
         scale: a number that is not negative, or a tensor of shape () on the device of x1.
         squared: whether d is the squared distance, which needs p=2. None means that it is when p=2.
 

@@ -18,7 +18,7 @@ MAX_RADIUS = 1024  # exp(-r) is 0 from here on, and the polynomial has not overf
 
 
 def _matern_derivative(profile: int, squares: Tensor, order: int) -> Tensor:
-    """By s^2. One that is singular at equal rows is 0 there, which is the limit of its term where that has one."""
+    """The derivative by s^2. A singular one is 0 at equal rows, which is the limit of its term where that has one."""
     factor, polynomial = MATERN[profile]
     coefficients: dict[int, float] = dict(enumerate(polynomial))
     for _ in range(order):

@@ -40,7 +40,7 @@ def _add_at(totals: list[Tensor | None], places: Sequence[int], parts: Changes) 
 
 
 def _gradients(ctx: Any, saved: Sequence[Any], needs: Sequence[bool], cotangents: Changes) -> list[Tensor | None]:
-    """Of the ten tensors of EdgeVjp. The op is the sum of two vjps, one for each direction of the search."""
+    """The gradients of the ten tensors of EdgeVjp, which is the sum of a vjp for each direction of the search."""
     cotangents = calculus.needed(cotangents, ctx.sides)
     gradients: list[Tensor | None] = [None] * 10
     for places in _PLACES:

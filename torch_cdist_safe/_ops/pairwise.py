@@ -149,7 +149,7 @@ class Pairwise:
 
 
 def _of_directions(values: Sequence[Any]) -> Sequence[Any]:
-    """From one value for each argument of PairwiseVjp, or of CdistBackward, which has no directions."""
+    """Picks the directions' values from one for each argument of PairwiseVjp. CdistBackward has no directions."""
     return values[9:] if len(values) == 11 else ()
 
 

@@ -53,7 +53,7 @@ class _Edges(NamedTuple):
 
 
 def _chunks(saved: Saved) -> Iterator[tuple[slice, _Edges]]:
-    """At least one. A graph has only one, since it may not know the number of pairs."""
+    """Cuts the pairs into at least one chunk. A graph has only one, since it may not know the number of pairs."""
     x1, _, cell, ptr1, edge_index, distances, shifts = saved
     count, width = edge_index.shape[1], x1.shape[1]
     pair_bytes = 48 + 32 * width + (0 if cell is None else 16 * width * width)

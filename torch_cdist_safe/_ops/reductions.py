@@ -54,7 +54,7 @@ def _derivative(ctx: Any, arguments: Saved, directions: Sequence[Changes], needs
 
 
 def _gradients(ctx: Any, arguments: Saved, stacks: Changes, cotangents: Changes, needs: Sequence[bool]) -> Gradients:
-    """Of the arguments and the directions. Mixed derivatives commute, so the cotangents are one more direction."""
+    """The gradients of the arguments and directions. Derivatives commute, so the cotangents are one more direction."""
     cotangents = _needed((*cotangents, None), ctx.needs)
     of_arguments: Gradients = _NO_DIRECTIONS
     of_stacks: Gradients = _NO_DIRECTIONS
