@@ -67,7 +67,7 @@ class Planner {
         max_launches_(max_launches) {}
 
   // The bytes of the copy that each input needs, or 0.
-  std::array<int64_t, 2> copied_bytes() const {
+  std::array<int64_t, 2> copied_bytes(bool is_search) const {
     const auto bytes = [](const TensorView& points) -> int64_t {
       const std::optional<TensorView> layout = ops::kernel_layout(points);
       if (!layout || layout->is_empty()) return 0;
@@ -75,7 +75,7 @@ class Planner {
       for (size_t d = 0; d < layout->rank(); ++d) span += (layout->size(d) - 1) * layout->stride(d);
       return span * size_of(layout->dtype);
     };
-    return {bytes(inputs_.x1), bytes(inputs_.x2)};
+    return {bytes(inputs_.x1), is_search && is_searched_in_place() ? 0 : bytes(inputs_.x2)};
   }
 
   py::dict forward(int threads) const {
@@ -101,24 +101,11 @@ class Planner {
                              device_.value(), limits_));
   }
 
-  // Long lists are planned for one chunk of all pairs.
   py::dict search(int64_t k) const {
     const ops::Options options{options_.metric, options_.allow_mm, false, true};
-    const Search search{simplified(ops::describe(operands_, nullptr, nullptr, options)), k, false, nullptr, nullptr};
-    const Problem& problem = search.problem;
-    if (k <= plan::kMaxShortList) return listed(plan::search(search, device_.value(), limits_));
-    const ListUpdate update{search,
-                            0,
-                            min<int64_t>(k, plan::kMaxLongListSlots),
-                            0,
-                            0,
-                            0,
-                            problem.batch.count,
-                            problem.rows,
-                            problem.cols,
-                            nullptr,
-                            problem.cols};
-    return listed(plan::update_lists(update, device_.value(), limits_));
+    const ops::Operands operands{operands_.x1, is_searched_in_place() ? inputs_.x2 : operands_.x2};
+    const Search search{simplified(ops::describe(operands, nullptr, nullptr, options)), k, false, nullptr, nullptr};
+    return listed(plan::search(search, device_.value(), limits_));
   }
 
   // Whether knn would use a tree.
@@ -199,6 +186,9 @@ class Planner {
     TensorView view = ops::kernel_layout(points).value_or(points);
     view.data = points.data;
     return view;
+  }
+  bool is_searched_in_place() const {
+    return ops::is_searched_in_place(inputs_, device_ ? INT64_MAX : cpu::kMaxHalfFeatures);
   }
   TensorView array(const Sizes& sizes, Dtype dtype) const {
     return {inputs_.x1.data, dtype, sizes, contiguous_strides(sizes)};

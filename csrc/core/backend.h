@@ -15,8 +15,7 @@ class Backend : public SpatialStages {
  public:
   struct Traits {
     int64_t min_workspace_bytes;  // the workspace that a stage needs, whatever the problem size
-    int64_t max_search_k;         // longer lists go through update_lists
-    int64_t max_update_slots;
+    int64_t max_half_features;    // a search reads wider rows only in the computing type
     bool has_gemm;
     int64_t max_chunk_bytes;  // a larger chunk of a reduction's distances would be no faster
   };
@@ -29,7 +28,6 @@ class Backend : public SpatialStages {
   virtual void normalize(const Normalization& job, const Limits& limits) = 0;
   virtual void finish(const Finishing& job, const Limits& limits) = 0;
   virtual void search(const Search& search, const Limits& limits) = 0;
-  virtual void update_lists(const ListUpdate& update, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;
   // The RowSums::split_length that suits the job, which sum_rows must not be given more than.

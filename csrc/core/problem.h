@@ -13,6 +13,8 @@ CDIST_INLINE constexpr int size_of(Dtype dtype) {
   return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2;
 }
 
+CDIST_INLINE constexpr bool is_half(Dtype dtype) { return dtype == Dtype::float16 || dtype == Dtype::bfloat16; }
+
 CDIST_INLINE constexpr Dtype computing_type(Dtype dtype) { return dtype == Dtype::float64 ? dtype : Dtype::float32; }
 
 // How a metric follows from what the kernels compute (see core/forms.h). Saved programs store these numbers.
@@ -25,11 +27,15 @@ struct MetricSpec {
   Form form = Form::norm;
 };
 
-// Rows of coordinates in the computing type. The features of a row are adjacent.
+// Rows of coordinates, with adjacent features. They are in the computing type, except that a search over all pairs
+// reads y in a half type as it is.
 struct Points {
   const void* data;
   int64_t row_stride;
   Segments segments{};
+  Dtype dtype = Dtype::other;  // need be set only for a half type
+
+  CDIST_INLINE bool is_half() const { return cdist::is_half(dtype); }
 };
 
 // One value for each pair of rows, stored in any floating-point type.

@@ -29,17 +29,6 @@ struct Search {
   CDIST_INLINE bool has_filter() const { return x_labels.data || problem.metric.form == Form::cosine; }
 };
 
-// Merges one chunk of distances into a range of slots of a search's lists. The chunks of a row come in column order,
-// and the earlier slots are already final.
-struct ListUpdate {
-  Search search;
-  int64_t first_slot, slots;
-  int64_t first_batch, first_row, first_col;
-  int64_t batches, rows, cols;
-  const void* distances;  // [batch][row][pitch], in the computing type
-  int64_t pitch;
-};
-
 // Distances are never negative, so their bits order them as unsigned integers, with NaN above inf.
 template <class T>
 using SortKey = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;

@@ -38,7 +38,7 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
 static bool cpu_has(unsigned extended_features, unsigned saved_registers) {
   const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA)) return false;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return false;
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, extended_features)) return false;
   asm volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
   return has_all(a, saved_registers);

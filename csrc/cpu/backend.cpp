@@ -1,7 +1,6 @@
 #include "cpu/backend.h"
 
 #include <cstring>
-#include <stdexcept>
 
 #include "core/system.h"
 #include "core/workspace.h"
@@ -102,7 +101,7 @@ bool CpuBackend::try_gemm(const Problem& problem, Direction direction, const Lim
 }
 
 Backend::Traits CpuBackend::traits() const {
-  return {kMaxPartialsBytes + kBackwardScratchBytes, INT64_MAX, 0, false, kMaxChunkBytes};
+  return {kMaxPartialsBytes + kBackwardScratchBytes, kMaxHalfFeatures, false, kMaxChunkBytes};
 }
 
 void CpuBackend::copy(const Copies& copies, const Limits& limits) {
@@ -151,10 +150,6 @@ void CpuBackend::finish(const Finishing& job, const Limits& limits) {
 
 void CpuBackend::search(const Search& search, const Limits& limits) {
   run(kernels().search, schedule_search(search, pool_.thread_count()), limits);
-}
-
-void CpuBackend::update_lists(const ListUpdate&, const Limits&) {
-  throw std::logic_error("the CPU's search takes lists of any length");
 }
 
 EdgeCapacity CpuBackend::edge_capacity(const EdgeVjp& vjp, const Limits& limits) {

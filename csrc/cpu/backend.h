@@ -17,7 +17,6 @@ class CpuBackend final : public Backend {
   void normalize(const Normalization& job, const Limits& limits) override;
   void finish(const Finishing& job, const Limits& limits) override;
   void search(const Search& search, const Limits& limits) override;
-  void update_lists(const ListUpdate& update, const Limits& limits) override;
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override;
   int64_t split_length(const RowSums& job, const Limits& limits) override;

@@ -140,8 +140,15 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   // Column tiles write no sum without a feature. A signed sum from the skinny kernel would be no safe bound.
   const bool lanes_hold_features = (is_skinny(problem) && !traits_of(problem).has_signed_sums) || problem.features == 0;
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
-  const int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
+  int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
+  const int64_t widened_pitch = problem.y.is_half() ? round_up(problem.features, kWidestVectorBytes / size) : 0;
+  if (widened_pitch > 0) {
+    // The skinny kernel does too little with a row to pay for reading it back from the L2 cache.
+    const int64_t fitting = (lanes_hold_features ? kPanelBytes : kMaxWidenedBytes) / (widened_pitch * size);
+    const int64_t unit = fitting >= quantum ? quantum : fitting >= kFewRows ? kFewRows : 1;
+    step_cols = std::clamp<int64_t>(fitting / unit * unit, 1, step_cols);
+  }
 
   // Columns are partitioned first, since every block of rows reads and transposes all of its part.
   const int64_t wanted = wanted_tasks(problem, threads);
@@ -156,12 +163,13 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t tasks = problem.batch.count * parts.count * rows.count;
   const int64_t merge_tasks = parts.count > 1 ? lists : 0;
   const int64_t partials_bytes = parts.count > 1 ? parts.count * part_bytes : 0;
-  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes},
+  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes + step_cols * widened_pitch * size},
           search,
           lanes_hold_features,
           rows,
           parts,
-          step_cols};
+          step_cols,
+          widened_pitch};
 }
 
 EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const SortedEdge* entries) {

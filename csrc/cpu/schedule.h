@@ -72,7 +72,9 @@ struct SearchSchedule : Tasks {
   bool lanes_hold_features;
   Cut rows, parts;
   int64_t step_cols;
+  int64_t widened_pitch;  // a step's rows in a half type are widened into the scratch, this far apart
 };
+inline constexpr int64_t kMaxWidenedBytes = 256 << 10, kMaxHalfFeatures = kMaxWidenedBytes / sizeof(float);
 
 // A task is one block of rows and features of one matrix of a chunk. The sorted edges are [matrix][edge].
 struct EdgeSchedule : Tasks {

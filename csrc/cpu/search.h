@@ -111,7 +111,9 @@ template <class Metric, class T>
 CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedule, int64_t batch, BatchOffsets at,
                               Range rows, Range cols, const NeighbourHeap<T> lists, Worker& worker) {
   const Problem& problem = schedule.search.problem;
-  const Rows<T> x(problem.x, at.x, rows, {0, problem.features}), y(problem.y, at.y, cols, {0, problem.features});
+  const Rows<T> x(problem.x, at.x, rows, {0, problem.features});
+  T* const widened = reinterpret_cast<T*>(&worker.scratch<char>() + kForwardScratchBytes);
+  const Rows<T> y = read(problem.y, at.y, cols, problem.features, widened, schedule.widened_pitch);
   const int64_t stride = round_up(y.count, kLanes<T>);
   T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
   if (worker.is_interrupted()) return false;

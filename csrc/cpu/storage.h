@@ -34,12 +34,17 @@ CDIST_INLINE Words drop_bits(Words bits, int count) {
   return (bits + ((1u << (count - 1)) - 1) + ((bits >> count) & 1)) >> count;
 }
 
-CDIST_INLINE Floats widen(Words half, Dtype dtype) {
+CDIST_INLINE Floats widen(Halves halves, Dtype dtype) {
+  const Words half = zero_extend(halves);
   if (dtype == Dtype::bfloat16) return Floats(half << kBfloat16DroppedBits);
+#ifdef CDIST_CONVERTS_FLOAT16
+  return from_float16(halves);
+#else
   const Words size = half & ~kFloat16Sign, normal = (size << kFloat16DroppedBits) + kFloat16Rebias;
   const Words subnormal = Words(CDIST_CONVERT_LANES(Vector<int32_t>(size), Floats) * 0x1p-24f);
   const Words bits = size < kFloat16MinNormal ? subnormal : size < kFloat16Infinity ? normal : normal + kFloat16Rebias;
   return Floats(bits | (half & kFloat16Sign) << 16);
+#endif
 }
 
 CDIST_INLINE Words narrow(Floats value, Dtype dtype) {
@@ -69,26 +74,39 @@ struct Line {
   }
 };
 
-using Halves = Vector<uint16_t, kVectorBytes / 2>;
-
 // Writes whole vectors, so `to` needs room for a vector's worth past the line.
 template <class T>
 CDIST_NOINLINE void convert_from(Line line, T* to) {
   if (line.dtype == RealTraits<T>::kDtype) {
     for (int64_t n = 0; n < line.count; ++n) to[n] = line.start<T>()[n * line.stride];
   } else if constexpr (sizeof(T) == 4) {
-    for (int64_t n = 0; n < line.count; n += kLanes<T>) {
-      const uint16_t* from = line.start<uint16_t>() + n * line.stride;
-      const int64_t lanes = min<int64_t>(line.count - n, kLanes<T>);
+    const uint16_t* const from = line.start<uint16_t>();
+    const Dtype dtype = line.dtype;
+    int64_t n = 0;
+    for (const int64_t whole = line.stride == 1 ? line.count - kLanes<T> : -1; n <= whole; n += kLanes<T>) {
+      Halves halves;
+      memcpy(&halves, from + n, sizeof halves);
+      store(to + n, widen(halves, dtype));
+    }
+    for (; n < line.count; n += kLanes<T>) {
       Halves halves{};
-      if (line.stride == 1 && lanes == kLanes<T>) {
-        memcpy(&halves, from, sizeof halves);
-      } else {
-        for (int lane = 0; lane < lanes; ++lane) halves[lane] = from[lane * line.stride];
-      }
-      store(to + n, widen(CDIST_CONVERT_LANES(halves, Words), line.dtype));
+      for (int lane = 0; lane < min<int64_t>(line.count - n, kLanes<T>); ++lane)
+        halves[lane] = from[(n + lane) * line.stride];
+      store(to + n, widen(halves, dtype));
     }
   }
+}
+
+// A block of rows as an array of the computing type: in place, or widened into `buffer`, whose rows are `pitch` apart.
+template <class T>
+CDIST_INLINE Rows<T> read(const Points& points, int64_t batch_offset, Range rows, int64_t features, T* buffer,
+                          int64_t pitch) {
+  if (!points.is_half()) return {points, batch_offset, rows, {0, features}};
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    const int64_t offset = batch_offset + (rows.begin + i) * points.row_stride;
+    convert_from(Line{const_cast<void*>(points.data), points.dtype, offset, 1, features}, buffer + i * pitch);
+  }
+  return {{buffer, pitch}, 0, {0, rows.size()}, {0, features}};
 }
 
 template <class T>

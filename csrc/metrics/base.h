@@ -65,6 +65,8 @@ struct MetricDefaults {
   static constexpr int kStagedValues = 1;
   // Whether the GEMM kernels and gradient_low_dim apply.
   static constexpr bool kIsEuclidean = false;
+  // Whether group_min_gemm can bound the sums of a search.
+  static constexpr bool kHasGemmBounds = false;
   // The largest register tile pays off only if accumulate is two float32 instructions.
   static constexpr bool kHasLargeTile = !kIsDouble;
   static constexpr int kMainloopUnroll = 8, kGradientUnroll = 4;

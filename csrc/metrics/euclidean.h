@@ -11,7 +11,7 @@ struct Euclidean : MetricDefaults<T> {
   using Coefficient = GradCoefficient<T, 2>;
   using Merge = Euclidean<double>;
   using MetricDefaults<T>::kIsDouble;
-  static constexpr bool kRescales = true, kIsEuclidean = true;
+  static constexpr bool kRescales = true, kIsEuclidean = true, kHasGemmBounds = true;
   static constexpr int kGradientUnroll = 8;
   static constexpr Work kTypicalWork = kIsDouble ? Work{2, 30, 2, 40} : Work{2, 6, 2, 24};
   static constexpr Work kWorstWork = kIsDouble ? Work{14, 150, 5, 150} : Work{10, 80, 5, 100};

@@ -13,6 +13,7 @@ template <class T>
 struct InnerProduct : MetricDefaults<T> {
   // Python derives the gradient from that of squared distances.
   static constexpr bool kHasSignedSums = true, kHasGradient = false, kGradientReadsDistances = false;
+  static constexpr bool kHasGemmBounds = true;
   static constexpr Work kTypicalWork{1, 8, 4, 12}, kWorstWork{1.5, 16, 6, 40};
   static constexpr double kCpuCost = 0.6;
 
@@ -36,7 +37,7 @@ struct Vectorized<InnerProduct<T>> : VectorDefaults<InnerProduct<T>> {
   using V = Vector<T>;
   static constexpr int kTileRows = kRegisters == 16 ? 6 : 8;
 
-  CDIST_INLINE V accumulate(V sum, V x, V y) const { return multiply_add(-x, y, sum); }
+  CDIST_INLINE V accumulate(V sum, V x, V y) const { return multiply_subtract(x, y, sum); }
   CDIST_INLINE V finalize(V sum) const {
     const Bits<V> size = Bits<V>(absolute(sum)) >> 1, zero = Bits<V>(splat(RealTraits<T>::kInfinity)) >> 1;
     return sum != sum ? sum : V(sum < 0 ? zero - size : zero + size);

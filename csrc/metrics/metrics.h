@@ -12,7 +12,7 @@ namespace cdist {
 
 // The properties of a metric, in one computing type, that host code needs. MetricDefaults explains them.
 struct MetricTraits {
-  bool rescales, has_signed_sums, has_gradient, gradient_reads_distances, is_euclidean, has_large_tile;
+  bool rescales, has_signed_sums, has_gradient, gradient_reads_distances, is_euclidean, has_gemm_bounds, has_large_tile;
   int staged_values, max_skinny_rows;
   Work typical, worst;
   double merge_instructions, cpu_cost;
@@ -20,9 +20,9 @@ struct MetricTraits {
 
 template <class M>
 inline constexpr MetricTraits kTraitsOf{
-    M::kRescales,    M::kHasSignedSums, M::kHasGradient,       M::kGradientReadsDistances,
-    M::kIsEuclidean, M::kHasLargeTile,  M::kStagedValues,      M::kMaxSkinnyRows,
-    M::kTypicalWork, M::kWorstWork,     M::kMergeInstructions, M::kCpuCost};
+    M::kRescales,      M::kHasSignedSums,     M::kHasGradient,  M::kGradientReadsDistances, M::kIsEuclidean,
+    M::kHasGemmBounds, M::kHasLargeTile,      M::kStagedValues, M::kMaxSkinnyRows,          M::kTypicalWork,
+    M::kWorstWork,     M::kMergeInstructions, M::kCpuCost};
 
 template <template <class> class... Metric>
 struct MetricList {

@@ -53,10 +53,4 @@ TensorView block_of(const TensorView& tensor, const Block& block) {
   return part;
 }
 
-int64_t first_matrix_of(const Block& block, const Sizes& sizes) {
-  int64_t matrix = 0;
-  for (size_t d = 0; d + 2 < sizes.size(); ++d) matrix = matrix * sizes[d] + block[d].begin;
-  return matrix;
-}
-
 }  // namespace cdist::ops

@@ -23,7 +23,4 @@ void for_each_block(const Block& region, const Sizes& sizes, const std::function
 // The part of a tensor that broadcasts to the block. The result has the block's rank.
 TensorView block_of(const TensorView& tensor, const Block& block);
 
-// The position of the block's first matrix in the batch. The last two dimensions are no part of the batch.
-int64_t first_matrix_of(const Block& block, const Sizes& sizes);
-
 }  // namespace cdist::ops

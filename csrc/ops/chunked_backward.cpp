@@ -124,15 +124,14 @@ struct ChunkLoop {
       part.back() = features;
       return block_of(points, part);
     };
-    for_each_distance_chunk(
-        context, operands, square, region, chunk_sizes, LastChunk::narrow, [&](const DistanceChunk& chunk) {
-          const Array weights = options.condensed ? expanded_block(context, grad_output, pairs.back(), chunk.block)
-                                                  : Array{block_of(grad_output, chunk.block)};
-          const Operands part{own_features(chunk.operands.x1), own_features(chunk.operands.x2)};
-          context.backend.backward(simplified(describe(part, &chunk.distances, &weights, square)),
-                                   sums[0].destination(chunk.block), sums[1].destination(chunk.block), context.limits);
-          for (const RegionSum& sum : sums) sum.add(chunk.block);
-        });
+    for_each_distance_chunk(context, operands, square, region, chunk_sizes, [&](const DistanceChunk& chunk) {
+      const Array weights = options.condensed ? expanded_block(context, grad_output, pairs.back(), chunk.block)
+                                              : Array{block_of(grad_output, chunk.block)};
+      const Operands part{own_features(chunk.operands.x1), own_features(chunk.operands.x2)};
+      context.backend.backward(simplified(describe(part, &chunk.distances, &weights, square)),
+                               sums[0].destination(chunk.block), sums[1].destination(chunk.block), context.limits);
+      for (const RegionSum& sum : sums) sum.add(chunk.block);
+    });
     for (const RegionSum& sum : sums) sum.finish();
   }
 

@@ -1,5 +1,6 @@
 #include "ops/convert.h"
 
+#include "core/tree.h"
 #include "core/workspace.h"
 #include "ops/blocks.h"
 #include "ops/checks.h"
@@ -27,9 +28,16 @@ std::optional<TensorView> kernel_layout(const TensorView& points) {
   return layout;
 }
 
-ConvertedOperands::ConvertedOperands(const Context& context, const TensorView& given1, const TensorView& given2)
+bool is_searched_in_place(const Operands& operands, int64_t max_half_features) {
+  const TensorView& x2 = operands.x2;
+  return is_half(x2.dtype) && x2.size(0) > kMaxTreeFeatures && x2.size(0) <= max_half_features && x2.stride(0) == 1 &&
+         !operands.are_same();
+}
+
+ConvertedOperands::ConvertedOperands(const Context& context, const TensorView& given1, const TensorView& given2,
+                                     bool keeps_x2)
     : Operands{given1, given2} {
-  std::optional<TensorView> layouts[2] = {kernel_layout(x1), kernel_layout(x2)};
+  std::optional<TensorView> layouts[2] = {kernel_layout(x1), keeps_x2 ? std::nullopt : kernel_layout(x2)};
   if (!layouts[0] && !layouts[1]) return;
   const bool is_one_view = are_same();
   if (is_one_view) layouts[1].reset();

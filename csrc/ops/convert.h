@@ -12,11 +12,15 @@ namespace cdist::ops {
 // not repeat what the points only repeat by a stride of 0.
 std::optional<TensorView> kernel_layout(const TensorView& points);
 
+// Whether a search of x2 reads it in its half type. Narrow rows are copied, as a tree would copy them anyway, and so
+// are rows that are also the queries.
+bool is_searched_in_place(const Operands& operands, int64_t max_half_features);
+
 // Both sides, ready for the kernels. One view is copied once, so that they still see that the result is symmetric.
 struct ConvertedOperands : Operands {
   Array storage;
 
-  ConvertedOperands(const Context& context, const TensorView& x1, const TensorView& x2);
+  ConvertedOperands(const Context& context, const TensorView& x1, const TensorView& x2, bool keeps_x2 = false);
 };
 
 // A contiguous tensor of this type and these sizes, to which the source broadcasts. It is a copy only if it must be.

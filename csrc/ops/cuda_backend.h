@@ -14,9 +14,7 @@ class CudaBackend final : public Backend {
   CudaBackend(Allocator& allocator, int index, void* stream)
       : allocator_(allocator), index_(index), stream_(stream), device_(cuda::device_properties(index)) {}
 
-  Traits traits() const override {
-    return {kMinLimits.workspace_bytes / 2, plan::kMaxShortList, plan::kMaxLongListSlots, true, INT64_MAX};
-  }
+  Traits traits() const override { return {kMinLimits.workspace_bytes / 2, INT64_MAX, true, INT64_MAX}; }
   void copy(const Copies& copies, const Limits& limits) override { run(plan::copy(copies, device_, limits)); }
   void forward(const Problem& problem, const Limits& limits) override { run(plan::forward(problem, device_, limits)); }
   bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override {
@@ -29,9 +27,6 @@ class CudaBackend final : public Backend {
   }
   void finish(const Finishing& job, const Limits& limits) override { run(plan::finish(job, device_, limits)); }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
-  void update_lists(const ListUpdate& update, const Limits& limits) override {
-    run(plan::update_lists(update, device_, limits));
-  }
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override {
     return plan::edge_capacity(vjp, device_, limits);
   }

@@ -53,7 +53,7 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   problem.cols = x2.size(1);
   problem.features = x1.size(0);
   problem.x = {x1.data, x1.stride(1), operands.segments1};
-  problem.y = {x2.data, x2.stride(1), operands.segments2};
+  problem.y = {x2.data, x2.stride(1), operands.segments2, x2.dtype};
   const auto matrix_of = [&](const TensorView* tensor) -> PairMatrix {
     if (!tensor) return {nullptr, problem.real, 0, 0, 0};
     if (options.condensed) return {tensor->data, tensor->dtype, 0, tensor->stride(0), problem.rows};

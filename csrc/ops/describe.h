@@ -18,7 +18,9 @@ struct Operands {
   TensorView x1, x2;
   Segments segments1{}, segments2{};
 
-  bool are_same() const { return x1.data == x2.data && x1.sizes == x2.sizes && x1.strides == x2.strides; }
+  bool are_same() const {
+    return x1.data == x2.data && x1.dtype == x2.dtype && x1.sizes == x2.sizes && x1.strides == x2.strides;
+  }
   Operands swapped() const { return {x2, x1, segments2, segments1}; }
 };
 

@@ -13,12 +13,9 @@ struct DistanceChunk {
   TensorView distances;  // in the computing type, with adjacent columns
 };
 
-// Planning by shape could give the narrower last chunk of a row another kernel, and equal rows of x2 would then not
-// tie. With `full_width`, that chunk is computed as wide as the others, by reaching back.
-enum class LastChunk { narrow, full_width };
-
+// The operands must have no padding.
 void for_each_distance_chunk(const Context& context, const Operands& operands, const Options& options,
-                             const Block& region, const Sizes& chunk_sizes, LastChunk last,
+                             const Block& region, const Sizes& chunk_sizes,
                              const std::function<void(const DistanceChunk&)>& consume);
 
 }  // namespace cdist::ops

@@ -140,7 +140,7 @@ class Sweeps {
                             [&](const Block& chunk) { consume(chunk, map_pairs(chunk, nullptr)); });
     }
     const Operands operands{with_batch_of(tensors_.points[0], tensors_.pairs), tensors_.points[1]};
-    for_each_distance_chunk(context_, operands, {tensors_.metric, true, false}, region, chunk_sizes, LastChunk::narrow,
+    for_each_distance_chunk(context_, operands, {tensors_.metric, true, false}, region, chunk_sizes,
                             [&](const DistanceChunk& chunk) { consume(chunk.block, chunk.distances); });
   }
 

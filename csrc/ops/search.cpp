@@ -1,7 +1,7 @@
 // The forward of knn and nearest_both.
+#include "ops/blocks.h"
 #include "ops/checks.h"
 #include "ops/convert.h"
-#include "ops/distance_chunks.h"
 #include "ops/forms.h"
 #include "ops/ops.h"
 #include "ops/trees.h"
@@ -9,56 +9,27 @@
 namespace cdist::ops {
 namespace {
 
-// Lists that are too long for the backend's own search are filled from chunks of distances, some slots at a time.
-void search_in_chunks(const Context& outer, const Operands& operands, const Search& search) {
-  constexpr int64_t kRowsToFillDevice = 1024;
-  const int64_t bytes = outer.share_of_workspace(2), capacity = bytes / size_of(search.problem.real);
-  const Context context = outer.without(bytes);
-  const Sizes pairs = pair_sizes(operands.x1, operands.x2);
-  const int64_t cols = pairs.back(), step = context.backend.traits().max_update_slots;
+// The queries may be float32 where x2 is of a half type.
+Sizes searched_pairs(const TensorView& x1, const TensorView& x2) {
+  if (x1.dtype != Dtype::float32 || !is_half(x2.dtype)) return pair_sizes(x1, x2);
+  return pair_sizes(x1, {x2.data, x1.dtype, x2.sizes, x2.strides});
+}
 
-  const int64_t max_cols =
-      max(capacity / min(search.problem.batch.count * search.problem.rows, kRowsToFillDevice), 8 * step);
-  const int64_t chunk_cols = cols > 0 ? ceil_div(cols, ceil_div(cols, max_cols)) : 1;
-  Sizes chunk_sizes = block_sizes({pairs.begin(), pairs.end() - 1}, capacity / chunk_cols);
-  chunk_sizes.push_back(chunk_cols);
-
-  ListUpdate update{};
-  update.search = search;
-  for (; update.first_slot < search.k; update.first_slot += step) {
-    update.slots = min(step, search.k - update.first_slot);
-    if (update.first_slot >= cols) {
-      // These slots are empty in every list.
-      context.backend.update_lists({search, update.first_slot, update.slots, 0, 0, 0, search.problem.batch.count,
-                                    search.problem.rows, 0, nullptr, 0},
-                                   context.limits);
-      continue;
-    }
-    const Options options{search.problem.metric, false, false, true};
-    for_each_distance_chunk(context, operands, options, whole(pairs), chunk_sizes, LastChunk::full_width,
-                            [&](const DistanceChunk& chunk) {
-                              const Range rows = chunk.block[pairs.size() - 2];
-                              update.first_batch = first_matrix_of(chunk.block, pairs);
-                              update.first_row = rows.begin;
-                              update.first_col = chunk.block.back().begin;
-                              update.rows = rows.size();
-                              update.cols = chunk.block.back().size();
-                              update.batches = count_of(chunk.distances.sizes) / (update.rows * update.cols);
-                              update.distances = chunk.distances.data;
-                              update.pitch = chunk_cols;
-                              context.backend.update_lists(update, context.limits);
-                            });
-  }
+// Trees and unit rows are always in the computing type.
+bool keeps_x2(const Context& context, const SearchInputs& inputs) {
+  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 && !inputs.tree2 &&
+         inputs.form != int(Form::cosine) &&
+         is_searched_in_place({inputs.x1, inputs.x2}, context.backend.traits().max_half_features);
 }
 
 // The inputs of a search, checked and ready for the kernels.
 class Searcher {
  public:
-  Searcher(const Context& context, const SearchInputs& inputs)
+  Searcher(const Context& context, const SearchInputs& inputs, bool searches_x1)
       : context_(context),
         options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false, true},
-        pairs_(pair_sizes(inputs.x1, inputs.x2)),
-        operands_(context, inputs.x1, inputs.x2),
+        pairs_(searches_x1 ? pair_sizes(inputs.x1, inputs.x2) : searched_pairs(inputs.x1, inputs.x2)),
+        operands_(context, inputs.x1, inputs.x2, !searches_x1 && keeps_x2(context, inputs)),
         tree2_(inputs.tree2) {
     check_unit_rows(options_.metric, inputs.x1);
     if (inputs.labels1 || inputs.labels2) {
@@ -168,7 +139,6 @@ class Searcher {
     if (found.indices.is_empty()) return;
     Search search{describe(operands, nullptr, nullptr, options_), k,          exclude_self, found.distances.data,
                   static_cast<int64_t*>(found.indices.data),      labels_[0], labels_[1]};
-    if (k > context_.backend.traits().max_search_k) return search_in_chunks(context_, operands, search);
     // Merging the batch into the rows would lose each row's own number.
     if (!exclude_self && !labels_[0].data) search.problem = simplified(search.problem);
     context_.backend.search(search, context_.limits);
@@ -188,11 +158,11 @@ class Searcher {
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self) {
   require<std::invalid_argument>(k >= 0, "k must not be negative, but is ", k);
-  return Searcher(context, inputs).nearest(k, exclude_self);
+  return Searcher(context, inputs, false).nearest(k, exclude_self);
 }
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs) {
-  return Searcher(context, inputs).nearest_both();
+  return Searcher(context, inputs, true).nearest_both();
 }
 
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype) {

@@ -120,6 +120,7 @@ Candidate direct_distances(const Problem& problem, const Device& device, const L
   Candidate best = with_best_splits(skinny(problem, device), device, limits, may_split);
   for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
        ++shape_index) {
+    if (problem.y.is_half() && shape_index != kHalfRowsTileShape) continue;
     keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits, may_split));
   }
   if (!sums_in_order(problem) || !std::isinf(best.expected_ns)) return best;
@@ -130,6 +131,7 @@ Candidate direct_distances(const Problem& problem, const Device& device, const L
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
+  if (problem.y.is_half()) return with_best_splits(tiles(problem, kHalfRowsTileShape, device), device, limits, false);
   const int shape_index = largest_tile_shape(traits_of(problem).has_large_tile);
   const Candidate largest = with_best_splits(tiles(problem, shape_index, device), device, limits, false);
   return std::isinf(largest.expected_ns) ? with_best_splits(tiles(problem, 1, device), device, limits, false) : largest;

@@ -24,8 +24,9 @@ constexpr int kPivotPairs = kPivots * (kPivots - 1) / 2;
 
 bool is_applicable(const Problem& problem, const Device& device) {
   const int64_t maximum = problem.real == Dtype::float64 ? kMaxFp64Features : kMaxFeatures;
-  return problem.allow_mm && traits_of(problem).is_euclidean && problem.features >= kMinFeatures &&
-         problem.features <= maximum && arch_of(device).fp16_rate > 0;
+  const MetricTraits& traits = traits_of(problem);
+  return problem.allow_mm && (problem.is_search ? traits.has_gemm_bounds : traits.is_euclidean) &&
+         problem.features >= kMinFeatures && problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
 Guards guards_for(Format format, const Problem& problem, const Device& device) {

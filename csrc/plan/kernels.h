@@ -16,8 +16,8 @@ namespace cdist::plan {
   X(gradient_tiles) X(gradient_small) X(gradient_low_dim)                                      \
   X(gradient_gemm) X(pivot_terms) X(recompute_gradient)                                        \
   X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
-  X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists) X(select_long)         \
-  X(sort_edges) X(gradient_edges)                                                              \
+  X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists)                        \
+  X(select_long) X(merge_runs) X(copy_lists) X(sort_edges) X(gradient_edges)                   \
   X(set_up_lattices) X(wrap_points) X(split_nodes) X(finish_subtrees) X(fit_boxes)             \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
   X(row_sums) X(map_pairs) X(accumulate) X(normalize_rows) X(finish_values)
@@ -112,14 +112,17 @@ struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
 struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
   // The error of a packed row relative to its length, and that of a squared distance relative to |a|^2 + |b|^2.
   double row_error, square_error;
+
+  // The error of a direct inner product relative to |a| |b|: of the packing, the GEMM and the direct sum, in turn.
+  double product_error() const {
+    return 2.01 * row_error + square_error + (square_error == 0 ? 0 : format == Format::fp64 ? 0x1p-44 : 0x1p-15);
+  }
 };
 
 struct GroupMinTiles : ConfigOf<Kernel::group_min_tiles> {};
 
 // A search with too few columns to be worth group bounds. It has only a selection, which refines every group.
 struct RefineAll : ConfigOf<Kernel::select_nearest> {};
-
-struct SelectLong : ConfigOf<Kernel::select_long> {};
 
 struct SetUpLattices : ConfigOf<Kernel::set_up_lattices> {};
 
@@ -184,10 +187,10 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
   int64_t first_term;
 };
 
-using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll,
-                            SelectLong, SortEdges, GradientEdges, RowSumTiles, MapPairs, AccumulateEntries,
-                            SetUpLattices, WrapPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts,
-                            SortPairs, WritePairs, NormalizeRows, FinishValues>;
+using Config =
+    std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
+                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll, SortEdges,
+                 GradientEdges, RowSumTiles, MapPairs, AccumulateEntries, SetUpLattices, WrapPoints, SplitNodes,
+                 FinishSubtrees, FitBoxes, WalkTree, SumCounts, SortPairs, WritePairs, NormalizeRows, FinishValues>;
 
 }  // namespace cdist::plan

@@ -1,41 +1,243 @@
-// Plans the launches that merge a chunk of distances into long neighbour lists.
-#include <algorithm>
-#include <cmath>
+#include "plan/long_lists.h"
 
-#include "plan/schedule.h"
-#include "plan/shapes.h"
+#include "plan/forward.h"
+#include "plan/selection.h"
+#include "plan/selection_costs.h"
 
 namespace cdist::plan {
+namespace {
 
-Plan update_lists(const ListUpdate& update, const Device& device, const Limits& limits) {
-  constexpr int kCapacity = 2 * kMaxLongListSlots;
-  Plan plan(device);
-  plan.job = update;
-  Pass pass(SelectLong{});
-  pass.threads = kFlatThreads;
-  pass.blocks_per_sm =
-      std::clamp<int>(device.shared_bytes_per_sm / (kCapacity * sizeof(Neighbour<double>) + 2048), 1, 4);
+constexpr int64_t kMaxSlots = 1 << 24, kSlotsWithoutColumns = 4096;
+constexpr int64_t kMaxSplitBuffers = 64;  // the columns of a split, in buffers
+constexpr int kMergeBlocksPerSm = 4;
 
-  // In the worst case each step's columns are nearer than all earlier ones, so every step ends in a sort. Shared memory
-  // moves the 64 bytes of one compare-exchange in half a cycle.
-  const double levels = std::log2(kCapacity), stages = levels * (levels + 1) / 2;
+int long_blocks_per_sm(const Device& device) {
+  return std::clamp(device.shared_bytes_per_sm / (kLongSelectSharedBytes + 1024), 1, kLongSelectBlocksPerSm);
+}
+
+int buffer_capacity(const Problem& problem) { return long_buffer_capacity(size_of(problem.real)); }
+
+// A block's bitonic sort of a full buffer. Shared memory moves 128 bytes a cycle.
+Price buffer_sort(const Problem& problem, const Device& device) {
+  const double capacity = buffer_capacity(problem), levels = std::log2(capacity), stages = levels * (levels + 1) / 2;
+  const Price stage = instructions(16 * capacity / 2 / kLongSelectThreads, device);
+  return Price{max(kSelectWarps * stage.busy, 2.0 * kLongBufferBytes / 128 / device.clock_ghz), stage.waiting} * stages;
+}
+
+// A block's merge of the sorted buffer into a list of `slots` entries.
+Price list_merge(const Problem& problem, double slots, const Device& device) {
+  const Price searches = instructions(120 * (slots + buffer_capacity(problem)) / kLongSelectThreads, device);
+  return {kSelectWarps * searches.busy + slots * 2 * kListEntryBytes * Rates(device, problem.real).memory_ns,
+          searches.waiting + std::ceil(slots / kListTile + 1) * kMemoryLatencyNs};
+}
+
+// The costs of a block of select_long whose list has `slots` entries.
+void set_costs(Selection& selection, const Problem& problem, int64_t slots, const Device& device) {
+  const double k = double(slots), group = selection.group, capacity = buffer_capacity(problem);
+  const auto cost = [](Price fixed, Price per_col) -> Cost {
+    return {{fixed.busy, per_col.busy}, {fixed.waiting, per_col.waiting}};
+  };
+  const auto of_block = [](Price of_warp) -> Price { return {of_warp.busy, of_warp.waiting / kSelectWarps}; };
+  const Price sort = buffer_sort(problem, device), flush = sort + list_merge(problem, k, device);
+  const Price scan = Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, 0} +
+                     (instructions(150, device) + Price{0, kMemoryLatencyNs}) * (1.0 / kLongScanStep);
+  const Price bound = scan * (1 / group), append = of_block(instructions(60, device) * (1.0 / kWarp));
+  const Price start = sort + Price{0, 4 * kMemoryLatencyNs};
+
+  const Price usual = append + (group > 1 ? of_block(typical_refine(problem, device)) : Price{});
+  const double flushes = std::ceil(1.3 * k * min(group, 3.0) / capacity);
+  selection.typical = cost(start + flush * flushes + usual * (1.3 * k * group), bound * 1.2);
+
+  // In the worst case every column is refined and is nearer than all earlier ones, and the bounds are read three times.
+  const Price read = group > 1 ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp};
+  const Price col = append + of_block(read) + flush * (1 / (capacity - kLongSelectThreads));
+  const Price fixed = start + flush * 4;
+  selection.worst = with_margin(
+      selection.budget ? cost(fixed + col * (double(selection.budget) * group), bound * 3 + col * (1.0 / kBudgetShare))
+                       : cost(fixed, bound * 3 + col));
+}
+
+// A thread of merge_runs takes one entry, and searches the other run for it. K is the number of steps in that search.
+Cost merge_cost(double read_ns, double latency_ns, const Device& device) {
   const Rates rates(device, Dtype::float32);
-  const double busy = stages * kCapacity / 2 * max(30 * rates.instruction_ns, 0.5 / device.clock_ghz) +
-                      kMaxLongListSlots * 16 * rates.memory_ns;
-  const Cost step = with_margin({{busy, 0}, {stages * 100 / device.clock_ghz + 2 * kMemoryLatencyNs, 0}});
-  const double step_ns = pass.blocks_per_sm * step.busy.fixed + step.waiting.fixed;
-  const int64_t all_steps = max<int64_t>(ceil_div(update.cols, kMaxLongListSlots), 1);
-  const double steps = std::floor(std::clamp(limits.launch_ms * kNsPerMs / step_ns - 1, 1.0, double(all_steps)));
-  pass.worst = {scaled(step.busy, steps + 1), scaled(step.waiting, steps + 1)};
+  const double step = max(16 * rates.instruction_ns, read_ns);
+  return {{kFlatThreads * (100 * rates.instruction_ns + 2 * kListEntryBytes * rates.memory_ns), kFlatThreads * step},
+          {2 * kMemoryLatencyNs, latency_ns}};
+}
 
-  // The tiles of one row update the same list, so each needs a separate launch.
-  pass.size = {update.batches, update.rows, 1};
-  pass.tile = {1, 1, int64_t(steps) * kMaxLongListSlots};
-  choose_boxes(pass, device, limits);
-  pass.size.cols = max<int64_t>(update.cols, 1);
-  pass.chunk.cols = pass.tile.cols;
-  schedule(pass, plan, limits);
-  return plan;
+// Adjacent threads search nearly the same path, so only the last steps miss the L1 cache.
+Cost typical_merge(const Device& device) { return merge_cost(0, kMemoryLatencyNs / 8, device); }
+
+Cost worst_merge(const Device& device) {
+  return with_margin(merge_cost(2 * kSectorBytes * Rates(device, Dtype::float32).cache_ns, kMemoryLatencyNs, device));
+}
+
+// All the blocks of one kernel for one chunk.
+struct Stage {
+  Kernel kernel;
+  int64_t runs, span;  // the runs that it reads, and the entries from the start of one to the next
+  int64_t row_blocks, length, max_blocks;
+};
+
+template <class Visit>
+bool for_each_stage(const Selection& selection, Visit visit) {
+  const int64_t splits = selection.splits, slots = selection.k;
+  if (!visit(
+          Stage{Kernel::select_long, splits, selection.split_cols, splits, selection.split_cols, selection.max_blocks}))
+    return false;
+  if (!selection.run_length) return true;
+  const auto merge = [&](Kernel kernel, int64_t runs, int64_t span, int64_t entries) {
+    const int64_t steps = kernel == Kernel::merge_runs ? int64_t(std::log2(double(slots))) + 1 : 0;
+    return visit(Stage{kernel, runs, span, ceil_div(entries, kFlatThreads), steps, selection.max_merge_blocks});
+  };
+  int64_t runs = splits, span = selection.run_length;
+  for (; runs > 1; runs = ceil_div(runs, 2), span *= 2) {
+    if (!merge(Kernel::merge_runs, runs, span, runs * min(span, slots))) return false;
+  }
+  // The last run is merged with a copy of the lists so far.
+  return merge(Kernel::copy_lists, 1, span, slots) && merge(Kernel::merge_runs, 1, span, 2 * slots);
+}
+
+int blocks_per_sm_of(const Stage& stage, const Device& device) {
+  return stage.kernel == Kernel::select_long ? long_blocks_per_sm(device) : kMergeBlocksPerSm;
+}
+
+// Splits are as long as fills the device if they then discard most of their columns, and are otherwise one buffer.
+Selection run_selection(const Search& search, int64_t room, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  const int64_t capacity = buffer_capacity(problem), wave = int64_t{device.num_sms} * long_blocks_per_sm(device);
+  Selection selection{int(std::min({search.k, kMaxSlots, room / (4 * kListEntryBytes)})), 1};
+  selection.is_long = true;
+  selection.rounds = ceil_div(search.k, selection.k);
+  const double pairs = double(problem.batch.count) * double(problem.rows) * double(problem.cols);
+  for (int64_t buffers = kMaxSplitBuffers; buffers >= 1; buffers /= 2) {
+    const int64_t cols = selection.split_cols = buffers * capacity;
+    selection.run_length = min<int64_t>(selection.k, cols);
+    set_costs(selection, problem, selection.run_length, device);
+    if (cols >= 8 * selection.k && cols <= problem.cols && double(cols * wave) <= pairs &&
+        cols * size_of(problem.real) <= room / 4 &&
+        longest_in_time(selection.worst, long_blocks_per_sm(device), wave, device, limits) >= cols)
+      break;
+  }
+  return selection;
+}
+
+int64_t run_pitch(const Selection& selection, int64_t cols) {
+  return max<int64_t>(ceil_div(cols, selection.split_cols) * selection.run_length, selection.k);
+}
+
+}  // namespace
+
+Selection long_selection_for(const Search& search, int group, bool has_budget, const Device& device,
+                             const Limits& limits) {
+  const Problem& problem = search.problem;
+  Selection selection{int(min(search.k, problem.cols > 0 ? kMaxSlots : kSlotsWithoutColumns)), group};
+  selection.is_long = true;
+  selection.rounds = ceil_div(search.k, selection.k);
+  selection.budget = has_budget ? 3 * int64_t{selection.k} + 32 : 0;
+  set_costs(selection, problem, selection.k, device);
+  const int64_t rows = problem.batch.count * problem.rows;
+  const int64_t longest = longest_in_time(selection.worst, long_blocks_per_sm(device), rows, device, limits);
+  selection.max_cols = selection.rounds > 1 ? 0 : longest / kBuckets * kBuckets;
+  return selection;
+}
+
+Candidate merge_sorted_search(const Search& search, const Device& device, const Limits& limits) {
+  constexpr int64_t kWantedRows = 32;
+  const Problem& problem = search.problem;
+  // The other half of the workspace is for split-K.
+  const int64_t room = min(limits.workspace_bytes / 2, kMaxInLaunch) - 4 * kWorkspaceAlignment;
+  const Selection selection = run_selection(search, room, device, limits);
+  const auto rows_within_room = [&](int64_t cols) {
+    if (cols > room) return int64_t{0};
+    return room /
+           (round_up(cols, kSectorBytes) * size_of(problem.real) + 2 * kListEntryBytes * run_pitch(selection, cols));
+  };
+  // Each chunk of rows reads all of y, and each chunk of columns rewrites the lists.
+  Problem chunk = problem;
+  const auto is_too_wide = [&] {
+    return rows_within_room(chunk.cols) < (chunk.cols > 16 * selection.k ? min(problem.rows, kWantedRows) : 1);
+  };
+  while (chunk.cols > selection.split_cols && is_too_wide())
+    chunk.cols = round_up(ceil_div(chunk.cols, 2), selection.split_cols);
+  const int64_t rows = rows_within_room(chunk.cols);
+  chunk.rows = min(rows, problem.rows);
+  chunk.batch.count = std::clamp<int64_t>(rows / problem.rows, 1, problem.batch.count);
+
+  Candidate candidate = direct_distances(chunk, device, limits);
+  Pass& pass = candidate.pass;
+  choose_boxes(pass, device, {limits.launch_ms, limits.workspace_bytes / 2});
+  const double chunks = double(problem.batch.count) * double(problem.rows) * double(problem.cols) / pass.size.count();
+  pass.size = {problem.batch.count, problem.rows, problem.cols};
+  pass.selection = selection;
+  place_selection(pass, device, limits);
+  candidate.expected_ns = (candidate.expected_ns + kLaunchNs) * chunks * double(selection.rounds);
+  candidate.expected_ns += selection_ns(pass, device);
+  return candidate;
+}
+
+void place_long_lists(Pass& pass, const Device& device, const Limits& limits) {
+  Selection& selection = *pass.selection;
+  if (selection.run_length) {
+    selection.splits = ceil_div(pass.chunk.cols, selection.split_cols);
+    selection.run_pitch = run_pitch(selection, pass.chunk.cols);
+    selection.lists =
+        pass.workspace.take(2 * pass.chunk.batches * pass.chunk.rows * selection.run_pitch * kListEntryBytes);
+    selection.max_merge_blocks =
+        most_in_time(worst_merge(device), kMergeBlocksPerSm, int64_t(std::log2(selection.k)) + 1, device, limits);
+  } else {
+    selection.split_cols = pass.chunk.cols;
+  }
+  selection.max_blocks =
+      most_in_time(selection.worst, long_blocks_per_sm(device), selection.split_cols, device, limits);
+}
+
+double long_selection_ms(const Pass& pass, double share, const Device& device) {
+  const Selection& selection = *pass.selection;
+  Cost select = selection.typical;
+  if (!selection.run_length) select.busy.fixed *= share, select.waiting.fixed *= share;
+  double ms = 0;
+  for_each_stage(selection, [&](const Stage& stage) {
+    ms +=
+        worst_ms(stage.kernel == Kernel::select_long ? select : typical_merge(device), blocks_per_sm_of(stage, device),
+                 pass.chunk.batches * pass.chunk.rows * stage.row_blocks, stage.length, device);
+    return true;
+  });
+  return ms;
+}
+
+bool for_each_long_selection(const Pass& pass, const Launch& finished, const Device& device,
+                             const std::function<bool(const Launch&)>& visit) {
+  Launch launch = finished;
+  launch.first_split = 0;
+  launch.items_down = int(launch.size.rows);
+  launch.items_across = 1;
+  launch.grid_y = launch.grid_z = 1;
+  return for_each_stage(*pass.selection, [&](const Stage& stage) {
+    const bool selects = stage.kernel == Kernel::select_long;
+    launch.kernel = stage.kernel;
+    launch.splits = stage.runs;
+    launch.split_length = stage.span;
+    launch.threads = launch.lanes = selects ? kLongSelectThreads : kFlatThreads;
+    const int64_t blocks = launch.size.batches * launch.size.rows * stage.row_blocks;
+    for (launch.first_block = 0; launch.first_block < blocks; launch.first_block = launch.end_block) {
+      launch.grid_x = min(stage.max_blocks, blocks - launch.first_block);
+      launch.end_block = launch.first_block + launch.grid_x;
+      launch.worst_ms = worst_ms(selects ? pass.selection->worst : worst_merge(device), blocks_per_sm_of(stage, device),
+                                 launch.grid_x, stage.length, device);
+      if (!visit(launch)) return false;
+    }
+    return true;
+  });
+}
+
+int64_t count_long_selections(const Pass& pass, int64_t rows) {
+  int64_t count = 0;
+  for_each_stage(*pass.selection, [&](const Stage& stage) {
+    count += ceil_div(rows * stage.row_blocks, stage.max_blocks);
+    return true;
+  });
+  return count;
 }
 
 }  // namespace cdist::plan

@@ -42,6 +42,7 @@ struct Launch {
   // A launch that overlaps may start during the previous launch's last wave, and its worst_ms includes that wave.
   bool overlaps, is_overlapped;
   double worst_ms;
+  int64_t round;  // see Selection
 };
 
 // How a kernel covers its result. Each entry is a reduction over K terms: features in forward, and pairs in backward
@@ -96,15 +97,21 @@ struct Schedule {
 // neighbour lists from them. A group is a range of adjacent columns in one row. The bound of a one-column group is its
 // distance.
 struct Selection {
-  int k;
+  int k;  // the slots of each list that one round fills
   int group;
   int64_t budget = 0;       // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
   Cost typical{}, worst{};  // as functions of the number of columns
-  int64_t splits = 1;       // warps that share a row
+  int64_t splits = 1;       // the warps or blocks that share a row
   int64_t max_cols = 0;     // the most columns per chunk that keep the time limit
 
   Slot bounds{}, lists{};  // [batch][row][pitch], and with splits [batch][row][split][k]
   int64_t pitch = 0, split_cols = 0, max_blocks = 0;
+
+  // The rest is for the lists of long_lists.h.
+  bool is_long = false;
+  int64_t rounds = 1;      // a list that the workspace cannot hold is filled k slots at a time, by repeating the pass
+  int64_t run_length = 0;  // if nonzero, each split writes a run, and `lists` is two arrays of [batch][row][run_pitch]
+  int64_t run_pitch = 0, max_merge_blocks = 0;
 };
 
 // One kernel over one result.
@@ -143,8 +150,8 @@ struct EdgeJob {
 struct Plan {
   Device device;
   std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
-  std::variant<std::monostate, Search, ListUpdate, EdgeJob, Copies, RowSums, PairMap, Accumulation, LatticeSetup,
-               Wrapping, TreeBuild, Traversal, PairList, Normalization, Finishing>
+  std::variant<std::monostate, Search, EdgeJob, Copies, RowSums, PairMap, Accumulation, LatticeSetup, Wrapping,
+               TreeBuild, Traversal, PairList, Normalization, Finishing>
       job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;
@@ -159,10 +166,7 @@ std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_
                              const Limits& limits);
 Plan normalize(const Normalization& job, const Device& device, const Limits& limits);
 Plan finish(const Finishing& job, const Device& device, const Limits& limits);
-// For k up to kMaxShortList.
 Plan search(const Search& search, const Device& device, const Limits& limits);
-// For up to kMaxLongListSlots slots.
-Plan update_lists(const ListUpdate& update, const Device& device, const Limits& limits);
 EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Device& device, const Limits& limits);
 Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits);
 

@@ -17,6 +17,8 @@ int64_t floor_within(double value, int64_t maximum) {
   return value >= double(maximum) ? maximum : value > 0 ? int64_t(value) : 0;
 }
 
+int64_t rounds_of(const Pass& pass) { return pass.selection ? pass.selection->rounds : 1; }
+
 bool is_flat(const Pass& pass) { return pass.lanes > 0; }
 int64_t tiles_per_block(const Pass& pass) { return is_flat(pass) ? pass.threads / pass.lanes : 1; }
 
@@ -294,32 +296,39 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   launch.lanes = pass.lanes;
   const bool wave_aligned = is_wave_aligned(pass);
   Extent& at = launch.origin;
-  for (at.batches = 0; at.batches < pass.size.batches; at.batches += pass.chunk.batches) {
-    for (at.rows = 0; at.rows < pass.size.rows; at.rows += pass.chunk.rows) {
-      for (at.cols = 0; at.cols < pass.size.cols; at.cols += pass.chunk.cols) {
-        launch.size = {min(pass.chunk.batches, pass.size.batches - at.batches),
-                       min(pass.chunk.rows, pass.size.rows - at.rows), min(pass.chunk.cols, pass.size.cols - at.cols)};
-        for (launch.first_split = 0; launch.first_split < pass.splits; launch.first_split += pass.chunk_splits) {
-          launch.splits = min(pass.chunk_splits, pass.splits - launch.first_split);
-          if (!(wave_aligned ? issue_wave_aligned(launch) : issue(launch))) return;
+  const auto issue_round = [&] {
+    for (at.batches = 0; at.batches < pass.size.batches; at.batches += pass.chunk.batches) {
+      for (at.rows = 0; at.rows < pass.size.rows; at.rows += pass.chunk.rows) {
+        for (at.cols = 0; at.cols < pass.size.cols; at.cols += pass.chunk.cols) {
+          launch.size = {min(pass.chunk.batches, pass.size.batches - at.batches),
+                         min(pass.chunk.rows, pass.size.rows - at.rows),
+                         min(pass.chunk.cols, pass.size.cols - at.cols)};
+          for (launch.first_split = 0; launch.first_split < pass.splits; launch.first_split += pass.chunk_splits) {
+            launch.splits = min(pass.chunk_splits, pass.splits - launch.first_split);
+            if (!(wave_aligned ? issue_wave_aligned(launch) : issue(launch))) return false;
+          }
+          if (pass.selection && !for_each_selection(pass, launch, device, visit)) return false;
         }
-        if (pass.selection && !for_each_selection(pass, launch, device, visit)) return;
       }
     }
-  }
+    return true;
+  };
+  while (issue_round() && ++launch.round < rounds_of(pass)) continue;
 }
 
 int64_t count_launches(const Pass& pass, const Device& device) {
   const int64_t selections = pass.selection ? count_selections(pass) : 0;
-  if (std::holds_alternative<RefineAll>(pass.config)) return selections;
+  if (std::holds_alternative<RefineAll>(pass.config)) return rounds_of(pass) * selections;
   const int64_t whole_rows = pass.size.rows / pass.chunk.rows, last_rows = pass.size.rows % pass.chunk.rows;
   const auto launches_for = [&](int64_t rows) -> int64_t {
     return is_wave_aligned(pass) ? ceil_div(blocks_in(pass, {1, rows, pass.size.cols}), pass.max_blocks) : rows > 0;
   };
   const Extent chunks = chunks_of(pass);
-  return selections + (pass.gemm() ? count_packing_and_recompute(pass, device) : 0) +
-         chunks.batches * chunks.cols * (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
-             (pass.splits > 1 ? 2 * ceil_div(pass.splits, pass.chunk_splits) : 1);
+  const int64_t others = (pass.gemm() ? count_packing_and_recompute(pass, device) : 0) +
+                         chunks.batches * chunks.cols *
+                             (whole_rows * launches_for(pass.chunk.rows) + launches_for(last_rows)) *
+                             (pass.splits > 1 ? 2 * ceil_div(pass.splits, pass.chunk_splits) : 1);
+  return rounds_of(pass) * (selections + others);
 }
 
 }  // namespace cdist::plan

@@ -4,6 +4,7 @@
 #include "core/switches.h"
 #include "plan/forward.h"
 #include "plan/gemm.h"
+#include "plan/long_lists.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
 
@@ -89,7 +90,7 @@ Candidate direct_search(const Search& search, const Candidate& distances, int64_
   const Problem& problem = search.problem;
   Candidate best = with_selection(distances, selection_for(search, 1, false, device, limits), reserved, device, limits);
   const int minimum = tile_shape(largest_tile_shape(traits_of(problem).has_large_tile)).cols();
-  if (problem.features == 0 || problem.cols <= search.k * minimum) return best;
+  if (problem.features == 0 || ceil_div(problem.cols, minimum) <= search.k) return best;
 
   const Rates rates(device, problem.real);
   const double bound_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
@@ -124,12 +125,19 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   // Refining gives the bits of an unsplit distance_tiles, and saves its launch.
   const bool may_refine_all =
       distances.pass.kernel() == Kernel::distance_tiles && distances.pass.splits == 1 && !switches.prefers_gemm;
-  if (problem.cols == 0 || (may_refine_all && refine_all_ns(search, device) < kLaunchNs)) {
+  const bool is_long = search.k > kMaxShortList;
+  if (problem.cols == 0 || (may_refine_all && !is_long && refine_all_ns(search, device) < kLaunchNs)) {
     schedule(refine_all(search, device, limits), plan, limits);
     return plan;
   }
 
-  const Candidate direct = direct_search(search, distances, 0, device, limits);
+  Candidate direct = direct_search(search, distances, 0, device, limits);
+  if (is_long) {
+    Candidate sorted = merge_sorted_search(search, device, limits);
+    if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
+    keep_faster(sorted, direct);
+    direct = sorted;
+  }
   const Candidate gemm = gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
   if (gemm.expected_ns < direct.expected_ns) {
     Candidate fallback =

@@ -3,33 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/shapes.h"
+#include "plan/long_lists.h"
+#include "plan/selection_costs.h"
 
 namespace cdist::plan {
 namespace {
 
 constexpr int64_t kMinSplitLength = 8192;  // columns
-constexpr int64_t kListEntryBytes = 16;
-constexpr int kBudgetShare = 64;  // refining one group in this many takes about as long as the GEMM
 
 int select_blocks_per_sm(const Device& device) {
   return std::clamp(device.shared_bytes_per_sm / (kSelectSharedBytes + 1024), 1, kSelectBlocksPerSm);
 }
 
-// The time that one warp spends on one item, in ns.
-struct Price {
-  double busy, waiting;
-
-  Price operator+(Price other) const { return {busy + other.busy, waiting + other.waiting}; }
-  Price operator*(double count) const { return {busy * count, waiting * count}; }
-};
-
 Cost block_cost(Price fixed, Price per_col) {
   return {{kSelectWarps * fixed.busy, kSelectWarps * per_col.busy}, {fixed.waiting, per_col.waiting}};
-}
-
-Price instructions(double count, const Device& device) {
-  return {count * kWarp * Rates(device, Dtype::float32).instruction_ns, 3 * count / device.clock_ghz};
 }
 
 Price insertion(int64_t k, const Device& device) { return instructions(24 + 14 * double(ceil_div(k, kWarp)), device); }
@@ -38,33 +25,11 @@ Price bound_read(const Problem& problem, const Device& device) {
   return Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, kMemoryLatencyNs / kBuckets};
 }
 
-// The time to refine one column.
-Price refine(const Problem& problem, double step, double reads, double read_share, const Device& device) {
-  const Rates rates(device, problem.real);
-  const double features = double(problem.features), bytes = features * size_of(problem.real);
-  const double arithmetic = features * (step + 5 * reads), rounds = reads * std::ceil(bytes / kRefineStepBytes);
-  return {max((arithmetic + 40) * rates.instruction_ns, reads * bytes * read_share * rates.memory_ns),
-          (rounds * read_share * kMemoryLatencyNs + (arithmetic + 40) * rates.alone_ns) / kWarp};
-}
-
-Price typical_refine(const Problem& problem, const Device& device) {
-  return refine(problem, traits_of(problem).typical.accumulate, 1, 0.6, device);
-}
-
 // The cost of merging the lists of the splits, if every entry is inserted.
 Cost merge_cost(int64_t k, const Device& device) {
   const Price entry = insertion(k, device) + Price{kSectorBytes * Rates(device, Dtype::float32).memory_ns, 0} +
                       Price{0, kMemoryLatencyNs / kWarp};
   return with_margin(block_cost(Price{0, kMemoryLatencyNs} * double(k + 2), entry * double(k)));
-}
-
-// The longest K with which `blocks` blocks, or one full wave if that is fewer, finish within the time limit.
-int64_t longest_in_time(const Cost& cost, int64_t blocks, const Device& device, const Limits& limits) {
-  const int blocks_per_sm = select_blocks_per_sm(device);
-  blocks = min<int64_t>(blocks, device.num_sms * blocks_per_sm);
-  const double fixed = worst_ms(cost, blocks_per_sm, blocks, 0, device);
-  const double length = (limits.launch_ms - fixed) / (worst_ms(cost, blocks_per_sm, blocks, 1 << 20, device) - fixed);
-  return int64_t(std::clamp(length * (1 << 20), 0.0, double(kMaxInLaunch)));
 }
 
 int64_t blocks_for(Extent box) { return ceil_div(box.batches * box.rows, kSelectWarps); }
@@ -85,6 +50,7 @@ int best_group(const Search& search, double bound_ns, int minimum, int maximum, 
 }
 
 Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits) {
+  if (search.k > kMaxShortList) return long_selection_for(search, group, has_budget, device, limits);
   const Problem& problem = search.problem;
   const double k = double(search.k);
   Selection selection{int(search.k), group};
@@ -94,11 +60,10 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
   selection.typical =
       block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * bound.busy, bound.waiting / 2});
 
-  // In the worst case every column is refined, needs rescaling, and is nearer than all earlier ones.
+  // In the worst case every column is refined, and is nearer than all earlier ones.
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
-  const Price col = insert * inserted + (group > 1 ? refine(problem, traits_of(problem).worst.accumulate,
-                                                            traits_of(problem).rescales ? 3 : 1, 1, device)
-                                                   : Price{0, kMemoryLatencyNs / kWarp});
+  const Price col =
+      insert * inserted + (group > 1 ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
       has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
@@ -106,14 +71,15 @@ Selection selection_for(const Search& search, int group, bool has_budget, const 
 
   // Each split finds its own k neighbours, so splitting pays off only when there are no groups to refine.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
+  const int blocks_per_sm = select_blocks_per_sm(device);
   if (group == 1 && 2 * rows <= rows_in_wave(device)) {
-    selection.splits =
-        std::max<int64_t>(std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kMinSplitLength,
-                                    limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
-                                    longest_in_time(merge_cost(search.k, device), blocks, device, limits)}),
-                          1);
+    selection.splits = std::max<int64_t>(
+        std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kMinSplitLength,
+                  limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
+                  longest_in_time(merge_cost(search.k, device), blocks_per_sm, blocks, device, limits)}),
+        1);
   }
-  const int64_t longest = longest_in_time(selection.worst, blocks * selection.splits, device, limits);
+  const int64_t longest = longest_in_time(selection.worst, blocks_per_sm, blocks * selection.splits, device, limits);
   selection.max_cols = min(longest / kBuckets * kBuckets * selection.splits, kMaxInLaunch);
   return selection;
 }
@@ -124,15 +90,13 @@ void place_selection(Pass& pass, const Device& device, const Limits& limits) {
   // The GEMM writes bounds for whole tiles, and rows start on a sector boundary.
   const int64_t cols = pass.gemm() ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
   selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4);
-  selection.split_cols = round_up(ceil_div(pass.chunk.cols, selection.splits), kBuckets);
   selection.bounds = pass.workspace.take(rows * selection.pitch * pass.element_bytes);
+  if (selection.is_long) return place_long_lists(pass, device, limits);
+  selection.split_cols = round_up(ceil_div(pass.chunk.cols, selection.splits), kBuckets);
   if (selection.splits > 1)
     selection.lists = pass.workspace.take(rows * selection.splits * selection.k * kListEntryBytes);
-
-  const int blocks_per_sm = select_blocks_per_sm(device);
-  const int64_t wave = int64_t{device.num_sms} * blocks_per_sm;
-  const double wave_ms = worst_ms(selection.worst, blocks_per_sm, wave, selection.split_cols, device);
-  selection.max_blocks = wave * int64_t(std::clamp(limits.launch_ms / wave_ms, 1.0, double(kMaxInLaunch / wave)));
+  selection.max_blocks =
+      most_in_time(selection.worst, select_blocks_per_sm(device), selection.split_cols, device, limits);
 }
 
 int64_t max_refined(const Selection& selection) {
@@ -146,11 +110,14 @@ double selection_ns(const Pass& pass, const Device& device) {
   const double share = (1 + std::log(double(chunks.cols))) / double(chunks.cols);
   Cost cost = selection.typical;
   cost.busy.fixed *= share;
-  const double chunk_ms = worst_ms(cost, select_blocks_per_sm(device), blocks_for(pass.chunk) * selection.splits,
-                                   selection.split_cols, device);
+  const double chunk_ms = selection.is_long
+                              ? long_selection_ms(pass, share, device)
+                              : worst_ms(cost, select_blocks_per_sm(device), blocks_for(pass.chunk) * selection.splits,
+                                         selection.split_cols, device);
   const double rows_share =
       double(pass.size.batches) * double(pass.size.rows) / double(pass.chunk.batches * pass.chunk.rows);
-  return rows_share * double(chunks.cols) * chunk_ms * 1e6 + double(count_selections(pass)) * kLaunchNs / 2;
+  const double launches_ns = double(count_selections(pass)) * kLaunchNs / 2;
+  return double(selection.rounds) * (rows_share * double(chunks.cols) * chunk_ms * kNsPerMs + launches_ns);
 }
 
 double refine_all_ns(const Search& search, const Device& device) {
@@ -164,6 +131,7 @@ double refine_all_ns(const Search& search, const Device& device) {
 bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
                         const std::function<bool(const Launch&)>& visit) {
   const Selection& selection = *pass.selection;
+  if (selection.is_long) return for_each_long_selection(pass, finished, device, visit);
   const int64_t blocks = blocks_for(finished.size);
   Launch launch = finished;
   launch.first_split = 0;
@@ -193,6 +161,7 @@ bool for_each_selection(const Pass& pass, const Launch& finished, const Device& 
 }
 
 int64_t count_selections(const Pass& pass) {
+  const Selection& selection = *pass.selection;
   // Along both the batches and the rows, all chunks are full-sized except possibly the last.
   int64_t count = 0;
   for (const bool last_batches : {false, true}) {
@@ -200,9 +169,11 @@ int64_t count_selections(const Pass& pass) {
       const Extent box{last_batches ? pass.size.batches % pass.chunk.batches : pass.chunk.batches,
                        last_rows ? pass.size.rows % pass.chunk.rows : pass.chunk.rows, 0};
       if (box.batches == 0 || box.rows == 0) continue;
+      const int64_t launches = selection.is_long
+                                   ? count_long_selections(pass, box.batches * box.rows)
+                                   : ceil_div(blocks_for(box), selection.max_blocks) + (selection.splits > 1);
       count += (last_batches ? 1 : pass.size.batches / pass.chunk.batches) *
-               (last_rows ? 1 : pass.size.rows / pass.chunk.rows) *
-               (ceil_div(blocks_for(box), pass.selection->max_blocks) + (pass.selection->splits > 1));
+               (last_rows ? 1 : pass.size.rows / pass.chunk.rows) * launches;
     }
   }
   return count * chunks_of(pass).cols;

@@ -29,6 +29,7 @@ double selection_ns(const Pass& pass, const Device& device);
 bool for_each_selection(const Pass& pass, const Launch& finished, const Device& device,
                         const std::function<bool(const Launch&)>& visit);
 
+// In one round.
 int64_t count_selections(const Pass& pass);
 
 // The time to refine every column of every row.

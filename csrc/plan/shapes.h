@@ -40,6 +40,8 @@ CDIST_INLINE constexpr TileShape tile_shape(int index) {
 
 // Shape 0 is only for metrics with kHasLargeTile.
 CDIST_INLINE constexpr int largest_tile_shape(bool has_large_tile) { return has_large_tile ? 0 : 1; }
+// The only shape that is compiled for rows of y in a half type.
+inline constexpr int kHalfRowsTileShape = 2;
 
 // distance_skinny: the adjacent entries of a row that one group of lanes computes.
 inline constexpr int kSkinnyCols = 4;
@@ -81,8 +83,13 @@ inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 31 * 1024;
 
-// select_long: a block keeps up to this many neighbours of a row, and reads this many columns per step.
-inline constexpr int kMaxLongListSlots = 1024;
+// select_long: a block takes one row. It scans kLongScanStep group bounds at a time, gathers candidates in a buffer,
+// and merges that into the row's list kListTile slots at a time.
+inline constexpr int kLongSelectThreads = kSelectWarps * kWarp, kLongSelectBlocksPerSm = 5;
+inline constexpr int kLongScanStep = 1024, kListTile = 512;
+inline constexpr int kLongBufferBytes = 16 * 1024, kLongSelectSharedBytes = 42 * 1024;
+
+CDIST_INLINE constexpr int long_buffer_capacity(int element_bytes) { return kLongBufferBytes / (2 * element_bytes); }
 
 // sort_edges: the entries that a block ranks at a time.
 inline constexpr int kSortTile = 2048;

@@ -85,6 +85,12 @@ CDIST_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+// c - a b. The compiler does not fold a negation into multiply_add.
+template <class V>
+CDIST_INLINE V multiply_subtract(V a, V b, V c) {
+  return c - a * b;
+}
+
 template <class V>
 CDIST_INLINE V square_root(V a) {
   CDIST_UNROLL
@@ -135,6 +141,8 @@ CDIST_INLINE Vector<T> load_partial(const T* from, int count) {
 #if defined(__AVX512F__)
 CDIST_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 CDIST_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+CDIST_INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return _mm512_fnmadd_ps(a, b, c); }
+CDIST_INLINE Doubles multiply_subtract(Doubles a, Doubles b, Doubles c) { return _mm512_fnmadd_pd(a, b, c); }
 CDIST_INLINE Floats square_root(Floats a) { return _mm512_maskz_sqrt_ps(0xffff, a); }
 CDIST_INLINE Doubles square_root(Doubles a) { return _mm512_maskz_sqrt_pd(0xff, a); }
 CDIST_INLINE Floats load_partial(const float* from, int count) { return _mm512_maskz_loadu_ps((1 << count) - 1, from); }
@@ -144,6 +152,8 @@ CDIST_INLINE Doubles load_partial(const double* from, int count) {
 #elif defined(__AVX2__)
 CDIST_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 CDIST_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+CDIST_INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
+CDIST_INLINE Doubles multiply_subtract(Doubles a, Doubles b, Doubles c) { return _mm256_fnmadd_pd(a, b, c); }
 CDIST_INLINE Floats square_root(Floats a) { return _mm256_sqrt_ps(a); }
 CDIST_INLINE Doubles square_root(Doubles a) { return _mm256_sqrt_pd(a); }
 CDIST_INLINE Floats load_partial(const float* from, int count) {
@@ -158,8 +168,26 @@ CDIST_INLINE Doubles square_root(Doubles a) { return _mm_sqrt_pd(a); }
 #elif defined(__aarch64__)
 CDIST_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 CDIST_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+CDIST_INLINE Floats multiply_subtract(Floats a, Floats b, Floats c) { return vfmsq_f32(c, a, b); }
+CDIST_INLINE Doubles multiply_subtract(Doubles a, Doubles b, Doubles c) { return vfmsq_f64(c, a, b); }
 CDIST_INLINE Floats square_root(Floats a) { return vsqrtq_f32(a); }
 CDIST_INLINE Doubles square_root(Doubles a) { return vsqrtq_f64(a); }
+#endif
+
+using Halves = Vector<uint16_t, kVectorBytes / 2>;
+
+#if defined(__AVX512F__)
+#define CDIST_CONVERTS_FLOAT16
+CDIST_INLINE Floats from_float16(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
+CDIST_INLINE Bits<Floats> zero_extend(Halves halves) {
+  return Bits<Floats>(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves)));
+}
+#elif defined(__AVX2__)
+#define CDIST_CONVERTS_FLOAT16
+CDIST_INLINE Floats from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+CDIST_INLINE Bits<Floats> zero_extend(Halves halves) { return Bits<Floats>(_mm256_cvtepu16_epi32(__m128i(halves))); }
+#else
+CDIST_INLINE Bits<Floats> zero_extend(Halves halves) { return CDIST_CONVERT_LANES(halves, Bits<Floats>); }
 #endif
 
 // Reads no more than `available` elements, and fills the other lanes with zeros.

@@ -19,6 +19,8 @@ from torch_cdist_safe._native import UNTRACED_OPS, C
 
 VARIABLE = "TORCH_CDIST_SAFE_CPU"
 
+SEARCH_TESTS = ["test_half_searches.py::test_every_shape", "test_metrics.py", "test_radius.py", "test_trees.py"]
+
 # One pair of shapes for each way in which a call is cut up. The sizes are odd, so that every tile has a tail.
 SHAPES = {
     "low dim": ((107, 3), (531, 3)),
@@ -173,7 +175,8 @@ def test_other_instruction_sets(name):
         f"{Path(__file__).resolve().parents[1] / file}::TestKernels"
         for file in ("native/test_cpu.py", "native/test_cpu_gemm.py", "numerics/test_reductions.py")
     ]
-    run = run_python(name, "-m", "pytest", "-x", "-p", "no:cacheprovider", *classes)
+    searches = [str(Path(__file__).resolve().parents[1] / "numerics" / test) for test in SEARCH_TESTS]
+    run = run_python(name, "-m", "pytest", "-x", "-p", "no:cacheprovider", "-k", "not cuda", *classes, *searches)
     assert run.returncode == 0, run.stdout + run.stderr
     assert f"CPU kernels: {name}," in run.stdout
 

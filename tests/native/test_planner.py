@@ -80,7 +80,7 @@ def is_reducing(step, launch):
 
 
 def is_selecting(launch):
-    return launch["kernel"] in ("select_nearest", "merge_lists")
+    return launch["kernel"] in ("select_nearest", "merge_lists", "select_long", "merge_runs", "copy_lists")
 
 
 def serves_a_gemm(step, launch):
@@ -92,6 +92,14 @@ def serves_a_gemm(step, launch):
 def test_no_launch_passes_a_limit(call, k):
     plans = *call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()
     assert_within_limits(call, plans)
+
+
+@seeded
+@given(calls(max_bits=44), st.sampled_from([129, 3000, 10**5, 10**7, 10**9]))
+def test_no_launch_for_a_long_list_passes_a_limit(call, k):
+    plan = call.search_plan(k, 60)
+    assert_within_limits(call, [plan])
+    assert all(len(step["launches"]) == min(step["launch_count"], 60) for step in plan["passes"])
 
 
 @settings(seeded, max_examples=150)
@@ -386,6 +394,9 @@ def test_a_search_selects_from_each_chunk_once(call, k):
     [
         ((1, 1, 102400, 102400, 3), 16, "group_min_tiles"),
         ((1, 1, 10000, 1000000, 128), 10, "group_min_gemm"),
+        ((1, 1, 1024, 1000000, 128), 129, "group_min_gemm"),
+        ((1, 1, 4096, 1000000, 128), 1000, "group_min_gemm"),
+        ((1, 1, 1, 1000000, 768), 1000, "distance_skinny"),
         ((1, 1, 1, 10000000, 3), 10, "distance_skinny"),
         ((1, 1, 30, 40, 8), 3, "select_nearest"),
     ],

@@ -9,7 +9,8 @@ from support.allocations import allocating_with, poisoned
 from support.cards import has_gemm
 from support.checks import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
-from torch_cdist_safe import knn, limits
+from support.retrieval import assert_best
+from torch_cdist_safe import knn
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_group_min_gemm(gemm, dtype):
 @pytest.mark.parametrize(("d", "p"), [(3, 2), (7, 2), (5, 3), (6, 100), (40, 1), (48, 2), (200, 2)])
 def test_hard_data(group_min, dtype, d, p):
     for name, (x1, x2) in hard_cases(group_min, d, dtype):
-        for k in (1, 9, 40):
+        for k in (1, 9, 40, 150):
             try:
                 assert_neighbours(knn(x1, x2, k, p), x1, x2, k, p)
             except AssertionError as error:
@@ -145,33 +146,39 @@ def test_the_gemm_misses_neighbours_without_its_error_bound(gemm):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize(("n", "k"), [(150, 129), (5000, 1024), (2500, 1030), (300, 2100)])
-def test_long_lists(gpu, n, k):
-    x1, x2 = points(gpu, 3, n, 2, batch=(2,))
-    x2[0] = x2[0, x2[0].norm(dim=1).argsort(descending=True)].round(decimals=1)
-    lengths = torch.tensor([n, n // 2], device=gpu)
-    check_knn(0.01 * x1, x2, k, exclude_self=True, lengths1=lengths.flip(0) % 4, lengths2=lengths)
-    check_knn(0.01 * x1.double(), x2.double(), k)
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+@pytest.mark.parametrize("d", [17, 200, 2100])
+def test_inner_products_by_the_gemm(gemm, dtype, d):
+    x1, x2 = points(gemm, 131, 2001, d, dtype)
+    assert "group_min_gemm" in kernels_of(lambda: knn(x1, x2, 3, metric="inner_product"))
+    lengths = torch.logspace(-6, 6, len(x2), device=gemm)[torch.randperm(len(x2)), None]
+    extreme = 1e25 if dtype == torch.float32 else 1e200
+    x1[7], x2[5::100] = 0, 0
+    for a, b in [
+        (x1, x2),
+        (x1, x2 * lengths),
+        (x1.abs(), -x2.abs() * lengths),
+        (x1 + 30, x2 + 30),
+        (x1 * extreme, x2 / extreme),
+    ]:
+        for k in (1, 40, 200):
+            assert_best(knn(a, b, k, metric="inner_product"), a, b, k, "inner_product")
 
 
-@pytest.mark.parametrize(
-    ("b", "m", "n", "d", "k"), [(1, 70, 30001, 3, 200), (3, 5, 300007, 2, 1500), (40, 9, 700, 40, 130)]
-)
-def test_long_lists_continue_from_chunk_to_chunk(gpu, b, m, n, d, k):
-    x1, x2 = points(gpu, m, n, d, batch=(b,))
-    x2[:, -(n // 3) :] = x2[:, : n // 3]
-    lengths = torch.randint(n // 2, n + 1, (b,), device=gpu)
-    for setting in (limits, tiny_limits):
-        with setting():
-            check_knn(x1, x2, k, lengths2=lengths, exclude_self=True)
+def test_the_gemm_misses_products_without_its_error_bound(gemm):
+    x1, x2 = points(gemm, 500, 4000, 64)
+    x2[:400] = 3 + 3e-3 * x2[:400]
+    x1 = x1 - x1.mean(-1, keepdim=True) + 1
+    assert_best(knn(x1, x2, 1, metric="inner_product"), x1, x2, 1, "inner_product")
+    switch_planner(prefers_gemm=True, unguarded=True)
+    with pytest.raises(AssertionError, match="omitted"):
+        assert_best(knn(x1, x2, 1, metric="inner_product"), x1, x2, 1, "inner_product")
 
 
 def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
     x1, x2 = points(gpu, 2, 40000, 2)
     assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
-    assert "select_long" in kernels_of(lambda: knn(x1, x2, 129))
 
 
 @pytest.mark.parametrize(("d", "k"), [(3, 1), (3, 5), (40, 5), (40, 140)])

@@ -1,11 +1,14 @@
 """Which devices can have kernels. A card that can, but that the build left out, raises in the native code."""
 
 import functools
+import inspect
+import itertools
+import traceback
 import warnings
 
 import torch
 
-from .._ops.define import constant_in_graphs
+from .._ops.define import NAMESPACE, constant_in_graphs
 
 _OLDEST_CAPABILITY = (7, 5)
 
@@ -38,10 +41,12 @@ def _check_all_cards() -> None:
 
 @functools.cache
 def _warn_once(reason: str) -> None:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own_frames = itertools.takewhile(lambda name: name.partition(".")[0] == NAMESPACE, modules)
     warnings.warn(
         f"torch_cdist_safe has no kernels for {reason}. torch's own ops do the work, without this package's bounds on "
         "error, time and memory.",
-        stacklevel=5,  # the caller of the public function
+        stacklevel=len([*own_frames]) + 1,  # the caller of the public function
     )
 
 

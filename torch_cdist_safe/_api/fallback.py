@@ -140,9 +140,9 @@ def _in_form(matrix: Tensor, x1: Tensor, x2: Tensor, form: int) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool, form: int, dtype: torch.dtype) -> Tensor:
     _checks.check_metric(p, squared)
     if is_exporting_onnx():
-        # The exporters have no form of torch.cdist for p=0.
-        matrix = _formula(x1, x2, p, squared) if form == FRACTION else _matrix(x1, x2, p, compute_mode, squared)
-        return _in_form(matrix, x1, x2, form).to(dtype) if form != NORM else matrix
+        if form == NORM:
+            return _matrix(x1, x2, p, compute_mode, squared)
+        return _in_form(_formula(x1, x2, p, squared), x1, x2, form).to(dtype)
     x1, x2 = checked_and_widened(x1, x2)
     return rounded(_in_form(_matrix(x1, x2, p, compute_mode, squared), x1, x2, form), dtype)
 

@@ -115,10 +115,14 @@ class Index(nn.Module):
         )
         return prepared
 
-    def _rows(self, metric: metrics.Metric, x1: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _rows(
+        self, metric: metrics.Metric, x1: Tensor, takes_mixed_types: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Both sides as the ops take them, and the tree of x2."""
         x2, prepared = self.x2, self._prepare()
         tree = None if prepared is None else prepared.tree
+        if takes_mixed_types and metric.form != COSINE:
+            return x1, x2, tree
         if prepared is None or prepared.unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
             return *metrics.both_rows_for(metric, x1, widened(x2) if x1.dtype == torch.float32 else x2), tree
         like = x2.new_empty(0, x2.shape[-1])
@@ -139,7 +143,7 @@ class Index(nn.Module):
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
-        rows1, rows2, tree = self._rows(metric, x1)
+        rows1, rows2, tree = self._rows(metric, x1, takes_mixed_types=not fallback.is_needed(x1))
         batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
         return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, tree)
 
@@ -158,7 +162,7 @@ class Index(nn.Module):
         """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
-        rows1, rows2, tree = self._rows(metric, x1)
+        rows1, rows2, tree = self._rows(metric, x1, takes_mixed_types=False)
         return pairs_within(
             rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, tree
         )

@@ -52,6 +52,11 @@ def tangent_of(
     return 0.5 * tangent if form == COSINE else tangent
 
 
+def _in_type_of(x1: Tensor, x2: Tensor) -> Tensor:
+    """knn takes float32 queries against a half type, but its checks and derivatives take one type."""
+    return widened(x2) if x1.dtype == torch.float32 else x2
+
+
 def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
 
@@ -98,7 +103,9 @@ class Knn(Search):
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
         _checks.check_metric(*rest[:2])
-        return _fake_lists(x1, (*_checks.search_shape(x1, x2, lengths1, lengths2, *rest[3:5], *rest[6:8])[:-1], k))
+        return _fake_lists(
+            x1, (*_checks.search_shape(x1, _in_type_of(x1, x2), lengths1, lengths2, *rest[3:5], *rest[6:8])[:-1], k)
+        )
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
@@ -113,6 +120,10 @@ class Knn(Search):
         return Search.vmap(op, size, dims, *args[:11], *labels)
 
     @staticmethod
+    def autocast(op: Op, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
+        return op(x1 if x1.dtype == x2.dtype else widened(x1), x2, *rest)
+
+    @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
         return _save(ctx, args, output, args[5], args[6], args[10])
 
@@ -122,12 +133,15 @@ class Knn(Search):
             return (None,) * 14
         x1, x2, distances, indices = ctx.saved_tensors
         lists = grad_output, distances, indices, None, None, None
-        return gradients_of(x1, x2, lists, ctx.metric, ctx.needs_input_grad[:2], ctx.form) + (None,) * 12
+        return (
+            gradients_of(x1, _in_type_of(x1, x2), lists, ctx.metric, ctx.needs_input_grad[:2], ctx.form) + (None,) * 12
+        )
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
         x1, x2, *found = saved
-        return tangent_of(x1, x2, found, ctx.metric, tangents, ctx.form), None
+        tangents = tangents[0], None if tangents[1] is None else _in_type_of(x1, tangents[1])
+        return tangent_of(x1, _in_type_of(x1, x2), found, ctx.metric, tangents, ctx.form), None
 
 
 class NearestBoth(Search):

@@ -112,6 +112,8 @@ void launch_pivot_terms(const Job& job);
 void launch_recompute_gradient(const Job& job);
 void launch_reduce(const Job& job);
 void launch_selection(const Job& job);
+void launch_long_selection(const Job& job);
+void launch_run_merge(const Job& job);
 
 // The architecture that the current device's kernels were compiled for, or 0 if it has none.
 int compiled_capability();

@@ -88,6 +88,24 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
+// The storage of both half types. Kernels tell them apart at run time, so that they are compiled once for the two.
+using HalfBits = uint16_t;
+
+template <class T>
+__device__ __forceinline__ T widened(T coordinate, Dtype) {
+  return coordinate;
+}
+__device__ __forceinline__ float widened(HalfBits bits, Dtype dtype) {
+  return dtype == Dtype::bfloat16 ? __uint_as_float(uint32_t{bits} << 16) : __half2float(__ushort_as_half(bits));
+}
+
+template <class T>
+__device__ __forceinline__ T coordinate_of(const Points& points, int64_t offset) {
+  if (sizeof(T) == 4 && points.is_half())
+    return widened(static_cast<const HalfBits*>(points.data)[offset], points.dtype);
+  return static_cast<const T*>(points.data)[offset];
+}
+
 // Keeps a pointer in registers. Under register pressure the compiler would otherwise recompute it at every use.
 template <class T>
 __device__ __forceinline__ T* opaque(T* pointer) {

@@ -51,32 +51,36 @@ struct Portion {
   T centred[kVectors][kWidth];
 
   // Out-of-bounds features are 0.
-  __device__ __forceinline__ Portion(const T* row, const T* centre, int first, int apart, int features) {
-    const auto address_bits = reinterpret_cast<uintptr_t>(row) | reinterpret_cast<uintptr_t>(centre);
+  template <class Source>
+  __device__ __forceinline__ Portion(const Source* row, Dtype dtype, const T* centre, int first, int apart,
+                                     int features) {
+    const auto address_bits =
+        reinterpret_cast<uintptr_t>(row) * (sizeof(T) / sizeof(Source)) | reinterpret_cast<uintptr_t>(centre);
     if (address_bits % plan::kVectorBytes == 0 && features % kWidth == 0) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        T own[kWidth] = {}, middle[kWidth] = {};
+        Source own[kWidth] = {};
+        T middle[kWidth] = {};
         if (const int k = first + v * apart; k < features) {
           load_vector<kWidth>(own, row + k);
           load_vector<kWidth>(middle, centre + k);
         }
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) centred[v][e] = own[e] - middle[e];
+        for (int e = 0; e < kWidth; ++e) centred[v][e] = widened(own[e], dtype) - middle[e];
       }
     } else {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
         for (int e = 0, k = first + v * apart; e < kWidth; ++e, ++k)
-          centred[v][e] = (k < features ? row[k] : T(0)) - (k < features ? centre[k] : T(0));
+          centred[v][e] = (k < features ? widened(row[k], dtype) : T(0)) - (k < features ? centre[k] : T(0));
       }
     }
   }
 };
 
 // A group of lanes takes one row. It writes the RowStats and, in forward, the packed rows.
-template <Format kFormat, class T>
+template <Format kFormat, class T, class Source = T>
 __global__ void __launch_bounds__(plan::kPackThreads)
     pack_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres, const Operand<T> operand,
               Side side, bool for_group_min) {
@@ -86,7 +90,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   const int lane = threadIdx.x & (launch.lanes - 1), features = int(problem.features);
   const int apart = launch.lanes * kWidth, span = apart * Portion<T>::kVectors;
   const int64_t slot = group_index(launch);
-  const T* row = source_row<kFormat>(vjp, launch, side, slot);
+  const Source* row = source_row<kFormat, Source>(vjp, launch, side, slot);
   const int pivot = centres.uses_pivots(blockIdx.z) ? operand.cells[blockIdx.z * operand.slots + slot] : 0;
   const T* centre = centres.row(blockIdx.z, pivot);
   const int present = row ? features : 0;
@@ -94,7 +98,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   T largest[1] = {};
 #pragma unroll 1
   for (int first = lane * kWidth; first < present; first += span) {
-    const Portion<T> portion(row, centre, first, apart, present);
+    const Portion<T> portion(row, problem.y.dtype, centre, first, apart, present);
 #pragma unroll
     for (const auto& vector : portion.centred) {
 #pragma unroll
@@ -117,7 +121,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   };
 #pragma unroll 1
   for (int first = lane * kWidth; first < packed_rows * kRowFeatures; first += span) {
-    const Portion<T> portion(row, centre, first, apart, present);
+    const Portion<T> portion(row, problem.y.dtype, centre, first, apart, present);
 #pragma unroll
     for (int v = 0, k = first; v < Portion<T>::kVectors; ++v, k += apart) {
       Number high[kWidth], low[kWidth];
@@ -215,8 +219,12 @@ void launch_packing(const Job& job) {
       start(transpose_rows<kFormat, T>, job, 0, job.task(), job.launch, operands.centres, operands.y,
             T(std::get<plan::GradientGemm>(job.pass.config).guard));
     } else {
-      start(pack_rows<kFormat, T>, job, 0, job.task(), job.launch, operands.centres,
-            side == Side::x ? operands.x : operands.y, side, job.pass.kernel() == plan::Kernel::group_min_gemm);
+      auto kernel = pack_rows<kFormat, T>;
+      if constexpr (kFormat != Format::fp64) {
+        if (side == Side::y && job.problem().y.is_half()) kernel = pack_rows<kFormat, T, HalfBits>;
+      }
+      start(kernel, job, 0, job.task(), job.launch, operands.centres, side == Side::x ? operands.x : operands.y, side,
+            job.pass.kernel() == plan::Kernel::group_min_gemm);
     }
   });
 }

@@ -29,12 +29,16 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
   const int64_t cols = problem.y.segments.real_rows(batch, 0, problem.cols);
   // Samples alternate between x and y, and lie `numerator / denominator` of the way through them.
   const auto sample = [&](int64_t numerator, int64_t denominator, T otherwise) {
-    const T* row = lane % 2 || !samples_x ? row_of<T>(problem.y, at.y, cols * numerator / denominator)
-                                          : row_of<T>(problem.x, at.x, rows * numerator / denominator);
-    return rows > 0 && cols > 0 && is_finite(row[feature]) ? row[feature] : otherwise;
+    if (rows <= 0 || cols <= 0) return otherwise;
+    const bool is_of_y = lane % 2 || !samples_x;
+    const Points& side = is_of_y ? problem.y : problem.x;
+    const int64_t row = (is_of_y ? cols : rows) * numerator / denominator;
+    const T value = coordinate_of<T>(side, (is_of_y ? at.y : at.x) + row * side.row_stride + feature);
+    return is_finite(value) ? value : otherwise;
   };
 
-  const T value = sample(2 * lane + 1, 2 * kWarp, 0);
+  // Inner products depend on the origin, so their rows are not moved.
+  const T value = problem.metric.form == Form::product ? T(0) : sample(2 * lane + 1, 2 * kWarp, 0);
   int rank = 0;
 #pragma unroll 8
   for (int other = 0; other < kWarp; ++other) {

@@ -18,10 +18,11 @@ struct TileRows {
   const T* first;
   int64_t stride;
   int begin, end;
+  Dtype dtype = Dtype::other;  // of HalfBits
 
   __device__ __forceinline__ bool has(int row) const { return row >= begin && row < end; }
   __device__ __forceinline__ TileRows from(int row) const {
-    return {first + row * stride, stride, begin - row, end - row};
+    return {first + row * stride, stride, begin - row, end - row, dtype};
   }
 };
 
@@ -75,8 +76,31 @@ __device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const Til
   }
 }
 
-template <class Tile, class T>
-__device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const TileRows<T>& x, const TileRows<T>& y,
+// Rows in a half type are widened on the way, so they pass through registers.
+template <int kThreads, int kRows, int kStep, int kPitch>
+__device__ __forceinline__ void stage_rows(float (&shared)[kStep][kPitch], const TileRows<HalfBits>& rows, int begin,
+                                           int count) {
+  constexpr int kLanes = 8, kRowsAtOnce = kThreads / kLanes;
+  const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes;
+  const HalfBits* source = rows.first + first_row * rows.stride + begin + lane;
+  HalfBits bits[kRows / kRowsAtOnce][kStep / kLanes];
+#pragma unroll
+  for (int r = 0; r < kRows; r += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
+    const int wanted = rows.has(first_row + r) ? count - lane : 0;
+#pragma unroll
+    for (int k = 0; k < kStep; k += kLanes) bits[r / kRowsAtOnce][k / kLanes] = k < wanted ? __ldg(source + k) : 0;
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; r += kRowsAtOnce) {
+#pragma unroll
+    for (int k = 0; k < kStep; k += kLanes)
+      shared[k + lane][first_row + r] = widened(bits[r / kRowsAtOnce][k / kLanes], rows.dtype);
+  }
+}
+
+// Y is the type in which y is stored: T or HalfBits.
+template <class Tile, class T, class Y>
+__device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const TileRows<T>& x, const TileRows<Y>& y,
                                            int begin, int features) {
   stage_rows<Tile::kThreads, Tile::kRows>(into.x, x, begin, features - begin);
   stage_rows<Tile::kThreads, Tile::kCols>(into.y, y, begin, features - begin);
@@ -99,8 +123,8 @@ __device__ __forceinline__ void advance(typename Tile::Sums& sums, const T* x, c
 
 // The mainloop for one tile in a sequence. The copies of its first step into stages[current] must already be issued.
 // During its last step, stage_next is called with the free stage to load the next tile's first step.
-template <class Tile, int kRun, int kUnroll, class T, class Accumulate, class StageNext>
-__device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
+template <class Tile, int kRun, int kUnroll, class T, class Y, class Accumulate, class StageNext>
+__device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const TileRows<Y>& y, int features,
                                                    typename Tile::Stage* stages, int& current,
                                                    typename Tile::Sums& sums, Accumulate accumulate,
                                                    StageNext stage_next) {
@@ -140,8 +164,8 @@ __device__ __forceinline__ void pipelined_mainloop(const TileRows<T>& x, const T
 
 // accumulate(sum, x, y, r, c) returns the new sum of the thread's pair (r, c). Every kRun features, the sums move into
 // compensated totals. The whole block must call this, and must synchronise before it reuses the stages.
-template <class Tile, int kRun, int kUnroll, class T, class Accumulate>
-__device__ __forceinline__ void mainloop(const TileRows<T>& x, const TileRows<T>& y, int features,
+template <class Tile, int kRun, int kUnroll, class T, class Y, class Accumulate>
+__device__ __forceinline__ void mainloop(const TileRows<T>& x, const TileRows<Y>& y, int features,
                                          typename Tile::Stage* stages, typename Tile::Sums& sums,
                                          Accumulate accumulate) {
   int current = 0;

@@ -15,20 +15,23 @@ namespace {
 using plan::kSkinnyCols;
 constexpr int kTinyFeatures = plan::kSkinnyTinyFeatures;
 
-template <class T>
+// Y is the type in which y is stored.
+template <class T, class Y>
 struct Span {
   const T* x;
-  const T* y[kSkinnyCols];
+  const Y* y[kSkinnyCols];
+  Dtype y_dtype;
   int features, lane, lanes;
 };
 
 // accumulate(sum, x, y, c) returns the new sum of entry c. The whole warp must call this.
-template <bool kAdds, int kUnroll, class T, class Accumulate>
-__device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
+template <bool kAdds, int kUnroll, class T, class Y, class Accumulate>
+__device__ __forceinline__ void mainloop(const Span<T, Y>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
   constexpr int kRun = 64;
   const auto advance = [&](int k, auto count) {
     constexpr int kCount = decltype(count)::value;
-    T x[kCount], y[kCount][kSkinnyCols];
+    T x[kCount];
+    Y y[kCount][kSkinnyCols];
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
       x[u] = __ldg(span.x + k + u * span.lanes);
@@ -38,7 +41,7 @@ __device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyC
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
 #pragma unroll
-      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = accumulate(sums[c], x[u], y[u][c], c);
+      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = accumulate(sums[c], x[u], widened(y[u][c], span.y_dtype), c);
     }
   };
 
@@ -67,8 +70,8 @@ __device__ __forceinline__ void mainloop(const Span<T>& span, T (&sums)[kSkinnyC
 }
 
 // Recomputes the distances whose sums left the safe range. Equal rows need only the first of the two mainloops.
-template <class Metric, class T>
-__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const Span<T>& span,
+template <class Metric, class T, class Y>
+__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const Span<T, Y>& span,
                                                    const T (&sums)[kSkinnyCols], T (&distances)[kSkinnyCols]) {
   const auto needs_recompute = [&](int c) { return sums[c] < metric.lowest || sums[c] > metric.highest; };
   bool wanted = false;
@@ -133,7 +136,7 @@ __device__ __forceinline__ void store_span(const OutputView& output, int64_t bas
 }
 
 // With kTiny, rows have at most kSkinnyTinyFeatures features, and one lane keeps the span's rows of y in registers.
-template <class Metric, bool kTiny>
+template <class Metric, bool kTiny, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(plan::kFlatThreads, 4)
     distance_skinny(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                     const Metric metric, int item_rows) {
@@ -150,9 +153,10 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
   if (item.row >= end_row || cols.count <= 0) return;
   const Split split(launch, blockIdx.y);
   const BatchOffsets at = problem.batch.offsets(item.batch);
-  Span<T> span;
+  Span<T, Y> span;
   span.x = row_of<T>(problem.x, at.x, item.row) + split.begin;
-  span.y[0] = row_of<T>(problem.y, at.y, cols.first) + split.begin;
+  span.y_dtype = problem.y.dtype;
+  span.y[0] = row_of<Y>(problem.y, at.y, cols.first) + split.begin;
 #pragma unroll
   for (int c = 1; c < kSkinnyCols; ++c)
     span.y[c] = span.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
@@ -164,7 +168,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
   for (int k = 0; kTiny && k < kTinyFeatures; ++k) {
 #pragma unroll
-    for (int c = 0; c < kSkinnyCols; ++c) y[k][c] = k < span.features ? __ldg(span.y[c] + k) : T(0);
+    for (int c = 0; c < kSkinnyCols; ++c)
+      y[k][c] = k < span.features ? widened(__ldg(span.y[c] + k), span.y_dtype) : T(0);
   }
 
   const int64_t base = output.base(split.index, item.batch);
@@ -208,7 +213,10 @@ template <>
 void launch_kernel(const Job& job, const plan::DistanceSkinny& config) {
   with_metric(job.problem(), [&](auto metric) {
     using Metric = decltype(metric);
-    const auto kernel = config.has_tiny_rows ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
+    auto kernel = config.has_tiny_rows ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
+    if constexpr (!Metric::kIsDouble) {
+      if (job.problem().y.is_half()) kernel = distance_skinny<Metric, false, HalfBits>;
+    }
     start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, int(job.pass.tile.rows));
   });
 }

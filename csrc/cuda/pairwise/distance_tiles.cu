@@ -14,10 +14,11 @@
 namespace cdist::cuda {
 namespace {
 
-// A block's rows, and where their distances go.
-template <class T>
+// A block's rows, and where their distances go. Y is the type in which y is stored.
+template <class T, class Y>
 struct TileView {
-  TileRows<T> x, y;
+  TileRows<T> x;
+  TileRows<Y> y;
   int features;
   int64_t first_row, first_col, base;
   int row_step;
@@ -31,14 +32,14 @@ struct TileView {
   }
 };
 
-template <class Tile, class T = typename Tile::T>
-__device__ __forceinline__ TileView<T> locate(const Problem& problem, const Launch& launch, const OutputView& output,
-                                              int phases) {
+template <class Tile, class Y, class T = typename Tile::T>
+__device__ __forceinline__ TileView<T, Y> locate(const Problem& problem, const Launch& launch, const OutputView& output,
+                                                 int phases) {
   const TilePlace place = TilePlace::of(launch);
   const BatchOffsets at = problem.batch.offsets(place.batch);
   const int phase = blockIdx.y & (phases - 1), phase_bits = __ffs(phases) - 1;
   const int64_t top = (place.row_tile - phase) * Tile::kRows + phase;
-  TileView<T> view;
+  TileView<T, Y> view;
   view.features = place.split.length;
   view.base = output.base(place.split.index, place.batch);
   view.row_step = phases;
@@ -53,8 +54,8 @@ __device__ __forceinline__ TileView<T> locate(const Problem& problem, const Laun
   const int64_t rows = (launch.size.rows - top + phases - 1) >> phase_bits;
   view.x = {row_of<T>(problem.x, at.x, view.first_row) + place.split.begin, problem.x.row_stride * phases, 0,
             int(min<int64_t>(rows, Tile::kRows))};
-  view.y = {row_of<T>(problem.y, at.y, view.first_col) + place.split.begin, problem.y.row_stride, left < 0 ? shift : 0,
-            int(min<int64_t>(launch.size.cols - left, Tile::kCols))};
+  view.y = {row_of<Y>(problem.y, at.y, view.first_col) + place.split.begin, problem.y.row_stride, left < 0 ? shift : 0,
+            int(min<int64_t>(launch.size.cols - left, Tile::kCols)), problem.y.dtype};
   if (!problem.x.segments.is_dense() || !problem.y.segments.is_dense()) {
     // Only searches have padding, and they use no row phases.
     view.x.end = int(max<int64_t>(problem.x.segments.real_rows(place.batch, view.first_row, view.x.end), 0));
@@ -72,9 +73,9 @@ struct RangeFlags {
 __device__ __forceinline__ int leading_bits(float a) { return __float_as_int(a); }
 __device__ __forceinline__ int leading_bits(double a) { return __double2hiint(a); }
 
-template <class Tile, class Metric, class T>
+template <class Tile, class Metric, class T, class Y>
 __device__ __forceinline__ RangeFlags check_range(const Metric& metric, const typename Tile::Sums& sums,
-                                                  const TileView<T>& view, bool same_points) {
+                                                  const TileView<T, Y>& view, bool same_points) {
   int minimum = INT_MAX, maximum = 0;
 #pragma unroll
   for (const auto& row : sums) {
@@ -101,18 +102,19 @@ __device__ __forceinline__ RangeFlags check_range(const Metric& metric, const ty
   return flagged_pairs;
 }
 
-template <class Tile, class T>
-__device__ __forceinline__ bool holds_tiny(const TileRows<T>& rows, int features, T tiny) {
+template <class Tile, class Stored, class T>
+__device__ __forceinline__ bool holds_tiny(const TileRows<Stored>& rows, int features, T tiny) {
   constexpr int kLanes = 8, kInFlight = 8;
   bool found = false;
 #pragma unroll 1
   for (int r = rows.begin + threadIdx.x / kLanes; r < rows.end; r += Tile::kThreads / kLanes) {
-    const T* row = rows.first + r * rows.stride;
+    const Stored* row = rows.first + r * rows.stride;
 #pragma unroll 1
     for (int k = threadIdx.x % kLanes; k < features; k += kLanes * kInFlight) {
       T sizes[kInFlight];
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) sizes[u] = k + u * kLanes < features ? magnitude(row[k + u * kLanes]) : T(0);
+      for (int u = 0; u < kInFlight; ++u)
+        sizes[u] = k + u * kLanes < features ? magnitude(widened(row[k + u * kLanes], rows.dtype)) : T(0);
 #pragma unroll
       for (const T size : sizes) found |= (size != 0) & (size < tiny);
     }
@@ -122,15 +124,16 @@ __device__ __forceinline__ bool holds_tiny(const TileRows<T>& rows, int features
 
 // Finds each pair's largest difference, and then sums relative to it. That takes more registers per pair, so a large
 // tile is processed a quarter at a time. Each thread keeps the same pairs as before.
-template <class Tile, class Part, class Metric, class T>
-__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const TileView<T>& view,
+template <class Tile, class Part, class Metric, class T, class Y>
+__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const TileView<T, Y>& view,
                                                    const OutputView& output, uint64_t flagged,
                                                    typename Part::Stage* stages) {
   constexpr int kAcross = Tile::kCols / Part::kCols, kParts = kAcross * (Tile::kRows / Part::kRows);
 #pragma unroll 1
   for (int part = 0; part < kParts; ++part) {
     const int down = part / kAcross, across = part % kAcross;
-    const TileRows<T> x = view.x.from(down * Part::kRows), y = view.y.from(across * Part::kCols);
+    const TileRows<T> x = view.x.from(down * Part::kRows);
+    const TileRows<Y> y = view.y.from(across * Part::kCols);
     const uint64_t bits = flagged >> (down * Part::kThreadRows * Tile::kThreadCols + across * Part::kThreadCols);
     const auto needs_recompute = [&](int r, int c) -> bool { return bits >> (r * Tile::kThreadCols + c) & 1; };
     const auto for_each_pair = [](auto visit) {
@@ -178,8 +181,8 @@ __device__ __forceinline__ void recompute_rescaled(const Metric& metric, const T
   }
 }
 
-template <class Tile, class T>
-__device__ __forceinline__ bool is_whole_and_aligned(const TileView<T>& view, const OutputView& output) {
+template <class Tile, class T, class Y>
+__device__ __forceinline__ bool is_whole_and_aligned(const TileView<T, Y>& view, const OutputView& output) {
   const PairMatrix& out = output.matrix;
   const int64_t address = reinterpret_cast<int64_t>(out.data) + view.offset(output, 0, 0) * size_of(out.dtype);
   return view.x.end == Tile::kRows && view.y.begin == 0 && view.y.end == Tile::kCols && out.condensed_rows == 0 &&
@@ -187,8 +190,8 @@ __device__ __forceinline__ bool is_whole_and_aligned(const TileView<T>& view, co
          out.row_stride * view.row_step % Tile::kColGroup == 0;
 }
 
-template <class Tile, class T>
-__device__ __forceinline__ void store_from_registers(const typename Tile::Sums& values, const TileView<T>& view,
+template <class Tile, class T, class Y>
+__device__ __forceinline__ void store_from_registers(const typename Tile::Sums& values, const TileView<T, Y>& view,
                                                      const OutputView& output) {
   const int64_t pitch = output.matrix.row_stride * view.row_step;
   const int64_t corner = view.base + view.row(Tile::row(0)) * output.matrix.row_stride + view.first_col + Tile::col(0);
@@ -206,8 +209,8 @@ __device__ __forceinline__ void store_from_registers(const typename Tile::Sums& 
 }
 
 // Partial tiles, unaligned rows and the condensed layout go through shared memory, so that the stores are coalesced.
-template <class Tile, class T>
-__device__ __forceinline__ void store_through_shared(const typename Tile::Sums& values, const TileView<T>& view,
+template <class Tile, class T, class Y>
+__device__ __forceinline__ void store_through_shared(const typename Tile::Sums& values, const TileView<T, Y>& view,
                                                      const OutputView& output, typename Tile::Stage* stages) {
   constexpr int kBandRows = Tile::kRowThreads * Tile::kRowGroup, kLanes = min(Tile::kCols, +kWarp);
   static_assert(kBandRows * Tile::kCols * sizeof(T) <= 2 * sizeof(typename Tile::Stage));
@@ -236,7 +239,7 @@ __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& 
   }
 }
 
-template <class Metric, int kShape>
+template <class Metric, int kShape, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     distance_tiles(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                    const Metric metric, int phases, const TileFlags flags) {
@@ -246,13 +249,13 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
 
   if (block_is_idle(launch)) return;
   launch_dependents(launch);
-  if (Metric::kIsEuclidean && flags.data) {
+  if (Metric::kHasGemmBounds && flags.data) {
     const plan::Extent& at = launch.origin;
     if (!__ldg(&flags.at(at.batches + blockIdx.z, at.rows + int64_t{blockIdx.y} * Whole::kRows,
                          at.cols + int64_t{blockIdx.x} * Whole::kCols)))
       return;
   }
-  const TileView<T> view = locate<Whole>(problem, launch, output, phases);
+  const TileView<T, Y> view = locate<Whole, Y>(problem, launch, output, phases);
   const bool is_below_diagonal = problem.distances.condensed_rows && view.first_col + Whole::kCols <= view.first_row;
   if (is_below_diagonal || view.x.end <= 0 || view.y.end <= 0) return wait_for_previous_grid(launch);
 
@@ -295,8 +298,11 @@ void launch_kernel(const Job& job, const plan::DistanceTiles& config) {
     with_index<plan::kTileShapeCount>(config.shape, [&](auto shape) {
       constexpr int kShape = decltype(shape)::value;
       if constexpr (kShape >= plan::largest_tile_shape(Metric::kHasLargeTile)) {
-        start(distance_tiles<Metric, kShape>, job, 0, job.problem(), job.launch, job.output(), metric,
-              job.pass.row_phases, job.flags());
+        auto kernel = distance_tiles<Metric, kShape>;
+        if constexpr (kShape == plan::kHalfRowsTileShape && !Metric::kIsDouble) {
+          if (job.problem().y.is_half()) kernel = distance_tiles<Metric, kShape, HalfBits>;
+        }
+        start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, job.pass.row_phases, job.flags());
       }
     });
   });

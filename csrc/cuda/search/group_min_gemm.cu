@@ -1,9 +1,13 @@
-// The group bounds of a Euclidean search, computed with the GEMM mainloop. With a and b the packed rows:
+// The group bounds of a search, computed with the GEMM mainloop. With a and b the packed rows:
 //
 //   bound[i][g] = min of |a|^2 + |b|^2 - 2 a.b over group g,   or 0 if one of the rows could not be packed
 //
-// A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows. The bounds are approximate squared
-// distances: select_nearest allows for their error when it rules a group out.
+// These are approximate squared distances, and the selection allows for their error when it rules a group out. For
+// inner products the error depends on both rows, so it is subtracted here, and the bound is a true one:
+//
+//   bound[i][g] = the code of |a| min of (-a.b / |a| - error |b|) over group g
+//
+// A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows.
 #include "cuda/mainloop/gemm.cuh"
 
 namespace cdist::cuda {
@@ -14,30 +18,31 @@ namespace {
 constexpr int kOwnCols = plan::kMaxGemmGroup;
 
 // `minimum` holds the minima over groups of kGroup columns. Merges them into groups of `group` columns and stores them.
-template <int kGroup, class T>
-__device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnCols / kGroup], T x_norm, int group) {
+template <int kGroup, class T, class Finalize>
+__device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnCols / kGroup], int group,
+                                             Finalize finalize) {
   constexpr int kCount = kOwnCols / kGroup, kWidth = min(kCount, +kVectorWidth<T>);
   if constexpr (kCount > 1) {
     if (group > kGroup) {
       T joined[kCount / 2];
 #pragma unroll
       for (int e = 0; e < kCount / 2; ++e) joined[e] = fmin(minimum[2 * e], minimum[2 * e + 1]);
-      return store_bounds<2 * kGroup>(bounds, joined, x_norm, group);
+      return store_bounds<2 * kGroup>(bounds, joined, group, finalize);
     }
   }
   T values[kCount];
 #pragma unroll
-  for (int e = 0; e < kCount; ++e) values[e] = fmax(minimum[e] + x_norm, T(0));  // NaN gives 0
+  for (int e = 0; e < kCount; ++e) values[e] = fmax(finalize(minimum[e]), T(0));  // NaN gives 0
 #pragma unroll
   for (int e = 0; e < kCount; e += kWidth) store_vector<kWidth>(bounds + threadIdx.x % 4 * kCount + e, values + e);
 }
 
 #endif
 
-template <Format kFormat, class T>
+template <Format kFormat, bool kIsProduct, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     group_min_gemm(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
-                   const Operands<T> operands, const TileFlags flags, int group, int stages) {
+                   const Operands<T> operands, const TileFlags flags, int group, int stages, T product_error) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kMinGroup = plan::kMinGemmGroup;
   constexpr T kInfinity = RealTraits<T>::kInfinity;
@@ -58,11 +63,16 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
   tile.multiply<kFormat>(
       operands, search.problem.features, aligned_for_tiles(unaligned), stages, dots, x_stats,
       [&](RowStats<T> y) {
-        const T norm = threadIdx.x >= cols ? kInfinity : y.norm == y.norm ? y.norm : -kInfinity;
-        y_stats[packed_row_for_adjacent(threadIdx.x)] = {norm, -2 * y.unit};
+        const T term = kIsProduct ? -product_error * sqrt(y.norm) : y.norm;
+        const T norm = threadIdx.x >= cols ? kInfinity : term == term ? term : -kInfinity;
+        y_stats[packed_row_for_adjacent(threadIdx.x)] = {norm, (kIsProduct ? -1 : -2) * y.unit};
       },
       0, [](Stages&, int) {});
 
+  if constexpr (kIsProduct) {
+#pragma unroll
+    for (RowStats<T>& x : x_stats) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
+  }
   T minimum[2][kOwnCols / kMinGroup];
 #pragma unroll
   for (int e = 0; e < kWarpSums; ++e) {
@@ -75,8 +85,10 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int row = threadIdx.x / kWarp * kWarpRows + sum_row(2 * h);
-    if (row < rows)
-      store_bounds<kMinGroup>(first + (first_row + row) * bounds.matrix.row_stride, minimum[h], x_stats[h].norm, group);
+    if (row >= rows) continue;
+    store_bounds<kMinGroup>(first + (first_row + row) * bounds.matrix.row_stride, minimum[h], group, [&](T value) {
+      return kIsProduct ? code_of_signed(value * x_stats[h].norm) : value + x_stats[h].norm;
+    });
   }
 #endif
 }
@@ -86,9 +98,12 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 template <>
 void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
   with_format(job, [&](auto format) {
-    using T = RealOf<decltype(format)::value>;
-    start(group_min_gemm<decltype(format)::value, T>, job, job.pass.shared_bytes, job.search(), job.launch,
-          job.output(), operands_of<T>(job), job.flags(), job.pass.selection->group, config.stages);
+    constexpr Format kFormat = decltype(format)::value;
+    using T = RealOf<kFormat>;
+    const bool is_product = job.problem().metric.form == Form::product;
+    start(is_product ? group_min_gemm<kFormat, true, T> : group_min_gemm<kFormat, false, T>, job, job.pass.shared_bytes,
+          job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), job.pass.selection->group,
+          config.stages, T(config.product_error()));
   });
 }
 

@@ -14,9 +14,10 @@ namespace cdist::cuda {
 namespace {
 
 // Computes the sums of consecutive tiles, and loads the next tile meanwhile. y.end counts the remaining columns.
-template <class Tile, class Metric, class T = typename Tile::T>
+template <class Tile, class Metric, class Y, class T = typename Tile::T>
 struct TileStream {
-  TileRows<T> x, y;
+  TileRows<T> x;
+  TileRows<Y> y;
   int features;
   typename Tile::Stage* stages;
   int current = 0;
@@ -29,7 +30,7 @@ struct TileStream {
 
   template <class Accumulate>
   __device__ __forceinline__ void next(typename Tile::Sums& sums, Accumulate accumulate) {
-    const TileRows<T> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols};
+    const TileRows<Y> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols, y.dtype};
     pipelined_mainloop<Tile, Metric::kRun, Metric::kMainloopUnroll>(
         x, y, features, stages, current, sums, accumulate, [&](auto& into) {
           if (features > Tile::kStep && following.end > 0)
@@ -127,7 +128,7 @@ __device__ __forceinline__ void reduce_across_threads(R (&minimum)[Tile::kThread
 }
 
 // kFeatures is the number of features, or 0 if that is known only at run time.
-template <class Metric, int kShape, int kFeatures>
+template <class Metric, int kShape, int kFeatures, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     group_min_tiles(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
                     const Metric metric, int block_cols, int group, const TileFlags flags) {
@@ -147,9 +148,9 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   if (rows <= 0 || cols <= 0) return;
 
   const BatchOffsets at = problem.batch.offsets(batch);
-  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric>, LowDimTileStream<Whole, kFeatures>> tiles{
+  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric, Y>, LowDimTileStream<Whole, kFeatures>> tiles{
       {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
-      {row_of<T>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols)},
+      {row_of<Y>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols), problem.y.dtype},
       int(problem.features),
       stages};
   tiles.start();
@@ -191,6 +192,9 @@ void launch_kernel(const Job& job, const plan::GroupMinTiles&) {
         constexpr int kFeatures = decltype(features)::value;
         if constexpr (kFeatures >= plan::kMinFixedFeatures) kernel = group_min_tiles<Metric, kShape, kFeatures>;
       });
+    }
+    if constexpr (!Metric::kIsDouble) {
+      if (job.problem().y.is_half()) kernel = group_min_tiles<Metric, kShape, 0, HalfBits>;
     }
     start(kernel, job, 0, job.search(), job.launch, job.output(), metric, int(job.pass.tile.cols),
           job.pass.selection->group, job.flags());

@@ -19,11 +19,15 @@ class Refiner {
   // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks.
   struct alignas(plan::kVectorBytes) Stage {
     T rows[plan::kWarp + 1][kStep + kWidth];
-    const T* sources[plan::kWarp];
+    const void* sources[plan::kWarp];
   };
 
-  __device__ __forceinline__ Refiner(const T* x, const T* y, int64_t y_stride, int features, Stage& stage)
-      : x_(x), y_(opaque(y)), y_stride_(y_stride), features_(features), stage_(stage) {
+  // Column 0 starts `y_offset` elements into y.
+  __device__ __forceinline__ Refiner(const T* x, const Points& y, int64_t y_offset, int features, Stage& stage)
+      : x_(x), y_dtype_(y.dtype), features_(features), stage_(stage) {
+    const int element_bytes = is_half() ? sizeof(HalfBits) : sizeof(T);
+    y_ = opaque(static_cast<const char*>(y.data) + y_offset * element_bytes);
+    y_stride_bytes_ = y.row_stride * element_bytes;
 #pragma unroll
     for (int k = 0; k < kUnstaged; ++k) first_x_[k] = k < features ? __ldg(x + k) : T(0);
   }
@@ -48,6 +52,9 @@ class Refiner {
   }
 
  private:
+  // Only rows of more than kMaxTreeFeatures can be.
+  __device__ __forceinline__ bool is_half() const { return sizeof(T) == 4 && cdist::is_half(y_dtype_); }
+
   template <class Accumulate>
   __device__ __forceinline__ T low_dim_mainloop(const T* own, Accumulate accumulate) const {
     T sum = 0;
@@ -58,8 +65,8 @@ class Refiner {
 
   template <int kRun, class Accumulate>
   __device__ __forceinline__ T mainloop(int col, Accumulate accumulate) const {
-    const T* own = opaque(y_ + max(col, 0) * y_stride_);
-    if (features_ <= kUnstaged) return low_dim_mainloop(own, accumulate);
+    const void* own = opaque(y_ + max(col, 0) * y_stride_bytes_);
+    if (features_ <= kUnstaged) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;
@@ -94,18 +101,35 @@ class Refiner {
     if (lane >= count) return;
     const uint32_t first = shared_address(&stage_.rows[0][lane]);
     copy_async(first + plan::kWarp * kPitchBytes, x_ + begin + lane);
+    if (is_half()) return widen_rows(rows, begin + lane);
 #pragma unroll 1
     for (int top = 0; top < rows; top += kAtOnce) {
-      const T* sources[kAtOnce];
+      const void* sources[kAtOnce];
 #pragma unroll
       for (int r = 0; r < kAtOnce; r += 2) load_vector<2>(sources + r, stage_.sources + top + r);
 #pragma unroll
-      for (int r = 0; r < kAtOnce; ++r) copy_async(first + (top + r) * kPitchBytes, sources[r] + (begin + lane));
+      for (int r = 0; r < kAtOnce; ++r)
+        copy_async(first + (top + r) * kPitchBytes, static_cast<const T*>(sources[r]) + (begin + lane));
     }
   }
 
-  const T *x_, *y_;
-  int64_t y_stride_;
+  __device__ __forceinline__ void widen_rows(int rows, int feature) const {
+    constexpr int kAtOnce = 16;
+#pragma unroll 1
+    for (int top = 0; top < rows; top += kAtOnce) {
+      HalfBits bits[kAtOnce];
+#pragma unroll
+      for (int r = 0; r < kAtOnce; ++r)
+        bits[r] = __ldg(static_cast<const HalfBits*>(stage_.sources[top + r]) + feature);
+#pragma unroll
+      for (int r = 0; r < kAtOnce; ++r) stage_.rows[top + r][threadIdx.x % plan::kWarp] = widened(bits[r], y_dtype_);
+    }
+  }
+
+  const T* x_;
+  const char* y_;
+  int64_t y_stride_bytes_;
+  Dtype y_dtype_;
   int features_;
   Stage& stage_;
   T first_x_[kUnstaged];

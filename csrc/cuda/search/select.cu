@@ -4,50 +4,17 @@
 // their distances directly. That limits the distance of the k-th neighbour. It then refines every other group that this
 // limit cannot rule out. Neighbours are ordered by direct distance and then by index, so the result does not depend on
 // the group bounds or the chunks.
-#include "cuda/arch/grid.cuh"
-#include "cuda/mainloop/operands.cuh"
 #include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
-#include "cuda/search/refine.cuh"
-#include "plan/selection.h"
+#include "cuda/search/row_candidates.cuh"
 
 namespace cdist::cuda {
 namespace {
 
 using plan::kBuckets;
 using plan::kSelectWarps;
-constexpr int kOwnBuckets = kBuckets / kWarp;
-
-// The error model for group bounds from the GEMM. A null x_stats means that the bounds were computed directly.
-template <class T>
-struct GemmErrors {
-  const RowStats<T>* x_stats;
-  int64_t slots;
-  T row, square;
-
-  // A group with a pair within `distance` cannot have a bound above this. docs/accuracy.md derives it.
-  __device__ __forceinline__ T largest_bound(T distance, T x_norm) const {
-    constexpr T kRounding = sizeof(T) == 4 ? 0x1p-15 : 0x1p-40;  // of a direct distance, and of this formula
-    const T stored = (distance + 2 * row * root(x_norm)) * (1 + row + kRounding);
-    return stored * stored * (1 + 3 * square) + 3 * square * x_norm;
-  }
-};
-
-// The group bounds of one row. Group g falls into bucket g % kBuckets. Null bounds are all 0.
-template <class T>
-struct RowBounds {
-  const T* bounds;
-  int end;
-
-  __device__ __forceinline__ void load(SortKey<T> (&keys)[kOwnBuckets], int first) const {
-    T values[kOwnBuckets] = {};
-#pragma unroll
-    for (int e = 0; bounds && e < kOwnBuckets; e += kVectorWidth<T>)
-      load_vector<kVectorWidth<T>>(values + e, bounds + first + e);
-#pragma unroll
-    for (int e = 0; e < kOwnBuckets; ++e) keys[e] = first + e < end ? sort_key_of(values[e]) : kEmptyKey<T>;
-  }
-};
+// Group g falls into bucket g % kBuckets.
+constexpr int kOwnBuckets = kBoundsAtOnce;
 
 // The state of a lane's buckets that queue_best passes on to queue_others.
 template <class T>
@@ -127,15 +94,6 @@ __device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks
   return count;
 }
 
-// A warp's row, and the number of its list in the result.
-struct RowPlace : ItemPlace<1> {
-  unsigned item;
-  int64_t list;
-
-  __device__ __forceinline__ RowPlace(const Search& search, const Launch& launch, unsigned item)
-      : ItemPlace<1>(launch, item), item(item), list(batch * search.problem.rows + row) {}
-};
-
 __device__ __forceinline__ RowPlace row_of_warp(const Search& search, const Launch& launch) {
   return {search, launch, uniform(unsigned(launch.first_block) * kSelectWarps + group_index(launch))};
 }
@@ -155,78 +113,51 @@ struct WarpMemory {
 // With kFilters, a group's bound may belong to a pair that is skipped or is farther, so it proves nothing but a bound.
 template <class Metric, class T, bool kFilters>
 __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectBlocksPerSm : 4)
-    select_nearest(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
-                   const Metric metric, int group, int max_refined, const GemmErrors<T> errors, const TileFlags flags,
-                   const StoredLists<T> lists) {
+    select_nearest(const __grid_constant__ Search search, const Launch launch,
+                   const __grid_constant__ ChunkBounds<T> chunk, const Metric metric, const StoredLists<T> lists) {
   __shared__ WarpMemory<T> memories[kSelectWarps];
   static_assert(sizeof(memories) <= plan::kSelectSharedBytes);
   WarpMemory<T>& memory = memories[threadIdx.x / kWarp];
   const Problem& problem = search.problem;
   const RowPlace place = row_of_warp(search, launch);
-  if (!place.exists || is_skipped(flags, place, errors.x_stats)) return;
+  if (!place.exists || is_skipped(chunk.flags, place, chunk.are_of_gemm)) return;
 
-  const int lane = threadIdx.x % kWarp, k = int(search.k), group_bits = __ffs(group) - 1;
-  const int64_t left = blockIdx.y * launch.split_length, first_col = launch.origin.cols + left;
-  const int64_t split_cols = min(min(launch.size.cols - left, launch.split_length), problem.cols - first_col);
-  const bool is_real = search.problem.x.segments.real_rows(place.batch, place.row, 1) > 0;
-  const int cols =
-      is_real ? int(max<int64_t>(search.problem.y.segments.real_rows(place.batch, first_col, split_cols), 0)) : 0;
+  const int lane = threadIdx.x % kWarp, k = int(search.k);
+  const RowCandidates<T> row(search, launch, chunk, place, blockIdx.y);
+  const Refiner<T> refine = row.refiner(problem, place, memory.stage);
   const int64_t own_list = launch.splits > 1 ? int64_t{place.item} * launch.splits + blockIdx.y : place.list;
-  NeighbourList<T> list(memory.list, k, launch.splits == 1 && first_col > 0, lists, own_list);
-
-  const T* own_bounds = static_cast<const T*>(bounds.matrix.data);
-  if (own_bounds)
-    own_bounds += bounds.base(0, place.batch) + place.row * bounds.matrix.row_stride + (group == 1 ? first_col : 0);
-  const RowBounds<T> row{opaque(own_bounds), (cols + group - 1) >> group_bits};
-  const BatchOffsets at = problem.batch.offsets(place.batch);
-  const Refiner<T> refine(row_of<T>(problem.x, at.x, place.row), row_of<T>(problem.y, at.y, first_col),
-                          problem.y.row_stride, is_real ? int(problem.features) : 0, memory.stage);
-  const T x_norm =
-      errors.x_stats
-          ? errors.x_stats[(place.batch - launch.origin.batches) * errors.slots + place.row - launch.origin.rows].norm
-          : T(0);
-
-  // A group can contain a neighbour only if its (bound, first column) sorts before this limit.
-  const auto limit = [&]() -> Neighbour<T> {
-    if (!errors.x_stats || list.farthest().index < 0) return list.farthest();
-    const T farthest = from_bits(list.farthest().key);
-    return {sort_key_of(errors.largest_bound(problem.metric.squared ? sqrt(farthest) : farthest, x_norm)), INT64_MAX};
-  };
+  NeighbourList<T> list(memory.list, k, launch.splits == 1 && row.first_col > 0, lists, own_list);
 
   Picks<T> picks;
-  int queued = queue_best(row, min(k + search.exclude_self, +kBuckets), limit().key, memory.queue, picks);
+  int queued = queue_best(row.bounds, min(k + search.exclude_self, +kBuckets), row.limit(list.farthest(), problem).key,
+                          memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool has_ceiling = !kFilters && row.bounds && !errors.x_stats && queued == k + search.exclude_self &&
+  const bool has_ceiling = !kFilters && row.bounds.bounds && !chunk.are_of_gemm && queued == k + search.exclude_self &&
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
-  const int itself =
-      search.exclude_self && place.row >= first_col && place.row < first_col + cols ? int(place.row - first_col) : -1;
-  for (int next = 0; queued > 0;) {
-    if ((max_refined -= queued) < 0) {
-      flags.at(place.batch, place.row, 0) = true;
+  for (int next = 0, budget = chunk.max_refined; queued > 0;) {
+    if ((budget -= queued) < 0) {
+      chunk.flags.at(place.batch, place.row, 0) = true;
       return;
     }
     __syncwarp();
 #pragma unroll 1
-    for (int slot = lane; slot - lane < queued << group_bits; slot += kWarp) {
-      int col =
-          slot >> group_bits < queued ? (memory.queue[slot >> group_bits] << group_bits) + (slot & (group - 1)) : -1;
-      if (col >= cols || col == itself) col = -1;
-      T distance = group == 1 ? row.bounds[max(col, 0)] : refine.distance(metric, col);
+    for (int slot = lane; slot - lane < queued << row.group_bits; slot += kWarp) {
+      int col = row.column(memory.queue, queued, slot);
+      T distance = chunk.group == 1 ? row.bounds.bounds[max(col, 0)] : refine.distance(metric, col);
       if (kFilters && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
-        const CandidateFilter<T> filter(search, place.batch, at, place.row);
-        distance = filter.distance(first_col + col, distance);
-        if (filter.skips(first_col + col)) col = -1;
+        const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
+        distance = filter.distance(row.first_col + col, distance);
+        if (filter.skips(row.first_col + col)) col = -1;
       }
       const bool is_candidate = col >= 0 && sort_key_of(distance) <= min(ceiling, list.farthest().key);
       if (__any_sync(kAllLanes, is_candidate))
-        list.offer(is_candidate ? Neighbour<T>{sort_key_of(distance), first_col + col} : Neighbour<T>::none());
+        list.offer(is_candidate ? Neighbour<T>{sort_key_of(distance), row.first_col + col} : Neighbour<T>::none());
     }
     __syncwarp();
-    const Neighbour<T> last = limit();
-    queued = queue_others(row, picks, next, group, memory.queue, [&](SortKey<T> key, int index) {
-      return Neighbour<T>{key, first_col + (int64_t{index} << group_bits)}.before(last);
-    });
+    const Neighbour<T> last = row.limit(list.farthest(), problem);
+    queued = queue_others(row.bounds, picks, next, chunk.group, memory.queue,
+                          [&](SortKey<T> key, int index) { return row.place_of_group(key, index).before(last); });
   }
   list.store(lists, own_list);
 }
@@ -267,14 +198,9 @@ void launch_selection(const Job& job) {
     const StoredLists<T> splits{reinterpret_cast<T*>(indices + entries), indices};
     if (job.launch.kernel == plan::Kernel::merge_lists)
       return start(merge_lists<T>, job, 0, job.search(), job.launch, job.flags(), splits, result);
-    GemmErrors<T> errors{};
-    if (const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config))
-      errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
-    const OutputView bounds = std::holds_alternative<plan::RefineAll>(job.pass.config) ? OutputView{} : job.result();
     using Metric = decltype(metric);
     start(job.search().has_filter() ? select_nearest<Metric, T, true> : select_nearest<Metric, T, false>, job, 0,
-          job.search(), job.launch, bounds, metric, selection.group, int(plan::max_refined(selection)), errors,
-          job.flags(), selection.splits > 1 ? splits : result);
+          job.search(), job.launch, ChunkBounds<T>(job), metric, selection.splits > 1 ? splits : result);
   });
 }
 

@@ -1,125 +1,154 @@
-// Merges a chunk of distances into neighbour lists that are too long for a warp.
+// select_nearest for lists that are too long for a warp.
 //
-// A block owns one row. It appends each candidate that beats the list's farthest entry to the list in shared memory,
-// and sorts only when that is full. Neighbours are ordered by distance and then by index, so the order in which the
-// candidates arrive does not change the result.
-#include "cuda/arch/launch.cuh"
+// A block owns a row, or one split of its columns. A sample of the group bounds gives a threshold that a little over k
+// groups are under. Refining those limits the distance of the k-th neighbour, which usually rules out all others. If it
+// does not, the block goes on with a higher threshold, and then with none. So the thresholds never change the result.
+#include "cuda/search/long_list.cuh"
+#include "cuda/search/row_candidates.cuh"
+#include "cuda/search/runs.cuh"
 
 namespace cdist::cuda {
 namespace {
 
-using plan::kFlatThreads;
-constexpr int kStep = plan::kMaxLongListSlots, kCapacity = 2 * kStep, kOwnCols = kStep / kFlatThreads;
+constexpr int kThreads = plan::kLongSelectThreads, kScanLoads = plan::kLongScanStep / kThreads / kBoundsAtOnce;
 
-// A bitonic sort, by the whole block. The entries up to the next power of two are overwritten.
 template <class T>
-__device__ __forceinline__ void sort(Neighbour<T>* list, int count) {
-  const int padded = 1 << (32 - __clz(count - 1));
-  for (int n = count + threadIdx.x; n < padded; n += kFlatThreads) list[n] = Neighbour<T>::none();
-  __syncthreads();
+struct BlockMemory {
+  typename LongList<T>::Buffer buffer;
+  union {
+    typename Refiner<T>::Stage stages[plan::kSelectWarps];
+    typename LongList<T>::Tile tile;
+  };
+  int queue[plan::kLongScanStep + kThreads];
+};
+
+template <class T>
+struct Thresholds {
+  SortKey<T> first = kEmptyKey<T>, second = kEmptyKey<T>;
+};
+
+// Estimates the bounds that `wanted` groups, and twice as many, are under. There are none if `limit` already rules out
+// nearly all the other groups.
+template <class T>
+__device__ __forceinline__ Thresholds<T> sample_thresholds(const RowBounds<T>& row, int wanted, SortKey<T> limit,
+                                                           typename LongList<T>::Buffer& buffer) {
+  constexpr int kCapacity = LongList<T>::kCapacity;
+  if (row.end <= wanted) return {};
+  const int samples = min(row.end, kCapacity), spread = max(row.end, kCapacity) / kBoundsAtOnce;
+  int passing = 0;
+#pragma unroll 2
+  for (int n = threadIdx.x * kBoundsAtOnce; n < samples; n += kThreads * kBoundsAtOnce) {
+    SortKey<T> keys[kBoundsAtOnce];
+    row.load(keys, int(int64_t{n} * spread / kCapacity) * kBoundsAtOnce);
+#pragma unroll
+    for (int e = 0; e < kBoundsAtOnce; ++e) {
+      buffer[n + e] = {keys[e], 0};
+      passing += keys[e] < limit;
+    }
+  }
+  // The margin is one standard deviation of the sampling error.
+  const float expected = float(wanted) * float(samples) / float(row.end);
+  const int rank = samples == row.end ? wanted : int(expected + sqrtf(expected)) + 1;
+  if (block_scan<kThreads>(passing).total <= rank + rank / 4) return {};
+  sort_candidates(buffer, samples);
+  return {buffer[rank - 1].key, 2 * rank <= samples ? buffer[2 * rank - 1].key : kEmptyKey<T>};
+}
+
+// Appends the wanted groups among kLongScanStep from `first` on, and returns the new length of the queue.
+template <class T, class IsWanted>
+__device__ __forceinline__ int queue_groups(const RowBounds<T>& row, int first, int* queue, int queued,
+                                            IsWanted is_wanted) {
+  const auto group_of = [&](int bit) {
+    return first + (bit / kBoundsAtOnce * kThreads + int(threadIdx.x)) * kBoundsAtOnce + bit % kBoundsAtOnce;
+  };
+  SortKey<T> keys[kScanLoads][kBoundsAtOnce] = {};
+#pragma unroll
+  for (int load = 0; load < kScanLoads; ++load) {
+    if (const int group = group_of(load * kBoundsAtOnce); group < row.end) row.load(keys[load], group);
+  }
+  unsigned wanted = 0;
+#pragma unroll
+  for (int bit = 0; bit < kScanLoads * kBoundsAtOnce; ++bit) {
+    if (group_of(bit) < row.end && is_wanted(keys[bit / kBoundsAtOnce][bit % kBoundsAtOnce], group_of(bit)))
+      wanted |= 1u << bit;
+  }
+  const Scan scan = block_scan<kThreads>(__popc(wanted));
+  for (int place = queued + scan.before; wanted; wanted &= wanted - 1) queue[place++] = group_of(__ffs(wanted) - 1);
+  return queued + scan.total;
+}
+
+template <class Metric, class T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBlocksPerSm : 3)
+    select_long(const __grid_constant__ Search search, const Launch launch,
+                const __grid_constant__ ChunkBounds<T> chunk, const Metric metric, const Runs<T> runs) {
+  __shared__ BlockMemory<T> memory;
+  static_assert(sizeof(memory) + 64 <= plan::kLongSelectSharedBytes);
+  const int64_t block = launch.first_block + blockIdx.x, split = block % launch.splits;
+  const RowPlace place(search, launch, unsigned(block / launch.splits));
+  // The GEMM pass's selection skips flagged rows, and the direct pass after it skips all others. Another block may set
+  // the flag at any time, so the threads must agree on it.
+  const TileFlags& flags = chunk.flags;
+  if (flags.data && bool(__syncthreads_or(flags.at(place.batch, place.row, 0))) == chunk.are_of_gemm) return;
+
+  const RowCandidates<T> row(search, launch, chunk, place, split);
+  const Refiner<T> refine = row.refiner(search.problem, place, memory.stages[threadIdx.x / kWarp]);
+  const RoundSlots<T> result(search, launch, place.list, runs.slots);
+  const int k = runs.length ? runs.length : result.count;
+  LongList<T> list(runs.length ? runs.at(0, place.item, split * k) : result.slots, k,
+                   runs.length ? 0 : int(min<int64_t>(row.first_col, k)), row.first_col, memory.buffer, memory.tile);
+  // What earlier rounds have found is no candidate for this one.
+  const Neighbour<T> taken = launch.round > 0 ? result.slots.load(-1) : Neighbour<T>{0, -1};
+
+  Neighbour<T> limit = row.limit(list.farthest(), search.problem);
+  Thresholds<T> thresholds = sample_thresholds(row.bounds, k + search.exclude_self, limit.key, memory.buffer);
+  int budget = chunk.max_refined, next = 0, queued = 0, refined = 0;
+  // The steps share one loop so that the code of each appears once.
+  for (SortKey<T> lowest = 0;;) {
+    if (refined >= queued << row.group_bits) {
+      queued = refined = 0;
 #pragma unroll 1
-  for (int sorted = 2; sorted <= padded; sorted *= 2) {
-#pragma unroll 1
-    for (int distance = sorted / 2; distance > 0; distance /= 2) {
-      for (int pair = threadIdx.x; pair < padded / 2; pair += kFlatThreads) {
-        const int low = 2 * pair - (pair & (distance - 1)), high = low + distance;
-        const Neighbour<T> a = list[low], b = list[high];
-        if (b.before(a) == ((low & sorted) == 0)) {
-          list[low] = b;
-          list[high] = a;
-        }
+      for (; next < row.bounds.end && queued < kThreads; next += plan::kLongScanStep) {
+        queued = queue_groups(row.bounds, next, memory.queue, queued, [&](SortKey<T> key, int group) {
+          return key >= lowest && key <= thresholds.first && row.place_of_group(key, group).before(limit);
+        });
+      }
+      if ((budget -= queued) < 0) {
+        if (threadIdx.x == 0) flags.at(place.batch, place.row, 0) = true;
+        return;
       }
       __syncthreads();
     }
-  }
-}
-
-template <class T, bool kFilters>
-__global__ void __launch_bounds__(kFlatThreads, 4)
-    select_long(const __grid_constant__ ListUpdate update, const Launch launch) {
-  __shared__ Neighbour<T> list[kCapacity];
-  __shared__ int shared_count;
-  const Search& search = update.search;
-  const Problem& problem = search.problem;
-  const int64_t chunk_batch = launch.origin.batches + blockIdx.z, chunk_row = launch.origin.rows + blockIdx.y;
-  const int64_t batch = update.first_batch + chunk_batch, row = update.first_row + chunk_row;
-  const int64_t first_col = update.first_col + launch.origin.cols;
-  const int64_t cols = problem.x.segments.real_rows(batch, row, 1) > 0
-                           ? problem.y.segments.real_rows(batch, first_col, min(launch.size.cols, update.cols))
-                           : 0;
-  const T* distances = static_cast<const T*>(update.distances) +
-                       (chunk_batch * update.rows + chunk_row) * update.pitch + launch.origin.cols;
-
-  const StoredLists<T> lists{static_cast<T*>(search.distances), search.indices};
-  const int64_t first_slot = (batch * problem.rows + row) * search.k + update.first_slot;
-  const int slots = int(update.slots);
-  for (int slot = threadIdx.x; slot < slots; slot += kFlatThreads)
-    list[slot] = first_col > 0 ? lists.load(first_slot + slot) : Neighbour<T>::none();
-  if (threadIdx.x == 0) shared_count = slots;
-  // Neighbours that earlier slots already hold are not candidates for these slots.
-  const Neighbour<T> taken = update.first_slot > 0 ? lists.load(first_slot - 1) : Neighbour<T>{0, -1};
-  __syncthreads();
-
-  Neighbour<T> farthest = list[slots - 1];
-  int count = slots;
-  T next[kOwnCols];
-  const auto load = [&](int64_t left) {
-#pragma unroll
-    for (int c = 0; c < kOwnCols; ++c) {
-      const int64_t col = left + c * kFlatThreads + threadIdx.x;
-      next[c] = col < cols ? __ldcs(distances + col) : T(0);
-    }
-  };
-  load(0);
-#pragma unroll 1
-  for (int64_t left = 0; left < cols; left += kStep) {
-    Neighbour<T> candidates[kOwnCols];
-    bool has_any = false;
-#pragma unroll
-    for (int c = 0; c < kOwnCols; ++c) {
-      const int64_t col = left + c * kFlatThreads + threadIdx.x;
-      Neighbour<T> candidate{sort_key_of(next[c]), first_col + col};
-      bool is_skipped = false;
-      if (kFilters && col < cols && candidate.before(farthest)) {
-        const CandidateFilter<T> filter(search, batch, problem.batch.offsets(batch), row);
-        candidate.key = sort_key_of(filter.distance(candidate.index, next[c]));
-        is_skipped = filter.skips(candidate.index);
+    if (queued > 0) {
+      const int col = row.column(memory.queue, queued, refined + threadIdx.x);
+      refined += kThreads;
+      const T distance = chunk.group == 1 ? row.bounds.bounds[max(col, 0)] : refine.distance(metric, col);
+      Neighbour<T> found{sort_key_of(distance), row.first_col + col};
+      bool is_candidate = col >= 0 && found.before(list.farthest());
+      if (is_candidate && search.has_filter()) {
+        const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
+        found.key = sort_key_of(filter.distance(found.index, distance));
+        is_candidate = !filter.skips(found.index);
       }
-      const bool is_allowed =
-          col < cols && !is_skipped && !(search.exclude_self && candidate.index == row) && taken.before(candidate);
-      candidates[c] = is_allowed ? candidate : Neighbour<T>::none();
-      has_any |= candidates[c].before(farthest);
+      if (!list.offer(is_candidate && taken.before(found), {found.key, col})) continue;
     }
-    load(left + kStep);
-    const int offering_threads = __syncthreads_count(has_any);
-    if (offering_threads == 0) continue;
-    if (count + offering_threads * kOwnCols > kCapacity) {
-      if (threadIdx.x == 0) shared_count = slots;
-      sort(list, count);
-      farthest = list[slots - 1];
-    }
-#pragma unroll
-    for (const Neighbour<T>& candidate : candidates) {
-      if (candidate.before(farthest)) list[atomicAdd(&shared_count, 1)] = candidate;
-    }
-    __syncthreads();
-    count = shared_count;
+    list.flush();
+    limit = row.limit(list.farthest(), search.problem);
+    if (queued > 0) continue;
+    if (limit.key <= thresholds.first) return;
+    lowest = thresholds.first + 1;
+    thresholds = {thresholds.second < lowest ? kEmptyKey<T> : thresholds.second, kEmptyKey<T>};
+    next = 0;
   }
-
-  if (count > slots) sort(list, count);
-  for (int slot = threadIdx.x; slot < slots; slot += kFlatThreads) lists.store(first_slot + slot, list[slot]);
 }
 
 }  // namespace
 
-template <>
-void launch_kernel(const Job& job, const plan::SelectLong&) {
-  const ListUpdate& update = std::get<ListUpdate>(job.plan.job);
-  const bool filters = update.search.has_filter();
-  const auto kernel = update.search.problem.real == Dtype::float64
-                          ? (filters ? select_long<double, true> : select_long<double, false>)
-                          : (filters ? select_long<float, true> : select_long<float, false>);
-  start(kernel, job, 0, update, job.launch);
+void launch_long_selection(const Job& job) {
+  with_metric(job.problem(), [&](auto metric) {
+    using T = typename decltype(metric)::Real;
+    start(select_long<decltype(metric), T>, job, 0, job.search(), job.launch, ChunkBounds<T>(job), metric,
+          Runs<T>(job));
+  });
 }
 
 }  // namespace cdist::cuda

@@ -1,0 +1,28 @@
+// The selection for lists that are too long for a warp. The functions of selection.h forward to these.
+//
+// With many rows, a block keeps its row's list sorted in the result. With few rows, or with k near N, each block sorts
+// one split of a row into a run in the workspace, and the runs are merged in pairs, as in a merge sort.
+#pragma once
+
+#include "plan/schedule.h"
+
+namespace cdist::plan {
+
+Selection long_selection_for(const Search& search, int group, bool has_budget, const Device& device,
+                             const Limits& limits);
+
+// The direct distances with a selection that merges runs. It suits any search that has columns.
+Candidate merge_sorted_search(const Search& search, const Device& device, const Limits& limits);
+
+void place_long_lists(Pass& pass, const Device& device, const Limits& limits);
+
+// The typical time of one chunk's launches. `share` scales the work that only the first columns of a row need.
+double long_selection_ms(const Pass& pass, double share, const Device& device);
+
+bool for_each_long_selection(const Pass& pass, const Launch& finished, const Device& device,
+                             const std::function<bool(const Launch&)>& visit);
+
+// For one chunk with this many rows in all.
+int64_t count_long_selections(const Pass& pass, int64_t rows);
+
+}  // namespace cdist::plan

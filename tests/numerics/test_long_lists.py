@@ -1,0 +1,102 @@
+"""Neighbour lists of over 128 slots, by each way in which the GPU selects them. The CPU must give the same."""
+
+import math
+
+import pytest
+import torch
+
+from support.cards import has_gemm
+from support.checks import FULL_TYPES, kernels_of, points, switch_planner, tiny_limits
+from support.neighbours import assert_neighbours, check_knn
+from support.retrieval import assert_best
+from torch_cdist_safe import knn, limits
+
+
+@pytest.fixture(params=["as planned", "in place"])
+def selection(request):
+    """Left alone, the planner merges sorted runs for so few rows. The other way, it takes group bounds if it can."""
+    switch_planner(prefers_gemm=request.param == "in place", tree=False)
+    yield
+    switch_planner()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("n", "k"), [(150, 129), (5000, 1024), (2500, 1030), (300, 2100), (9001, 4500), (0, 9000)])
+def test_lists_of_every_length(device, selection, n, k):
+    x1, x2 = points(device, 3, n, 2, batch=(2,))
+    x2[0] = x2[0, x2[0].norm(dim=1).argsort(descending=True)].round(decimals=1)
+    lengths = torch.tensor([n, n // 2], device=device)
+    check_knn(0.01 * x1, x2, k, exclude_self=True, lengths1=lengths.flip(0) % 4, lengths2=lengths)
+    check_knn(0.01 * x1.double(), x2.double(), k)
+
+
+@pytest.mark.parametrize(
+    ("b", "m", "n", "d", "k"),
+    [(1, 70, 30001, 3, 200), (3, 5, 300007, 2, 1500), (40, 9, 700, 40, 130), (1, 3, 20001, 33, 300)],
+)
+def test_lists_continue_from_chunk_to_chunk(device, selection, b, m, n, d, k):
+    x1, x2 = points(device, m, n, d, batch=(b,))
+    x2[:, -(n // 3) :] = x2[:, : n // 3]
+    lengths = torch.randint(n // 2, n + 1, (b,), device=device)
+    for setting in (limits, tiny_limits):
+        with setting():
+            check_knn(x1, x2, k, lengths2=lengths, exclude_self=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("n", "k"), [(20011, 20011), (40001, 17000), (9000, 30000)])
+def test_a_list_that_the_workspace_cannot_hold(device, n, k):
+    """It is filled some slots at a time, and ties lie across their ends."""
+    x1, x2 = points(device, 2, n, 17)
+    x2 = x2[torch.randint(50, (n,), device=device)]
+    with tiny_limits():
+        assert_neighbours(knn(x1, x2, k), x1, x2, k)
+
+
+def misleading_orders(x2):
+    n, lengths = len(x2), x2.norm(dim=1)
+    yield "shuffled", x2
+    yield "ever nearer", x2[lengths.argsort(descending=True)]
+    yield "ever farther", x2[lengths.argsort()]
+    yield "all equal", x2[:1].expand(n, -1)
+    columns = torch.arange(n, device=x2.device)[:, None]
+    for period in (32, 64, 256):
+        yield f"near rows {period} apart", x2 * torch.where(columns % period < 4, 1, 3)
+        yield f"far rows {period} apart", x2 * torch.where(columns % period < 4, 3, 1)
+    yield "mostly NaN", x2.masked_fill(columns % 256 > 0, math.nan)
+
+
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+@pytest.mark.parametrize(("d", "p"), [(2, 1), (20, 2)])
+def test_a_sample_that_misleads_changes_nothing(device, selection, dtype, d, p):
+    x1, x2 = points(device, 2, 32768, d, dtype)
+    for name, rows in misleading_orders(x2):
+        for k in (150, 700):
+            try:
+                assert_neighbours(knn(0.01 * x1, rows, k, p), 0.01 * x1, rows, k, p)
+            except AssertionError as error:
+                raise AssertionError(f"{name}, k={k}: {error}") from error
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+def test_labels_that_skip_most_rows(device, selection, metric):
+    x1, x2 = points(device, 3, 12000, 24)
+    labels = {"labels1": torch.tensor([0, 0, 1], device=device), "labels2": (x2[:, 0] > 2).long()}
+    assert_best(knn(x1, x2, 400, metric=metric, **labels), x1, x2, 400, metric, **labels)
+
+
+def test_these_cases_reach_their_kernels(gpu):
+    """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
+    try:
+        for d, preferred, kernel in [
+            (2, False, "merge_runs"),
+            (2, True, "group_min_tiles"),
+            (20, True, "group_min_gemm"),
+        ]:
+            switch_planner(prefers_gemm=preferred, tree=False)
+            x1, x2 = points(gpu, 2, 32768, d)
+            kernels = kernels_of(lambda x1=x1, x2=x2: knn(x1, x2, 150))
+            assert "select_long" in kernels and (kernel in kernels or (d == 20 and not has_gemm()))
+    finally:
+        switch_planner()
