@@ -52,7 +52,7 @@ def _warn_once(reason: str) -> None:
 
 @constant_in_graphs
 def lacks_cdist_kernels(device: torch.device) -> bool:
-    """Warns the first time that it does."""
+    """Says whether the device has no kernels here, and warns the first time that it has none."""
     if device.type == "cuda":
         _check_all_cards()
     reason = why_no_kernels(device)

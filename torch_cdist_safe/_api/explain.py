@@ -64,7 +64,7 @@ def _pass_line(step: Plan) -> str:
     splits = f", {step['splits']} splits of {step['split_length']} terms" if step["splits"] > 1 else ""
     count = step["launch_count"]
     overlapping = " overlapping" * any(launch["overlaps"] for launch in step["launches"])
-    where = ", only for the bands of rows that the GEMM gives up" if step["is_fallback"] else ""
+    where = ", only for the bands of rows that fall back from the GEMM" if step["is_fallback"] else ""
     return (
         f"  {step['kernel']} over {step['size']}, tiles of {step['tile'][1:]}{splits}{where}: "
         f"{count}{overlapping} launch{'es' * (count > 1)}; the first has grid {first['grid']}, "

@@ -62,7 +62,7 @@ def has_autocast(x: Tensor) -> bool:
 
 
 def checked_and_widened(x1: Tensor, x2: Tensor, **batch: Tensor | None) -> tuple[Tensor, Tensor]:
-    """torch's direct kernels take no half types."""
+    """Checks the inputs and casts half types to float32, since torch's direct kernels do not take them."""
     if has_autocast(x1):
         x1, x2 = widened(x1), widened(x2)
     if not is_exporting_onnx():
@@ -76,7 +76,7 @@ def _workspace_bytes() -> int:
 
 
 def row_chunks(rows: int, row_bytes: int) -> list[slice]:
-    """At least one. The last is open, so that a traced call takes more rows too."""
+    """Returns at least one slice. The last has no end, so that a traced call takes more rows too."""
     starts = range(0, max(rows, 1), max(1, _workspace_bytes() // max(1, row_bytes)))
     return [slice(start, stop) for start, stop in zip(starts, (*starts[1:], None), strict=True)]
 

@@ -93,7 +93,7 @@ class Index(nn.Module):
         return f"{tuple(self.x2.shape)}, {metric}"
 
     def _prepare(self) -> _Prepared | None:
-        """None where nothing can be kept. A graph must not hold a layout that a later release may change."""
+        """Returns the cached rows and tree, or None while tracing, since a later release may change their layout."""
         x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
             return None

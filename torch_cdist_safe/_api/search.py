@@ -75,15 +75,16 @@ def knn(
     """The k nearest rows of x2 for each row of x1, exactly, and without the matrix of all distances.
 
     Ties go to the lowest index, and NaN follows all numbers. A slot with no neighbour comes last, holds inf and index
-    -1, and passes no gradient.
+    -1, and passes no gradient. Mask such slots with `distances.where(indices >= 0, 0)` before you use them, since an
+    inf puts NaN in the gradient of any other parameter that it meets.
 
     Args:
         x1: shape (..., M, D); float16, bfloat16, float32 or float64.
         x2: shape (..., N, D), with the dtype and device of x1. The batch dimensions broadcast.
-        k: from 0 up; it may exceed N.
-        p: from 0 to inf.
-        squared: return squared distances, without ever taking a root. Needs p=2.
-        exclude_self: row i of x2 is no candidate for row i of x1.
+        k: the number of neighbours, from 0 up. It may exceed N.
+        p: the order of the norm, from 0 to inf.
+        squared: return squared distances, without ever taking a root. It needs p=2.
+        exclude_self: do not return row i of x2 as a neighbour of row i of x1.
         lengths1: how many rows of each matrix of x1 are not padding: int32 or int64, on the inputs' device, in a
             shape that broadcasts to the batch. Values are clamped to the row count.
         lengths2: the same for x2.
@@ -125,7 +126,9 @@ def nearest_both(
     lengths2: Tensor | None = None,
     metric: str | None = None,
 ) -> NearestBoth:
-    """The nearest row in each direction, as a chamfer or Hausdorff distance needs. Arguments and rules are `knn`'s.
+    """The nearest row in each direction, as a chamfer or Hausdorff distance needs.
+
+    The arguments and the rules are those of `knn`.
 
     Returns:
         A named tuple. `distances1` and `indices1`, of shape (..., M), give the nearest row of x2 for each row of x1.
