@@ -204,10 +204,10 @@ std::tuple<Tensor, Tensor> unit_rows(const Tensor& x, bool centres) {
   return {tensor_of(std::move(unit.rows)), tensor_of(std::move(unit.inverse_norms))};
 }
 
-Tensor prepare_tree(const Tensor& x2, const MaybeTensor& ptr2, double p, bool squared, int64_t form) {
+Tensor prepare_search(const Tensor& x2, const MaybeTensor& ptr2, double p, bool squared, int64_t form) {
   Call call(x2);
   return tensor_of(call.run([&](const ops::Context& context) {
-    return ops::prepare_tree(context, call.view(x2, "x2"), call.view(ptr2, "ptr2"), p, squared, form);
+    return ops::prepare_search(context, call.view(x2, "x2"), call.view(ptr2, "ptr2"), p, squared, form);
   }));
 }
 
@@ -231,14 +231,14 @@ std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tenso
 std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
                                const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self,
                                const MaybeTensor& ptr1, const MaybeTensor& ptr2, int64_t form,
-                               const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& tree2) {
+                               const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& prepared2) {
   Call call(x1);
   return tensors_of(call.run([&](const ops::Context& context) {
     return ops::knn(
         context,
         {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"), call.view(lengths2, "lengths2"), p,
          squared, form, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"), call.view(labels1, "labels1"),
-         call.view(labels2, "labels2"), call.view(tree2, "the tree")},
+         call.view(labels2, "labels2"), call.view(prepared2, "the prepared rows")},
         k, exclude_self);
   }));
 }
@@ -259,13 +259,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> radius(const Tensor& x1, const Tensor
                                                   const MaybeTensor& pbc, int64_t periodic_axes, double r, double p,
                                                   bool exclude_self, std::optional<int64_t> k,
                                                   std::optional<int64_t> capacity, bool squared, int64_t form,
-                                                  ScalarType rounded, const MaybeTensor& tree2) {
+                                                  ScalarType rounded, const MaybeTensor& prepared2) {
   Call call(x1);
   ops::Pairs found = call.run([&](const ops::Context& context) {
     return ops::radius(
         context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"),
                   call.view(cell, "cell"), call.view(pbc, "pbc"), int(periodic_axes), r, p, exclude_self, k, capacity,
-                  squared, form, row_of(rounded).dtype, call.view(tree2, "the tree")});
+                  squared, form, row_of(rounded).dtype, call.view(prepared2, "the prepared rows")});
   });
   return {tensor_of(std::move(found.edge_index)), tensor_of(std::move(found.distances)),
           tensor_of(std::move(found.offsets)), tensor_of(std::move(found.shifts))};
@@ -361,7 +361,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(li
 
 // For the kernels of higher derivatives, which are written in Python, and for Index. No traced graph holds these.
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
-  library.def("prepare_tree(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
+  library.def("prepare_search(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
       "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
@@ -369,7 +369,7 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
-  library.impl("prepare_tree", TORCH_BOX(&prepare_tree));
+  library.impl("prepare_search", TORCH_BOX(&prepare_search));
   library.impl("allocate", TORCH_BOX(&allocate));
   library.impl("pairwise_backward", TORCH_BOX(&pairwise_backward));
 }

@@ -102,9 +102,8 @@ class Planner {
   }
 
   py::dict search(int64_t k) const {
-    const ops::Options options{options_.metric, options_.allow_mm, false, true};
     const ops::Operands operands{operands_.x1, is_searched_in_place() ? inputs_.x2 : operands_.x2};
-    const Search search{simplified(ops::describe(operands, nullptr, nullptr, options)), k, false, nullptr, nullptr};
+    const Search search{simplified(ops::describe(operands, nullptr, nullptr, options_)), k, false, nullptr, nullptr};
     return listed(plan::search(search, device_.value(), limits_));
   }
 

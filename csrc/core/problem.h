@@ -99,7 +99,6 @@ struct Problem {
   Dtype real;  // the computing type, and that of x and y: float32 or float64
   bool allow_mm;
   bool same_points;  // x and y are the same tensor, so the result must be bitwise symmetric
-  bool is_search;    // narrow rows must then be summed in the order in which a tree sums them
   int64_t rows, cols, features;
   Points x, y;
   PairMatrix distances;    // contiguous output of forward; backward reads it if the metric needs it

@@ -75,7 +75,8 @@ void dispatch(const Job& job) {
   std::visit(
       [&](const auto& config) {
         using Config = std::decay_t<decltype(config)>;
-        if constexpr (Config::kKernel != Kernel::select_nearest && Config::kKernel != Kernel::reduce_sums)
+        if constexpr (Config::kKernel != Kernel::select_nearest && Config::kKernel != Kernel::reduce_sums &&
+                      Config::kKernel != Kernel::pack_y)
           launch_kernel(job, config);
       },
       job.pass.config);

@@ -21,6 +21,12 @@ struct InnerProduct : MetricDefaults<T> {
   CDIST_INLINE explicit InnerProduct(const MetricSpec&) {}
 
   CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum - x * y; }
+  // A sum of these terms, in any order that the kernels use, is no larger than that of accumulate in any other.
+  CDIST_INLINE T accumulate_lower_bound(T sum, T x, T y) const {
+    constexpr T kMargin = sizeof(T) == 4 ? 0x1p-15 : 0x1p-44;
+    const T product = x * y;
+    return sum - product * (product > 0 ? 1 + kMargin : 1 - kMargin);
+  }
   CDIST_INLINE T finalize(T sum) const { return code_of_signed(sum); }
   CDIST_INLINE T sum_bound(T code) const {
     return is_finite(code) ? signed_of_code(from_bits(bits_of(code) + 1)) : RealTraits<T>::kInfinity;

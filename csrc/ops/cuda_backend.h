@@ -3,6 +3,7 @@
 
 #include "core/backend.h"
 #include "cuda/cuda.h"
+#include "plan/packed_rows.h"
 #include "plan/reductions.h"
 #include "plan/spatial.h"
 #include "plan/spatial_shapes.h"
@@ -26,6 +27,10 @@ class CudaBackend final : public Backend {
     run(plan::normalize(job, device_, limits));
   }
   void finish(const Finishing& job, const Limits& limits) override { run(plan::finish(job, device_, limits)); }
+  int64_t packed_bytes(const Problem& problem) const override {
+    return plan::packed_rows_of(problem, device_).value_or(plan::PackedRows{}).bytes;
+  }
+  void pack_rows(const Search& search, const Limits& limits) override { run(plan::pack_rows(search, device_, limits)); }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override {
     return plan::edge_capacity(vjp, device_, limits);

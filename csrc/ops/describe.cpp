@@ -48,7 +48,6 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   problem.real = x1.dtype;
   problem.allow_mm = options.allow_mm;
   problem.same_points = operands.are_same();
-  problem.is_search = options.is_search;
   problem.rows = x1.size(1);
   problem.cols = x2.size(1);
   problem.features = x1.size(0);

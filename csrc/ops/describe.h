@@ -10,7 +10,6 @@ struct Options {
   MetricSpec metric;
   bool allow_mm;
   bool condensed;  // the pair matrices have pdist's layout
-  bool is_search = false;
 };
 
 // The two sides of a call.

@@ -48,16 +48,16 @@ struct SearchInputs {
   bool squared;
   int64_t form;
   const TensorView *ptr1 = nullptr, *ptr2 = nullptr, *labels1 = nullptr, *labels2 = nullptr;
-  const TensorView* tree2 = nullptr;  // from prepare_tree
+  const TensorView* prepared2 = nullptr;  // from prepare_search
 };
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs);
 
-// The bytes of a tree over the rows of a 2-D x2, for searches with many queries. There are none if they need no tree.
-Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
-                   int64_t form);
+// The bytes that searches of a 2-D x2 can reuse: a tree of narrow rows, or wide rows packed for the GEMM, or none.
+Array prepare_search(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
+                     int64_t form);
 
 struct RadiusInputs {
   const TensorView &x1, &x2;
@@ -69,7 +69,7 @@ struct RadiusInputs {
   bool squared;
   int64_t form;
   Dtype rounded;  // the type that the distances will be rounded to
-  const TensorView* tree2;
+  const TensorView* prepared2;
 };
 
 // The distances are in the computing type. Without a cell, the shifts have no columns.

@@ -84,7 +84,7 @@ class RadiusSearch {
     job_.pairs.offsets = static_cast<int64_t*>(found.offsets.data);
     const SearchShape shape = shape_of(sides_, {job_.metric, job_.real}, features_, 0);
     // A prepared tree does not hold the wrapped points.
-    const TensorView* const prepared = inputs_.cell ? nullptr : inputs_.tree2;
+    const TensorView* const prepared = inputs_.cell ? nullptr : inputs_.prepared2;
     const TreePair trees(context_, sides_, shape, prepared ? shape.allows_tree() : uses_tree(context_, shape), false,
                          prepared);
     job_.x = trees.x;

@@ -17,8 +17,7 @@ Sizes searched_pairs(const TensorView& x1, const TensorView& x2) {
 
 // Trees and unit rows are always in the computing type.
 bool keeps_x2(const Context& context, const SearchInputs& inputs) {
-  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 && !inputs.tree2 &&
-         inputs.form != int(Form::cosine) &&
+  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 && inputs.form != int(Form::cosine) &&
          is_searched_in_place({inputs.x1, inputs.x2}, context.backend.traits().max_half_features);
 }
 
@@ -27,10 +26,10 @@ class Searcher {
  public:
   Searcher(const Context& context, const SearchInputs& inputs, bool searches_x1)
       : context_(context),
-        options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false, true},
+        options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false},
         pairs_(searches_x1 ? pair_sizes(inputs.x1, inputs.x2) : searched_pairs(inputs.x1, inputs.x2)),
         operands_(context, inputs.x1, inputs.x2, !searches_x1 && keeps_x2(context, inputs)),
-        tree2_(inputs.tree2) {
+        prepared2_(inputs.prepared2) {
     check_unit_rows(options_.metric, inputs.x1);
     if (inputs.labels1 || inputs.labels2) {
       require<std::invalid_argument>(inputs.labels1 && inputs.labels2, "labels1 and labels2 come together, but ",
@@ -109,15 +108,15 @@ class Searcher {
   std::optional<TreePair> trees_for(int64_t k, bool exclude_self, bool searches_x) const {
     if (ragged_) {
       const SearchShape shape = shape_of(*ragged_, {options_.metric, operands_.x1.dtype}, operands_.x1.size(0), k);
-      return TreePair(context_, *ragged_, shape, sorts(shape), searches_x, tree2_);
+      return TreePair(context_, *ragged_, shape, sorts(shape), searches_x, prepared2_);
     }
     const std::optional<SearchShape> shape =
         shape_as_clouds(operands_, options_.metric, k, exclude_self || searches_x || labels_[0].data);
     if (!shape || !sorts(*shape)) return std::nullopt;
-    return TreePair(context_, CloudPair(context_, operands_, *shape), *shape, true, searches_x, tree2_);
+    return TreePair(context_, CloudPair(context_, operands_, *shape), *shape, true, searches_x, prepared2_);
   }
 
-  bool sorts(const SearchShape& shape) const { return tree2_ ? shape.allows_tree() : uses_tree(context_, shape); }
+  bool sorts(const SearchShape& shape) const { return prepared2_ ? shape.allows_tree() : uses_tree(context_, shape); }
 
   void traverse(const Tree& x, const Tree& y, const Neighbours& found, int64_t k, bool exclude_self) const {
     context_.backend.traverse({options_.metric,
@@ -141,6 +140,13 @@ class Searcher {
                   static_cast<int64_t*>(found.indices.data),      labels_[0], labels_[1]};
     // Merging the batch into the rows would lose each row's own number.
     if (!exclude_self && !labels_[0].data) search.problem = simplified(search.problem);
+    if (prepared2_ && operands.x2.size(0) > kMaxTreeFeatures) {
+      const int64_t bytes = context_.backend.packed_bytes(search.problem);
+      require(operands.x2.rank() == 2 && prepared2_->dtype == Dtype::uint8 && prepared2_->sizes == Sizes{bytes} &&
+                  prepared2_->stride(0) == 1,
+              "the prepared rows of shape ", prepared2_->sizes, " are not those of an x2 of shape ", operands.x2.sizes);
+      search.packed_y = prepared2_->data;
+    }
     context_.backend.search(search, context_.limits);
   }
 
@@ -148,7 +154,7 @@ class Searcher {
   const Options options_;
   const Sizes pairs_;
   ConvertedOperands operands_;
-  const TensorView* const tree2_;
+  const TensorView* const prepared2_;
   Array lengths_[2], label_storage_[2];
   Labels labels_[2];
   std::optional<CloudPair> ragged_;
@@ -163,6 +169,20 @@ Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bo
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs) {
   return Searcher(context, inputs, true).nearest_both();
+}
+
+Array prepare_search(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
+                     int64_t form) {
+  require(pair_sizes(x2, x2).size() == 2, "only 2-D rows can be prepared, but these have shape ", x2.sizes);
+  const MetricSpec metric = checked_metric(p, squared, form);
+  if (ptr2 || x2.size(0) <= kMaxTreeFeatures) return prepare_tree(context, x2, ptr2, metric);
+  // Rows that each search would copy gain little from being packed as well.
+  if (kernel_layout(x2)) return context.allocator.allocate({0}, Dtype::uint8);
+  Search search{describe({x2, x2}, nullptr, nullptr, {metric, true, false}), 0, false, nullptr, nullptr};
+  Array packed = context.allocator.allocate({context.backend.packed_bytes(search.problem)}, Dtype::uint8);
+  search.packed_y = packed.data;
+  if (!packed.is_empty()) context.backend.pack_rows(search, context.limits);
+  return packed;
 }
 
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype) {

@@ -154,11 +154,8 @@ TreePair::TreePair(const Context& context, const CloudPair& sides, const SearchS
   }
 }
 
-Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
-                   int64_t form) {
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric) {
   constexpr int64_t kTypicalK = 16;
-  require(pair_sizes(x2, x2).size() == 2, "a tree needs 2-D rows, but they have shape ", x2.sizes);
-  const MetricSpec metric = checked_metric(p, squared, form);
   if (ptr2) check_offsets(ptr2, ptr2, x2, x2);
   const SearchShape shape{metric, computing_type(x2.dtype), 1, x2.size(1), x2.size(1), x2.size(0), kTypicalK, true,
                           !ptr2};

@@ -55,4 +55,7 @@ class TreePair {
   Array storage_[2];
 };
 
+// The bytes of a tree over a 2-D x2. There are none if searches with many queries need no tree.
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric);
+
 }  // namespace cdist::ops

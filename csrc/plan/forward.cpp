@@ -67,8 +67,6 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
   return pass;
 }
 
-bool sums_in_order(const Problem& problem) { return problem.is_search && problem.features <= kMaxTreeFeatures; }
-
 Pass skinny(const Problem& problem, const Device& device) {
   const bool has_tiny_rows = problem.features <= kSkinnyTinyFeatures;
   Pass pass = distance_pass(DistanceSkinny{{}, has_tiny_rows}, problem, device);
@@ -76,7 +74,7 @@ Pass skinny(const Problem& problem, const Device& device) {
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
   pass.lanes = 1;
-  while (!sums_in_order(problem) && pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
+  while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
   // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
 
@@ -115,19 +113,22 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
   return min(shape.blocks_per_sm, max(device.shared_bytes_per_sm / shared_bytes, 1));
 }
 
-Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits) {
-  const bool may_split = !sums_in_order(problem) && !traits_of(problem).has_signed_sums;
-  Candidate best = with_best_splits(skinny(problem, device), device, limits, may_split);
+Candidate direct_distances(const Problem& problem, Summation summation, const Device& device, const Limits& limits) {
+  const bool may_split = summation == Summation::any && !traits_of(problem).has_signed_sums;
+  Candidate best = no_candidate();
+  if (summation == Summation::any || problem.features <= kSkinnyTinyFeatures)
+    best = with_best_splits(skinny(problem, device), device, limits, may_split);
   for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
        ++shape_index) {
     if (problem.y.is_half() && shape_index != kHalfRowsTileShape) continue;
     keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits, may_split));
   }
-  if (!sums_in_order(problem) || !std::isinf(best.expected_ns)) return best;
-  // The limit on time comes first.
-  Problem in_any_order = problem;
-  in_any_order.is_search = false;
-  return direct_distances(in_any_order, device, limits);
+  return best;
+}
+
+bool sums_in_order(const Pass& pass) {
+  const auto* skinny = std::get_if<DistanceSkinny>(&pass.config);
+  return pass.splits == 1 && (!skinny || skinny->has_tiny_rows);
 }
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
@@ -144,7 +145,7 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
   const Problem& problem = plan.tasks[0].problem;
 
-  Candidate best = direct_distances(problem, device, limits);
+  Candidate best = direct_distances(problem, Summation::any, device, limits);
   const Candidate gemm = gemm_may_beat(best) ? distance_gemm(plan.tasks[0], device, limits) : no_candidate();
   if (gemm.expected_ns < best.expected_ns) {
     Candidate fallback = whole_tiles(problem, device, limits);

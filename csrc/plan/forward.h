@@ -5,7 +5,12 @@
 
 namespace cdist::plan {
 
-Candidate direct_distances(const Problem& problem, const Device& device, const Limits& limits);
+// Whether a pair's features must be summed in order, as trees and the refinement of a search sum them.
+enum class Summation { in_order, any };
+
+Candidate direct_distances(const Problem& problem, Summation summation, const Device& device, const Limits& limits);
+
+bool sums_in_order(const Pass& pass);
 
 // The fallback for the tiles that a GEMM flags. Each block lies within one GEMM tile, and there is no split-K.
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits);

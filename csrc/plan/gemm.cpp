@@ -7,6 +7,7 @@
 #include "plan/gemm_chunks.h"
 #include "plan/gemm_launches.h"
 #include "plan/gemm_shapes.h"
+#include "plan/packed_rows.h"
 #include "plan/selection.h"
 #include "plan/shapes.h"
 
@@ -22,10 +23,10 @@ constexpr int64_t kMaxShortFeatures = 512;
 constexpr double kUsualFlaggedShare = 0.004;
 constexpr int kPivotPairs = kPivots * (kPivots - 1) / 2;
 
-bool is_applicable(const Problem& problem, const Device& device) {
+bool is_applicable(const Problem& problem, const Device& device, bool is_search = false) {
   const int64_t maximum = problem.real == Dtype::float64 ? kMaxFp64Features : kMaxFeatures;
   const MetricTraits& traits = traits_of(problem);
-  return problem.allow_mm && (problem.is_search ? traits.has_gemm_bounds : traits.is_euclidean) &&
+  return problem.allow_mm && (is_search ? traits.has_gemm_bounds : traits.is_euclidean) &&
          problem.features >= kMinFeatures && problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
@@ -100,8 +101,8 @@ Candidate finished(Candidate candidate, int64_t reserved, const Device& device, 
                                ceil_div(pass.chunk.cols, pass.tile.cols) * pass.chunk_splits);
   const double idle = launches > 1 ? max(1.0, device.num_sms / blocks) : 1;
   const double y_rounds = double(chunks.cols) * groups, y_repeats = y_rounds > 1 ? double(chunks.rows) : 1;
-  const double slots =
-      double(is_forward(pass) ? pass.size.rows : 0) + double(pass.gemm()->y.slots) * y_rounds * y_repeats;
+  const double slots = double(is_forward(pass) ? pass.size.rows : 0) +
+                       (pass.gemm()->prepared ? 0 : double(pass.gemm()->y.slots) * y_rounds * y_repeats);
   const double bytes = 3 * double(pass.size.batches) * slots * double(pass.gemm()->features) * pass.element_bytes;
   // The launches for pivots and flagged pairs are short, and mostly hidden behind the GEMM.
   const double other_launches = pass.selection ? 4 : 4.5 + launches / 2;
@@ -193,12 +194,18 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   return slowed_by(extra_ns, with_flags(pass, device, limits));
 }
 
+// The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
+std::optional<Format> search_format(const Problem& problem, const Device& device) {
+  if (!is_applicable(problem, device, true)) return std::nullopt;
+  return tile_format(problem, true);
+}
+
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
-  if (!is_applicable(problem, device)) return {{}, INFINITY};
-  // The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
-  const Format format = tile_format(problem, true);
+  if (!search_format(problem, device)) return {{}, INFINITY};
+  const Format format = *search_format(problem, device);
   GroupMinGemm config{};
+  if (search.packed_y) config.prepared = packed_rows_of(problem, device);
   if (!switches.unguarded) {
     const double features = double(problem.features);
     config.row_error = format == Format::fp16 ? 0x1.1p-11 : format == Format::fp16x3 ? 0x1p-21 : 0x1p-52;
@@ -212,7 +219,7 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   const Rates rates(device, problem.real);
   const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
   const int group = best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
-  pass.selection = selection_for(search, group, true, device, limits);
+  pass.selection = selection_for(search, group, BoundSource::gemm, device, limits);
   const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns, device), {3 * kMemoryLatencyNs, 0}});

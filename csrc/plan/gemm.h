@@ -8,6 +8,9 @@ namespace cdist::plan {
 // False if a direct pass ends before the launches of a GEMM are made, which saves planning one.
 bool gemm_may_beat(const Candidate& direct);
 
+// None if the GEMM cannot give this search its group bounds.
+std::optional<Format> search_format(const Problem& problem, const Device& device);
+
 // Each returns a candidate whose chunks are already chosen, or one with an infinite time if the GEMM cannot be used.
 Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits);
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits);

@@ -10,7 +10,7 @@ void place_operands(Pass& pass) {
   Gemm& gemm = *pass.gemm();
   const Format format = gemm.format;
   const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
-  gemm.centres = take((gemm.pivots ? kPivots : 1) * gemm.features * pass.element_bytes);
+  gemm.centres = take((gemm.pivots ? kPivots : gemm.prepared ? 0 : 1) * gemm.features * pass.element_bytes);
   if (gemm.pivots) {
     gemm.pivots->squares = take(kPivots * kPivots * sizeof(double));
     gemm.pivots->close_pairs = take(sizeof(int));
@@ -31,7 +31,7 @@ void place_operands(Pass& pass) {
     backward->first_flagged = take(items * sizeof(int));
     return;
   }
-  gemm.y.slots = round_up(pass.chunk.cols, kGemmTile);
+  gemm.y.slots = gemm.prepared ? 0 : round_up(pass.chunk.cols, kGemmTile);
   gemm.tile_steps =
       int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
   for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);

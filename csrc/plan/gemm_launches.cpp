@@ -174,7 +174,9 @@ bool for_each_packing(const Pass& pass, const Launch& launch, const Launch* prev
 
   const bool is_backward = pass.kernel() == Kernel::gradient_gemm;
   const bool new_batch = !previous || previous->origin.batches != launch.origin.batches;
-  if (new_batch) {
+  const bool packs_x = !is_backward && pass.kernel() != Kernel::pack_y;
+  const bool packs_y = !gemm.prepared || pass.kernel() == Kernel::pack_y;
+  if (new_batch && packs_y) {
     if (!issue(with_grid(launch, Kernel::find_centres, ceil_div(gemm.features, kFlatWarps), 1, kFlatThreads),
                (gemm.pivots ? 24 : 8) * kFlatThreads * element_ns, 6))
       return false;
@@ -182,9 +184,10 @@ bool for_each_packing(const Pass& pass, const Launch& launch, const Launch* prev
                               kFlatWarps * (features + 256) * element_ns, 2 + features / (8 * kWarp)))
       return false;
   }
-  if (!is_backward && (new_batch || previous->origin.rows != launch.origin.rows) &&
+  if (packs_x && (new_batch || previous->origin.rows != launch.origin.rows) &&
       !pack_rows(Kernel::assign_x, Kernel::pack_x, round_up(launch.size.rows, kGemmTile)))
     return false;
+  if (!packs_y) return true;
   if (!new_batch && previous->origin.cols == launch.origin.cols && previous->first_split == launch.first_split)
     return true;
   if (!is_backward) return pack_rows(Kernel::assign_y, Kernel::pack_y, round_up(launch.size.cols, kGemmTile));
@@ -227,6 +230,7 @@ int64_t count_packing_and_recompute(const Pass& pass, const Device& device) {
     return chunks.batches * (1 + pivots + y_packings * (2 + pivots) +
                              gemms * (pivots + recompute_gradient_launches(pass, *gemm, device)));
   }
+  if (pass.gemm()->prepared) return pass.kernel() == Kernel::pack_y ? 1 : chunks.batches * chunks.rows;
   const int64_t recomputes = pass.kernel() == Kernel::distance_gemm ? gemms : 0;
   return chunks.batches * ((1 + pivots) * (1 + chunks.rows + y_packings) + recomputes);
 }

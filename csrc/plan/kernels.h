@@ -82,6 +82,12 @@ struct Pivots {
   Slot squares{}, close_pairs{};
 };
 
+// A centre and a whole operand y that are kept between searches, in Search::packed_y.
+struct PackedRows {
+  Slot centre, stats, packed_tiles;
+  int64_t bytes;
+};
+
 // What the three GEMM kernels, and the kernels that pack their operands, have in common.
 struct Gemm {
   Format format;
@@ -91,6 +97,7 @@ struct Gemm {
   std::optional<Pivots> pivots;
   int tile_steps;  // in forward, the packed tiles of one tile of rows, with those of its pivot table
   PackedOperand x, y;
+  std::optional<PackedRows> prepared;  // stands in for `centres` and `y`
 };
 
 struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, Gemm {
@@ -118,6 +125,9 @@ struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
     return 2.01 * row_error + square_error + (square_error == 0 ? 0 : format == Format::fp64 ? 0x1p-44 : 0x1p-15);
   }
 };
+
+// Fills Gemm::prepared, and multiplies nothing.
+struct PackRows : ConfigOf<Kernel::pack_y>, Gemm {};
 
 struct GroupMinTiles : ConfigOf<Kernel::group_min_tiles> {};
 
@@ -189,7 +199,7 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
 
 using Config =
     std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, RefineAll, SortEdges,
+                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll, SortEdges,
                  GradientEdges, RowSumTiles, MapPairs, AccumulateEntries, SetUpLattices, WrapPoints, SplitNodes,
                  FinishSubtrees, FitBoxes, WalkTree, SumCounts, SortPairs, WritePairs, NormalizeRows, FinishValues>;
 

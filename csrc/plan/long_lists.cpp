@@ -1,6 +1,5 @@
 #include "plan/long_lists.h"
 
-#include "plan/forward.h"
 #include "plan/selection.h"
 #include "plan/selection_costs.h"
 
@@ -44,12 +43,12 @@ void set_costs(Selection& selection, const Problem& problem, int64_t slots, cons
   const Price bound = scan * (1 / group), append = of_block(instructions(60, device) * (1.0 / kWarp));
   const Price start = sort + Price{0, 4 * kMemoryLatencyNs};
 
-  const Price usual = append + (group > 1 ? of_block(typical_refine(problem, device)) : Price{});
+  const Price usual = append + (selection.refines() ? of_block(typical_refine(problem, device)) : Price{});
   const double flushes = std::ceil(1.3 * k * min(group, 3.0) / capacity);
   selection.typical = cost(start + flush * flushes + usual * (1.3 * k * group), bound * 1.2);
 
   // In the worst case every column is refined and is nearer than all earlier ones, and the bounds are read three times.
-  const Price read = group > 1 ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp};
+  const Price read = selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp};
   const Price col = append + of_block(read) + flush * (1 / (capacity - kLongSelectThreads));
   const Price fixed = start + flush * 4;
   selection.worst = with_margin(
@@ -72,6 +71,8 @@ Cost worst_merge(const Device& device) {
   return with_margin(merge_cost(2 * kSectorBytes * Rates(device, Dtype::float32).cache_ns, kMemoryLatencyNs, device));
 }
 
+int64_t search_steps(const Selection& selection) { return int64_t(std::log2(selection.k)) + 1; }
+
 // All the blocks of one kernel for one chunk.
 struct Stage {
   Kernel kernel;
@@ -87,7 +88,7 @@ bool for_each_stage(const Selection& selection, Visit visit) {
     return false;
   if (!selection.run_length) return true;
   const auto merge = [&](Kernel kernel, int64_t runs, int64_t span, int64_t entries) {
-    const int64_t steps = kernel == Kernel::merge_runs ? int64_t(std::log2(double(slots))) + 1 : 0;
+    const int64_t steps = kernel == Kernel::merge_runs ? search_steps(selection) : 0;
     return visit(Stage{kernel, runs, span, ceil_div(entries, kFlatThreads), steps, selection.max_merge_blocks});
   };
   int64_t runs = splits, span = selection.run_length;
@@ -102,24 +103,34 @@ int blocks_per_sm_of(const Stage& stage, const Device& device) {
   return stage.kernel == Kernel::select_long ? long_blocks_per_sm(device) : kMergeBlocksPerSm;
 }
 
-// Splits are as long as fills the device if they then discard most of their columns, and are otherwise one buffer.
-Selection run_selection(const Search& search, int64_t room, const Device& device, const Limits& limits) {
+// Short splits fill the device, and long ones leave less to refine and to merge. None if no split is in time.
+std::optional<Selection> run_selection(const Search& search, BoundSource source, int64_t room, const Device& device,
+                                       const Limits& limits) {
   const Problem& problem = search.problem;
-  const int64_t capacity = buffer_capacity(problem), wave = int64_t{device.num_sms} * long_blocks_per_sm(device);
-  Selection selection{int(std::min({search.k, kMaxSlots, room / (4 * kListEntryBytes)})), 1};
+  const int blocks_per_sm = long_blocks_per_sm(device);
+  Selection selection{int(std::min({search.k, kMaxSlots, room / (4 * kListEntryBytes)})), 1, source};
   selection.is_long = true;
   selection.rounds = ceil_div(search.k, selection.k);
-  const double pairs = double(problem.batch.count) * double(problem.rows) * double(problem.cols);
-  for (int64_t buffers = kMaxSplitBuffers; buffers >= 1; buffers /= 2) {
-    const int64_t cols = selection.split_cols = buffers * capacity;
+  const double rows = double(problem.batch.count) * double(problem.rows);
+  std::optional<Selection> best;
+  double best_ms = INFINITY;
+  for (int64_t buffers = 1; buffers <= kMaxSplitBuffers; buffers *= 2) {
+    const int64_t cols = selection.split_cols = buffers * buffer_capacity(problem);
     selection.run_length = min<int64_t>(selection.k, cols);
     set_costs(selection, problem, selection.run_length, device);
-    if (cols >= 8 * selection.k && cols <= problem.cols && double(cols * wave) <= pairs &&
-        cols * size_of(problem.real) <= room / 4 &&
-        longest_in_time(selection.worst, long_blocks_per_sm(device), wave, device, limits) >= cols)
+    if (cols * size_of(problem.real) > room / 4 ||
+        longest_in_time(selection.worst, blocks_per_sm, buffers > 1 ? kMaxInLaunch : 1, device, limits) < cols)
       break;
+    const int64_t splits = ceil_div(problem.cols, cols);
+    const auto blocks = int64_t(min(rows * double(splits), double(kMaxInLaunch)));
+    const double ms = worst_ms(selection.typical, blocks_per_sm, blocks, cols, device) +
+                      worst_ms(typical_merge(device), kMergeBlocksPerSm,
+                               2 * blocks * selection.run_length / kFlatThreads, search_steps(selection), device) +
+                      std::log2(double(splits)) * kLaunchNs / 2 / kNsPerMs;
+    if (ms < best_ms) best = selection, best_ms = ms;
+    if (splits == 1) break;
   }
-  return selection;
+  return best;
 }
 
 int64_t run_pitch(const Selection& selection, int64_t cols) {
@@ -128,13 +139,13 @@ int64_t run_pitch(const Selection& selection, int64_t cols) {
 
 }  // namespace
 
-Selection long_selection_for(const Search& search, int group, bool has_budget, const Device& device,
+Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits) {
   const Problem& problem = search.problem;
-  Selection selection{int(min(search.k, problem.cols > 0 ? kMaxSlots : kSlotsWithoutColumns)), group};
+  Selection selection{int(min(search.k, problem.cols > 0 ? kMaxSlots : kSlotsWithoutColumns)), group, source};
   selection.is_long = true;
   selection.rounds = ceil_div(search.k, selection.k);
-  selection.budget = has_budget ? 3 * int64_t{selection.k} + 32 : 0;
+  selection.budget = source == BoundSource::gemm ? 3 * int64_t{selection.k} + 32 : 0;
   set_costs(selection, problem, selection.k, device);
   const int64_t rows = problem.batch.count * problem.rows;
   const int64_t longest = longest_in_time(selection.worst, long_blocks_per_sm(device), rows, device, limits);
@@ -142,12 +153,15 @@ Selection long_selection_for(const Search& search, int group, bool has_budget, c
   return selection;
 }
 
-Candidate merge_sorted_search(const Search& search, const Device& device, const Limits& limits) {
+Candidate merge_sorted_search(const Search& search, Summation summation, BoundSource source, const Device& device,
+                              const Limits& limits) {
   constexpr int64_t kWantedRows = 32;
   const Problem& problem = search.problem;
   // The other half of the workspace is for split-K.
   const int64_t room = min(limits.workspace_bytes / 2, kMaxInLaunch) - 4 * kWorkspaceAlignment;
-  const Selection selection = run_selection(search, room, device, limits);
+  const std::optional<Selection> in_time = run_selection(search, source, room, device, limits);
+  if (!in_time) return {{}, INFINITY};
+  const Selection& selection = *in_time;
   const auto rows_within_room = [&](int64_t cols) {
     if (cols > room) return int64_t{0};
     return room /
@@ -164,7 +178,7 @@ Candidate merge_sorted_search(const Search& search, const Device& device, const 
   chunk.rows = min(rows, problem.rows);
   chunk.batch.count = std::clamp<int64_t>(rows / problem.rows, 1, problem.batch.count);
 
-  Candidate candidate = direct_distances(chunk, device, limits);
+  Candidate candidate = direct_distances(chunk, summation, device, limits);
   Pass& pass = candidate.pass;
   choose_boxes(pass, device, {limits.launch_ms, limits.workspace_bytes / 2});
   const double chunks = double(problem.batch.count) * double(problem.rows) * double(problem.cols) / pass.size.count();
@@ -184,7 +198,7 @@ void place_long_lists(Pass& pass, const Device& device, const Limits& limits) {
     selection.lists =
         pass.workspace.take(2 * pass.chunk.batches * pass.chunk.rows * selection.run_pitch * kListEntryBytes);
     selection.max_merge_blocks =
-        most_in_time(worst_merge(device), kMergeBlocksPerSm, int64_t(std::log2(selection.k)) + 1, device, limits);
+        most_in_time(worst_merge(device), kMergeBlocksPerSm, search_steps(selection), device, limits);
   } else {
     selection.split_cols = pass.chunk.cols;
   }

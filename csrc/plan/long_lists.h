@@ -4,15 +4,16 @@
 // one split of a row into a run in the workspace, and the runs are merged in pairs, as in a merge sort.
 #pragma once
 
-#include "plan/schedule.h"
+#include "plan/forward.h"
 
 namespace cdist::plan {
 
-Selection long_selection_for(const Search& search, int group, bool has_budget, const Device& device,
+Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits);
 
 // The direct distances with a selection that merges runs. It suits any search that has columns.
-Candidate merge_sorted_search(const Search& search, const Device& device, const Limits& limits);
+Candidate merge_sorted_search(const Search& search, Summation summation, BoundSource source, const Device& device,
+                              const Limits& limits);
 
 void place_long_lists(Pass& pass, const Device& device, const Limits& limits);
 

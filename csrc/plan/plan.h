@@ -93,12 +93,19 @@ struct Schedule {
   bool has_partials() const { return splits > 1 || keeps_partials; }
 };
 
+// How a search's group bounds relate to the distances that it returns, which always sum the features in order.
+enum class BoundSource {
+  in_order,   // the smallest of those distances
+  reordered,  // single distances that were summed in another order, and so may differ in the last bits
+  gemm,
+};
+
 // In a search, a pass writes the group bounds of one chunk instead of a result, and selection launches then update the
-// neighbour lists from them. A group is a range of adjacent columns in one row. The bound of a one-column group is its
-// distance.
+// neighbour lists from them. A group is a range of adjacent columns in one row.
 struct Selection {
   int k;  // the slots of each list that one round fills
   int group;
+  BoundSource source;
   int64_t budget = 0;       // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
   Cost typical{}, worst{};  // as functions of the number of columns
   int64_t splits = 1;       // the warps or blocks that share a row
@@ -112,6 +119,8 @@ struct Selection {
   int64_t rounds = 1;      // a list that the workspace cannot hold is filled k slots at a time, by repeating the pass
   int64_t run_length = 0;  // if nonzero, each split writes a run, and `lists` is two arrays of [batch][row][run_pitch]
   int64_t run_pitch = 0, max_merge_blocks = 0;
+
+  bool refines() const { return group > 1 || source != BoundSource::in_order; }
 };
 
 // One kernel over one result.

@@ -252,6 +252,7 @@ void for_each_launch(const Pass& pass, const Device& device, const std::function
   const auto issue_gemm = [&](const Launch& launch) {
     const bool packed = for_each_packing(pass, launch, previous ? &*previous : nullptr, device, visit);
     previous = launch;
+    if (pass.kernel() == Kernel::pack_y) return packed;
     return packed && visit(launch) && for_each_recompute(pass, launch, device, visit);
   };
 

@@ -85,19 +85,46 @@ Candidate with_selection(Candidate candidate, const Selection& selection, int64_
   return candidate;
 }
 
-Candidate direct_search(const Search& search, const Candidate& distances, int64_t reserved, const Device& device,
-                        const Limits& limits) {
-  const Problem& problem = search.problem;
-  Candidate best = with_selection(distances, selection_for(search, 1, false, device, limits), reserved, device, limits);
-  const int minimum = tile_shape(largest_tile_shape(traits_of(problem).has_large_tile)).cols();
-  if (problem.features == 0 || ceil_div(problem.cols, minimum) <= search.k) return best;
+// A search whose bounds are single distances.
+Candidate with_distances(const Search& search, const Candidate& distances, BoundSource source, int64_t reserved,
+                         const Device& device, const Limits& limits) {
+  Candidate candidate =
+      with_selection(distances, selection_for(search, 1, source, device, limits), reserved, device, limits);
+  if (switches.prefers_gemm) candidate.expected_ns *= 1e9;
+  return candidate;
+}
 
+Candidate with_groups(const Search& search, int64_t reserved, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  const int minimum = tile_shape(largest_tile_shape(traits_of(problem).has_large_tile)).cols();
+  if (problem.features == 0 || ceil_div(problem.cols, minimum) <= search.k) return {{}, INFINITY};
   const Rates rates(device, problem.real);
   const double bound_ns = 2 * size_of(problem.real) * rates.memory_ns + 240 * rates.instruction_ns;
   const int group = best_group(search, bound_ns, minimum, kMaxGroup, device);
-  if (switches.prefers_gemm) best.expected_ns *= 1e9;
-  keep_faster(best, with_selection(with_best_splits(group_min_tiles(search, group, device), device, limits, false),
-                                   selection_for(search, group, false, device, limits), reserved, device, limits));
+  return with_selection(with_best_splits(group_min_tiles(search, group, device), device, limits, false),
+                        selection_for(search, group, BoundSource::in_order, device, limits), reserved, device, limits);
+}
+
+// The best search without the GEMM.
+Candidate direct_search(const Search& search, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  Candidate best = no_candidate();
+  const auto consider = [&](const Candidate& distances, Summation summation, BoundSource source) {
+    keep_faster(best, with_distances(search, distances, source, 0, device, limits));
+    if (search.k <= kMaxShortList) return;
+    Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
+    if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
+    keep_faster(best, sorted);
+  };
+  const Candidate fastest = direct_distances(problem, Summation::any, device, limits);
+  const bool is_in_order = sums_in_order(fastest.pass);
+  consider(is_in_order ? fastest : direct_distances(problem, Summation::in_order, device, limits), Summation::in_order,
+           BoundSource::in_order);
+  if (!is_in_order) consider(fastest, Summation::any, BoundSource::reordered);
+  keep_faster(best, with_groups(search, 0, device, limits));
+  // If a row is too long to be summed in order within the time limit, the reordered distances are returned.
+  if (std::isinf(best.expected_ns) && !traits_of(problem).has_signed_sums)
+    consider(fastest, Summation::any, BoundSource::in_order);
   return best;
 }
 
@@ -107,7 +134,7 @@ Pass refine_all(const Search& search, const Device& device, const Limits& limits
   pass.tile = {1, 1, pass.size.cols};
   pass.chunk = {min(max<int64_t>(kMaxInLaunch / pass.size.rows, 1), pass.size.batches),
                 min(pass.size.rows, kMaxInLaunch), pass.size.cols};
-  pass.selection = selection_for(search, kWarp, false, device, limits);
+  pass.selection = selection_for(search, kWarp, BoundSource::in_order, device, limits);
   place_selection(pass, device, limits);
   pass.workspace.bytes = 0;
   return pass;
@@ -121,27 +148,20 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   if (problem.batch.count == 0 || problem.rows == 0) return plan;
   plan.tasks.push_back({problem, problem.batch.count, 1, {}});
   plan.job = search;
-  const Candidate distances = problem.cols > 0 ? direct_distances(problem, device, limits) : no_candidate();
-  // Refining gives the bits of an unsplit distance_tiles, and saves its launch.
-  const bool may_refine_all =
-      distances.pass.kernel() == Kernel::distance_tiles && distances.pass.splits == 1 && !switches.prefers_gemm;
-  const bool is_long = search.k > kMaxShortList;
-  if (problem.cols == 0 || (may_refine_all && !is_long && refine_all_ns(search, device) < kLaunchNs)) {
+  // Refining every column saves the launch that computes bounds.
+  const bool may_refine_all = search.k <= kMaxShortList && !switches.prefers_gemm;
+  if (problem.cols == 0 || (may_refine_all && refine_all_ns(search, device) < kLaunchNs)) {
     schedule(refine_all(search, device, limits), plan, limits);
     return plan;
   }
 
-  Candidate direct = direct_search(search, distances, 0, device, limits);
-  if (is_long) {
-    Candidate sorted = merge_sorted_search(search, device, limits);
-    if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
-    keep_faster(sorted, direct);
-    direct = sorted;
-  }
+  const Candidate direct = direct_search(search, device, limits);
   const Candidate gemm = gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
   if (gemm.expected_ns < direct.expected_ns) {
+    const int64_t reserved = gemm.pass.gemm()->centres.offset;
     Candidate fallback =
-        direct_search(search, whole_tiles(problem, device, limits), gemm.pass.gemm()->centres.offset, device, limits);
+        with_distances(search, whole_tiles(problem, device, limits), BoundSource::in_order, reserved, device, limits);
+    keep_faster(fallback, with_groups(search, reserved, device, limits));
     if (!std::isinf(fallback.expected_ns)) {
       fallback.pass.tile_flags = gemm.pass.tile_flags;
       schedule(gemm.pass, plan, limits);

@@ -49,27 +49,29 @@ int best_group(const Search& search, double bound_ns, int minimum, int maximum, 
   return group;
 }
 
-Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits) {
-  if (search.k > kMaxShortList) return long_selection_for(search, group, has_budget, device, limits);
+Selection selection_for(const Search& search, int group, BoundSource source, const Device& device,
+                        const Limits& limits) {
+  if (search.k > kMaxShortList) return long_selection_for(search, group, source, device, limits);
   const Problem& problem = search.problem;
   const double k = double(search.k);
-  Selection selection{int(search.k), group};
+  Selection selection{int(search.k), group, source};
+  const bool has_budget = source == BoundSource::gemm;
   const Price bound = bound_read(problem, device) * (1.0 / group), insert = insertion(search.k, device);
   const Price start = instructions(150 + 15 * k, device) + Price{0, 4 * kMemoryLatencyNs};
-  const Price usual = group > 1 ? typical_refine(problem, device) : Price{};
-  selection.typical =
-      block_cost(start + insert * (2 * k) + usual * (1.2 * k * group), {1.2 * bound.busy, bound.waiting / 2});
+  const Price usual = selection.refines() ? typical_refine(problem, device) : Price{};
+  selection.typical = block_cost(start + insert * (2 * k) + usual * max<double>(1.2 * k * group, kWarp),
+                                 {1.2 * bound.busy, bound.waiting / 2});
 
   // In the worst case every column is refined, and is nearer than all earlier ones.
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
   const Price col =
-      insert * inserted + (group > 1 ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
+      insert * inserted + (selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   selection.worst = with_margin(
       has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
                  : block_cost(start, bound * 2 + col));
 
-  // Each split finds its own k neighbours, so splitting pays off only when there are no groups to refine.
+  // Each split finds its own k neighbours, so splitting pays off only when those take little refining.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
   const int blocks_per_sm = select_blocks_per_sm(device);
   if (group == 1 && 2 * rows <= rows_in_wave(device)) {

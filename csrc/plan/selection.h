@@ -5,9 +5,10 @@
 
 namespace cdist::plan {
 
-// The selection for groups of `group` columns. With a budget, a row that would refine too many groups falls back to the
-// direct pass instead.
-Selection selection_for(const Search& search, int group, bool has_budget, const Device& device, const Limits& limits);
+// The selection for groups of `group` columns. With the GEMM's bounds, a row that would refine too many groups falls
+// back to the direct pass instead.
+Selection selection_for(const Search& search, int group, BoundSource source, const Device& device,
+                        const Limits& limits);
 
 // The group size that balances the cost of the bounds, `bound_ns` each, against that of refining k groups. It is a
 // power of two in [minimum, maximum].

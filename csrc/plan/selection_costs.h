@@ -53,9 +53,12 @@ inline int64_t longest_in_time(const Cost& cost, int blocks_per_sm, int64_t bloc
   return int64_t(std::clamp(length * (1 << 20), 0.0, double(kMaxInLaunch)));
 }
 
-// The most blocks, in whole waves, that finish within the time limit. It is at least one wave.
+// The most blocks that finish within the time limit: whole waves if one does, and at least one for each SM.
 inline int64_t most_in_time(const Cost& cost, int blocks_per_sm, int64_t length, const Device& device,
                             const Limits& limits) {
+  while (blocks_per_sm > 1 &&
+         worst_ms(cost, blocks_per_sm, device.num_sms * blocks_per_sm, length, device) > limits.launch_ms)
+    --blocks_per_sm;
   const int64_t wave = int64_t{device.num_sms} * blocks_per_sm;
   const double wave_ms = worst_ms(cost, blocks_per_sm, wave, length, device);
   return wave * int64_t(std::clamp(limits.launch_ms / wave_ms, 1.0, double(kMaxInLaunch / wave)));

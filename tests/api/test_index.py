@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import pytest
 import torch
 
 from support.allocations import recorded_allocations
-from support.checks import points
+from support.cards import has_gemm
+from support.checks import kernels_of, points, switch_planner, tiny_limits
 from support.devices import native_ops_called
 from support.spatial import assert_same_bits, offsets, tree
-from torch_cdist_safe import Index, knn, radius
+from torch_cdist_safe import Index, knn, limits, radius
 
 SAVED = Path(__file__).parents[1] / "integration" / "format_2"
 METRICS = ["euclidean", "cityblock", "hamming", "cosine", "correlation", "inner_product"]
@@ -149,3 +151,39 @@ def test_a_device_without_kernels(without_kernels):
     with native_ops_called() as called:
         assert_is_knn(Index(x2, metric="cosine"), x1, metric="cosine")
     assert not called
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+def test_packed_rows_give_the_same_results(device, metric):
+    """With small limits, the rows are packed and searched in several chunks."""
+    x1, x2 = points(device, 70, 2500, 70)
+    x1, x2 = torch.stack([x1, x2[:70]]) + 5, x2 + 5
+    x2[7], x2[900:1400] = math.nan, x2[3]
+    lengths = torch.tensor([70, 31], device=device)
+    switch_planner(prefers_gemm=True)
+    try:
+        for setting in (limits, tiny_limits):
+            with setting():
+                index = Index(x2, metric=metric)
+                for k in (3, 140):
+                    found, expected = (
+                        index.knn(x1, k, lengths1=lengths),
+                        knn(x1, x2, k, lengths1=lengths, metric=metric),
+                    )
+                    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    finally:
+        switch_planner()
+
+
+def test_a_search_packs_only_the_queries(gpu):
+    x1, x2 = points(gpu, 300, 5000, 64)
+    if not has_gemm():
+        pytest.skip("the GEMM needs sm_80")
+    switch_planner(prefers_gemm=True)
+    try:
+        index = Index(x2)
+        plain, prepared = kernels_of(lambda: knn(x1, x2, 3)), kernels_of(lambda: index.knn(x1, 3))
+    finally:
+        switch_planner()
+    assert "find_centres" in plain and "find_centres" not in prepared and "group_min_gemm" in prepared

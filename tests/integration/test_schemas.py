@@ -31,7 +31,7 @@ RELEASED = [
     "profile, float p, bool squared, int needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, float r, "
     "float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
-    "Tensor? tree2) -> (Tensor, Tensor, Tensor, Tensor)",
+    "Tensor? prepared2) -> (Tensor, Tensor, Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
     "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
     "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "
@@ -44,7 +44,7 @@ RELEASED = [
 GAINED = {
     "_cdist_backward": ", bool are_added=False",
     "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, Tensor? labels2=None, "
-    "Tensor? tree2=None",
+    "Tensor? prepared2=None",
     "_nearest_both": ", int form=0",
 }
 

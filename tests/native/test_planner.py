@@ -396,13 +396,20 @@ def test_a_search_selects_from_each_chunk_once(call, k):
         ((1, 1, 10000, 1000000, 128), 10, "group_min_gemm"),
         ((1, 1, 1024, 1000000, 128), 129, "group_min_gemm"),
         ((1, 1, 4096, 1000000, 128), 1000, "group_min_gemm"),
-        ((1, 1, 1, 1000000, 768), 1000, "distance_skinny"),
+        ((1, 1, 1, 1000000, 768), 10, "distance_skinny"),
         ((1, 1, 1, 10000000, 3), 10, "distance_skinny"),
         ((1, 1, 30, 40, 8), 3, "select_nearest"),
     ],
 )
 def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
     assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
+
+
+@pytest.mark.parametrize("k", [1000, 10**6])
+def test_a_long_list_of_one_row_is_sorted_by_the_whole_card(k):
+    (step,) = Call(1, 1, 1, 10**6, 768).search_plan(k)["passes"]
+    (selection,) = (launch for launch in step["launches"] if launch["kernel"] == "select_long")
+    assert selection["grid"][0] >= H100.num_sms / 2 and step["launch_count"] <= 4 + math.log2(selection["grid"][0]) + 1
 
 
 @pytest.mark.parametrize(

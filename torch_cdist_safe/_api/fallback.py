@@ -310,7 +310,7 @@ def knn(
     form: int = NORM,
     labels1: Tensor | None = None,
     labels2: Tensor | None = None,
-    tree2: None = None,
+    prepared2: None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sorts the matrix, in chunks of rows unless a graph for ONNX is being made."""
     _checks.check_metric(p, squared)

@@ -20,7 +20,7 @@ class _Prepared(NamedTuple):
     sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
     stamp: tuple[Any, ...]
     unit_rows: Tensor | None
-    tree: Tensor | None
+    layout: Tensor | None  # a tree, or packed rows
 
 
 def _stamp_of(tensor: Tensor | None) -> Any:
@@ -93,7 +93,7 @@ class Index(nn.Module):
         return f"{tuple(self.x2.shape)}, {metric}"
 
     def _prepare(self) -> _Prepared | None:
-        """Returns the cached rows and tree, or None while tracing, since a later release may change their layout."""
+        """Returns the cached rows and layout, or None while tracing, since a later release may change their layout."""
         x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
             return None
@@ -105,29 +105,29 @@ class Index(nn.Module):
         metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
         # What is made in inference mode could not be used in a later search with gradients.
         with torch.inference_mode(False), torch.no_grad():
-            rows, tree = metrics.rows_for(metric, x2.detach()), None
+            rows, layout = metrics.rows_for(metric, x2.detach()), None
             if rows.dim() == 2 and not fallback.is_needed(x2):
-                tree = UNTRACED_OPS.prepare_tree(rows, self.ptr2, *metric[:3])
+                layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3])
         unit_rows = rows if metric.form == COSINE else None
         sources = x2.detach(), self.ptr2
         self._prepared = prepared = _Prepared(
-            sources, stamp, unit_rows, tree if tree is not None and len(tree) else None
+            sources, stamp, unit_rows, layout if layout is not None and len(layout) else None
         )
         return prepared
 
     def _rows(
         self, metric: metrics.Metric, x1: Tensor, takes_mixed_types: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Both sides as the ops take them, and the tree of x2."""
+        """Both sides as the ops take them, and the prepared layout of x2."""
         x2, prepared = self.x2, self._prepare()
-        tree = None if prepared is None else prepared.tree
+        layout = None if prepared is None else prepared.layout
         if takes_mixed_types and metric.form != COSINE:
-            return x1, x2, tree
+            return x1, x2, layout
         if prepared is None or prepared.unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
-            return *metrics.both_rows_for(metric, x1, widened(x2) if x1.dtype == torch.float32 else x2), tree
+            return *metrics.both_rows_for(metric, x1, widened(x2) if x1.dtype == torch.float32 else x2), layout
         like = x2.new_empty(0, x2.shape[-1])
         metrics.check_together(x1, widened(like) if x1.dtype == torch.float32 else like)
-        return metrics.rows_for(metric, x1), prepared.unit_rows, tree
+        return metrics.rows_for(metric, x1), prepared.unit_rows, layout
 
     def knn(
         self,
@@ -143,9 +143,9 @@ class Index(nn.Module):
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
-        rows1, rows2, tree = self._rows(metric, x1, takes_mixed_types=not fallback.is_needed(x1))
+        rows1, rows2, layout = self._rows(metric, x1, takes_mixed_types=not fallback.is_needed(x1))
         batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
-        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, tree)
+        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, layout)
 
     def radius(
         self,
@@ -162,7 +162,7 @@ class Index(nn.Module):
         """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
-        rows1, rows2, tree = self._rows(metric, x1, takes_mixed_types=False)
+        rows1, rows2, layout = self._rows(metric, x1, takes_mixed_types=False)
         return pairs_within(
-            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, tree
+            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, layout
         )

@@ -42,7 +42,7 @@ def nearest_rows(
     exclude_self: bool,
     batch: tuple[Any, ...],
     dtype: torch.dtype,
-    tree: Tensor | None,
+    prepared: Tensor | None,
 ) -> Neighbours:
     """knn on prepared rows. `batch` holds the lengths, the offsets and the labels of both sides."""
     lengths1, lengths2, ptr1, ptr2, *labels = batch
@@ -51,7 +51,7 @@ def nearest_rows(
     kernels: Any = fallback if fallback.is_needed(x1) else ops
     p, squared, form, _ = metric
     distances, indices = kernels.knn(
-        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, tree
+        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, prepared
     )
     return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
 

@@ -76,7 +76,7 @@ class Radius:
     schema = (
         "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, "
         "float r, float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
-        "Tensor? tree2) -> (Tensor, Tensor, Tensor, Tensor)"
+        "Tensor? prepared2) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     @staticmethod

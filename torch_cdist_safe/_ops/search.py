@@ -97,7 +97,7 @@ class Knn(Search):
     schema = (
         "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
         "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, "
-        "Tensor? labels2=None, Tensor? tree2=None) -> (Tensor, Tensor)"
+        "Tensor? labels2=None, Tensor? prepared2=None) -> (Tensor, Tensor)"
     )
 
     @staticmethod
@@ -109,8 +109,8 @@ class Knn(Search):
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
-        is_ragged, has_tree = args[8] is not None or args[9] is not None, args[13] is not None
-        if is_ragged or has_tree:
+        is_ragged, is_prepared = args[8] is not None or args[9] is not None, args[13] is not None
+        if is_ragged or is_prepared:
             return looped(op, size, dims, *args)
         rank = max(x.dim() - (dim is not None) for x, dim in zip(args[:2], dims, strict=False))
         labels = [

@@ -224,7 +224,7 @@ void launch_packing(const Job& job) {
         if (side == Side::y && job.problem().y.is_half()) kernel = pack_rows<kFormat, T, HalfBits>;
       }
       start(kernel, job, 0, job.task(), job.launch, operands.centres, side == Side::x ? operands.x : operands.y, side,
-            job.pass.kernel() == plan::Kernel::group_min_gemm);
+            std::holds_alternative<Search>(job.plan.job));
     }
   });
 }

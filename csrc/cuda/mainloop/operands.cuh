@@ -42,20 +42,21 @@ inline constexpr T kModerate = sizeof(T) == 4 ? 0x1p40 : 0x1p400;
 // The points on which rows are centred, for each batch of a launch's box: pivot 0, and perhaps the sampled pivots.
 template <class T>
 struct Centres {
-  T* data;  // [batch][pivot][feature]
-  int features;
-  int* close_pairs;  // null if there is only pivot 0
+  T* data;                   // [batch][pivot][feature]
+  int features, batch_rows;  // the second is 0 if the batches share one centre
+  int* close_pairs;          // null if there is only pivot 0
   int min_close_pairs;
 
   __device__ __forceinline__ bool uses_pivots(int64_t batch) const {
     return close_pairs && __ldg(close_pairs + batch) >= min_close_pairs;
   }
   __device__ __forceinline__ T* row(int64_t batch, int pivot) const {
-    return data + (batch * (close_pairs ? plan::kPivots : 1) + pivot) * features;
+    return data + (batch * batch_rows + pivot) * features;
   }
 };
 
-// One side of a launch's box. Each of its batches has `slots` rows, a whole number of tiles or steps.
+// One side of a launch's box. Each of its batches has `slots` rows, a whole number of tiles or steps. With 0
+// slots, the batches share their rows.
 template <class T>
 struct Operand {
   RowStats<T>* stats;
@@ -65,7 +66,7 @@ struct Operand {
   int tile_steps;
 
   // In forward, the packed tiles that hold a slot.
-  __device__ __forceinline__ char* tiles_of(int64_t batch, int64_t slot) const {
+  CDIST_INLINE char* tiles_of(int64_t batch, int64_t slot) const {
     return packed_tiles + uint64_t(batch * slots + slot) / plan::kGemmTile * tile_steps * plan::kPackedTileBytes;
   }
 };
@@ -83,7 +84,14 @@ Operands<T> operands_of(const Job& job) {
     return Operand<T>{place.stats.in<RowStats<T>>(job.workspace), place.cells.in<uint8_t>(job.workspace),
                       place.packed_tiles.in<char>(job.workspace), place.slots, gemm.tile_steps};
   };
-  const Centres<T> centres{gemm.centres.in<T>(job.workspace), int(gemm.features),
+  if (const auto& rows = gemm.prepared) {
+    void* const packed = job.search().packed_y;
+    Operand<T> y{rows->stats.in<RowStats<T>>(packed) + job.launch.origin.cols, nullptr,
+                 rows->packed_tiles.in<char>(packed), 0, gemm.tile_steps};
+    y.packed_tiles = y.tiles_of(0, job.launch.origin.cols);
+    return {{rows->centre.in<T>(packed), int(gemm.features), 0, nullptr, 0}, side(gemm.x), y};
+  }
+  const Centres<T> centres{gemm.centres.in<T>(job.workspace), int(gemm.features), gemm.pivots ? plan::kPivots : 1,
                            gemm.pivots ? gemm.pivots->close_pairs.in<int>(job.workspace) : nullptr,
                            gemm.pivots ? gemm.pivots->min_close_pairs : 0};
   return {centres, side(gemm.x), side(gemm.y)};

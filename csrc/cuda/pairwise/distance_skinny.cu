@@ -188,6 +188,10 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
         for (int c = 0; c < kSkinnyCols; ++c) sums[c] = metric.accumulate(sums[c], x[k], y[k][c]);
       }
+    } else if constexpr (Metric::kHasSignedSums) {
+      // Only searches have signed sums. They refine these, and could not bound their error from the sums alone.
+      mainloop<true, kVectorWidth<T>>(span, sums,
+                                      [&](T sum, T a, T b, int) { return metric.accumulate_lower_bound(sum, a, b); });
     } else {
       mainloop<Metric::kAdds, kVectorWidth<T>>(span, sums,
                                                [&](T sum, T a, T b, int) { return metric.accumulate(sum, a, b); });

@@ -1,6 +1,8 @@
 // What a selection kernel knows of one row in one chunk: its columns, their group bounds, and how far to trust those.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/arch/grid.cuh"
 #include "cuda/mainloop/operands.cuh"
 #include "cuda/search/refine.cuh"
@@ -31,7 +33,8 @@ template <class T>
 struct ChunkBounds {
   OutputView values;  // null data stands for bounds that are all 0
   int group, max_refined;
-  bool are_of_gemm;
+  bool refines, are_of_gemm, are_reached;  // the last says that each is the distance of one of its pairs
+  T margin;                                // if nonzero, a bound may be this many times a distance
   GemmErrors<T> errors;
   TileFlags flags;
 
@@ -39,9 +42,17 @@ struct ChunkBounds {
       : values(std::holds_alternative<plan::RefineAll>(job.pass.config) ? OutputView{} : job.result()),
         group(job.pass.selection->group),
         max_refined(int(plan::max_refined(*job.pass.selection))),
+        refines(job.pass.selection->refines()),
         are_of_gemm(job.pass.gemm()),
+        are_reached(values.matrix.data && job.pass.selection->source == plan::BoundSource::in_order),
+        margin(0),
         errors{},
         flags(job.flags()) {
+    if (job.pass.selection->source == plan::BoundSource::reordered && !traits_of(job.problem()).has_signed_sums) {
+      // Each of the two orders errs by under a third of this, which a root for p < 1 magnifies.
+      const double p = job.problem().metric.p, rounding = sizeof(T) == 4 ? 0x1p-15 : 0x1p-38;
+      margin = T(std::exp(rounding / (p > 0 && p < 1 ? p : 1)));
+    }
     const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config);
     if (gemm && traits_of(job.problem()).is_euclidean)
       errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
@@ -112,8 +123,9 @@ struct RowCandidates {
 
   // A group can contain a neighbour only if it comes before this limit (see place_of_group).
   __device__ __forceinline__ Neighbour<T> limit(const Neighbour<T>& farthest, const Problem& problem) const {
-    if (!chunk.errors.x_stats || farthest.index < 0) return farthest;
+    if ((!chunk.errors.x_stats && chunk.margin == 0) || farthest.index < 0) return farthest;
     const T value = from_bits(farthest.key);
+    if (!chunk.errors.x_stats) return {sort_key_of((value + RealTraits<T>::kMinNormal) * chunk.margin), INT64_MAX};
     return {sort_key_of(chunk.errors.largest_bound(problem.metric.squared ? sqrt(value) : value, x_norm)), INT64_MAX};
   }
 

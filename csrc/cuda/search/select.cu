@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   int queued = queue_best(row.bounds, min(k + search.exclude_self, +kBuckets), row.limit(list.farthest(), problem).key,
                           memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool has_ceiling = !kFilters && row.bounds.bounds && !chunk.are_of_gemm && queued == k + search.exclude_self &&
+  const bool has_ceiling = !kFilters && chunk.are_reached && queued == k + search.exclude_self &&
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   for (int next = 0, budget = chunk.max_refined; queued > 0;) {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
 #pragma unroll 1
     for (int slot = lane; slot - lane < queued << row.group_bits; slot += kWarp) {
       int col = row.column(memory.queue, queued, slot);
-      T distance = chunk.group == 1 ? row.bounds.bounds[max(col, 0)] : refine.distance(metric, col);
+      T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       if (kFilters && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
         const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
         distance = filter.distance(row.first_col + col, distance);

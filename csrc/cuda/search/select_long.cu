@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
     if (queued > 0) {
       const int col = row.column(memory.queue, queued, refined + threadIdx.x);
       refined += kThreads;
-      const T distance = chunk.group == 1 ? row.bounds.bounds[max(col, 0)] : refine.distance(metric, col);
+      const T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       Neighbour<T> found{sort_key_of(distance), row.first_col + col};
       bool is_candidate = col >= 0 && found.before(list.farthest());
       if (is_candidate && search.has_filter()) {
