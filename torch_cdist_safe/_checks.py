@@ -202,7 +202,7 @@ def check_radius(
     if p != 2:
         raise ValueError(f"a cell needs p=2, but p is {p}")
     if squared:
-        raise ValueError("a cell needs the Euclidean distance, but this metric is another")
+        raise ValueError("a cell needs the Euclidean distance, but squared is True")
     if not 1 <= width <= 3:
         raise ValueError(f"a cell needs points of 1 to 3 dimensions, but they have {width}")
     if cell.device != x1.device:

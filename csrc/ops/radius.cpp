@@ -39,7 +39,7 @@ void check_cell(const RadiusInputs& inputs, int64_t clouds) {
   const int64_t features = inputs.x1.size(0);
   const TensorView& cell = *inputs.cell;
   require<std::invalid_argument>(inputs.p == 2, "a cell needs p=2, but p is ", inputs.p);
-  require<std::invalid_argument>(!inputs.squared, "a cell needs the Euclidean distance, but this metric is another");
+  require<std::invalid_argument>(!inputs.squared, "a cell needs the Euclidean distance, but squared is True");
   require<std::invalid_argument>(features >= 1 && features <= kLatticeAxes,
                                  "a cell needs points of 1 to 3 dimensions, but they have ", features);
   require(cell.dtype == Dtype::float64, "the cell must be float64, but is ", cell.dtype_name);

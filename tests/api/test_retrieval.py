@@ -21,7 +21,11 @@ REFUSED = [
     (lambda: knn(X, X, squared=True, metric="euclidean"), ValueError, "takes squared=True, but the metric is 'euclid"),
     (lambda: cdist(X, X, metric="inner_product"), ValueError, "Only knn takes that one"),
     (lambda: Index(X, 3, metric="cosine"), ValueError, "takes p=3.0, but the metric is 'cosine'"),
-    (lambda: radius(X, X, 1, metric="cosine", cell=torch.eye(2)), ValueError, "a cell needs the Euclidean distance"),
+    (
+        lambda: radius(X, X, 1, metric="cosine", cell=torch.eye(2)),
+        ValueError,
+        "Euclidean distance, but the metric is 'cosine'",
+    ),
     (lambda: cdist(X, X.half(), metric="cosine"), RuntimeError, "same dtype, but are torch.float32 and torch.float16"),
     (lambda: knn(X[:, :0], X[:, :1], metric="cosine"), RuntimeError, "columns, but have 0 and 1"),
     (lambda: cdist(X.int(), X.int(), metric="cosine"), RuntimeError, "but are torch.int32"),

@@ -18,6 +18,9 @@ class Metric(NamedTuple):
     form: int = NORM
     centres: bool = False  # whether each row's mean is subtracted first
 
+    def name(self) -> str:
+        return next((name for name, known in _NAMED.items() if known == self), "minkowski")
+
 
 _NAMED = {
     "euclidean": Metric(2.0, False),

@@ -64,6 +64,8 @@ def pairs_within(
     cell, pbc = lattice
     if cell is not None and cell.is_complex():
         raise RuntimeError(f"cell must be real, but is {cell.dtype}")
+    if cell is not None and metric.squared:
+        raise ValueError(f"a cell needs the Euclidean distance, but the metric is {metric.name()!r}")
     axes = (None, 0) if cell is None or x1.dim() != 2 else _periodic_axes(pbc, x1)
     counts = [None if n is None else arguments.count(name, n) for name, n in zip(("k", "capacity"), sizes, strict=True)]
     rest = *offsets, *axes, arguments.real_number("r", r), metric.p, bool(exclude_self), *counts, *metric[1:3], dtype
