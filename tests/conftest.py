@@ -12,6 +12,7 @@ import torch_cdist_safe
 from support.allocations import allocating_with, poisoned
 from support.cards import CARDS
 from support.devices import cpu_without_kernels
+from support.packages import OPTIONAL_MODULES
 from support.ranks import Ranks
 from torch_cdist_safe._native import C
 
@@ -38,6 +39,11 @@ def pytest_runtest_call():
     except RuntimeError as error:
         if os.name == "nt" and "InvalidCxxCompiler" in str(error):
             pytest.skip("on Windows, Inductor needs MSVC on PATH")
+        raise
+    except ModuleNotFoundError as error:
+        # The benchmark and the examples import these only as they run.
+        if (module := str(error.name).split(".")[0]) in OPTIONAL_MODULES:
+            pytest.importorskip(module)
         raise
 
 

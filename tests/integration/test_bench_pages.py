@@ -1,5 +1,6 @@
 """The chart and the tables show what a run of the benchmark measured."""
 
+import importlib
 import json
 import re
 from pathlib import Path
@@ -7,8 +8,12 @@ from pathlib import Path
 import pytest
 
 from bench import __main__ as command
-from bench import chart, tables
+from bench import tables
 from bench.workloads import TABLES, Milliseconds, Table, Workload
+
+pytest.importorskip("scipy")
+pytest.importorskip("matplotlib")
+chart = importlib.import_module("bench.chart")
 
 
 @pytest.fixture

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from support.cards import A100, CARDS, GTX_1650, H100, RTX_4090, RTX_5090, Card
 from support.regimes import FEW_SMS, MINIATURES, REGIMES
 from torch_cdist_safe import limits
 from torch_cdist_safe._api.explain import planner
 from torch_cdist_safe._native import C
+
+hypothesis = pytest.importorskip("hypothesis")
+given, settings, st = hypothesis.given, hypothesis.settings, pytest.importorskip("hypothesis.strategies")
 
 LISTED = 300
 seeded = settings(max_examples=400, derandomize=True, deadline=None, database=None)

@@ -6,7 +6,6 @@ import math
 
 import pytest
 import torch
-from sklearn import datasets
 
 from support import oracle
 from support.cards import has_gemm
@@ -225,14 +224,18 @@ def test_same_bits_on_every_run_and_in_a_graph(gpu):
         assert all(map(torch.equal, first, captured))
 
 
+def datasets():
+    return pytest.importorskip("sklearn.datasets")
+
+
 def photo_patches():
-    photos = [torch.tensor(photo).permute(2, 0, 1) for photo in datasets.load_sample_images().images]
+    photos = [torch.tensor(photo).permute(2, 0, 1) for photo in datasets().load_sample_images().images]
     return torch.nn.functional.unfold(torch.stack(photos).float(), 8, stride=24).mT.flatten(0, 1)
 
 
 REAL_DATA = {
-    "digits": lambda: torch.tensor(datasets.load_digits().data),
-    "breast-cancer": lambda: torch.tensor(datasets.load_breast_cancer().data),
+    "digits": lambda: torch.tensor(datasets().load_digits().data),
+    "breast-cancer": lambda: torch.tensor(datasets().load_breast_cancer().data),
     "photo-patches": photo_patches,
 }
 

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from scipy.spatial import distance as scipy_distance
 
 from support.checks import FULL_TYPES, HALF_TYPES, NO_MM, points, switch_planner, tiny_limits
 from support.retrieval import assert_best, assert_values, reference
@@ -35,6 +34,7 @@ def route(request, device):
 
 @pytest.mark.parametrize("metric", NAMES)
 def test_values_are_scipys(device, route, metric):
+    scipy_distance = pytest.importorskip("scipy.spatial.distance")
     x1, x2 = ((3 * x).round() for x in points(device, 9, 30, 7, torch.float64))
     name = metric.replace("manhattan", "cityblock")
     matrix = torch.from_numpy(scipy_distance.cdist(x1.cpu(), x2.cpu(), name)).to(device)

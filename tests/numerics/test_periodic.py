@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from ase.neighborlist import primitive_neighbor_list
 
 from support.checks import FULL_TYPES
 from support.spatial import as_dict, assert_layout, assert_periodic, assert_same_bits, offsets, periodic_pairs, tree
@@ -25,7 +24,8 @@ def _method(request, device):
 
 
 def ase_pairs(x, r, cell, pbc):
-    i, j, shifts, lengths = primitive_neighbor_list("ijSd", pbc, cell.cpu().numpy(), x.cpu().numpy(), r)
+    neighbour_list = pytest.importorskip("ase.neighborlist").primitive_neighbor_list
+    i, j, shifts, lengths = neighbour_list("ijSd", pbc, cell.cpu().numpy(), x.cpu().numpy(), r)
     return {
         (a, b, *shift): length
         for a, b, shift, length in zip(i.tolist(), j.tolist(), shifts.tolist(), lengths, strict=True)

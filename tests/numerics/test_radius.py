@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from scipy.spatial import cKDTree
 
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, tiny_limits
 from support.spatial import CLOUDS, assert_same_bits, check_radius, cloud, offsets, tree
@@ -130,8 +129,9 @@ def test_wide_and_strided_rows(device, d):
 
 
 def test_same_pairs_as_scipy_under_tiny_limits(device):
+    spatial = pytest.importorskip("scipy.spatial")
     x = torch.rand(9000, 3, dtype=torch.float64)
-    expected = cKDTree(x.numpy()).query_ball_point(x.numpy(), 0.06, return_sorted=True)
+    expected = spatial.cKDTree(x.numpy()).query_ball_point(x.numpy(), 0.06, return_sorted=True)
     with tiny_limits():
         pairs = radius(x.to(device), x.to(device), 0.06)
     assert pairs.offsets.diff().tolist() == [len(row) for row in expected]

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from sklearn.gaussian_process.kernels import RBF, Matern
 
 from support.cards import has_gemm
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
@@ -70,12 +69,14 @@ def test_every_norm(device, features, dtype):
 @pytest.mark.parametrize("per_feature", [False, True])
 @pytest.mark.parametrize(("kernel", "nu"), [("rbf", None), ("matern12", 0.5), ("matern32", 1.5), ("matern52", 2.5)])
 def test_agreement_with_scikit_learn(device, kernel, nu, per_feature):
+    kernels = pytest.importorskip("sklearn.gaussian_process.kernels")
     for features in NARROW_AND_WIDE:
         x1, x2 = points(device, 20, 30, features, torch.float64)
         x2[:5] = x1[:5]
         lengthscale = lengthscales(x1, features**0.5) if per_feature else features**0.5
         theirs = lengthscale.cpu().numpy() if per_feature else lengthscale
-        expected = (RBF(theirs) if nu is None else Matern(theirs, nu=nu))(x1.cpu().numpy(), x2.cpu().numpy())
+        reference = kernels.RBF(theirs) if nu is None else kernels.Matern(theirs, nu=nu)
+        expected = reference(x1.cpu().numpy(), x2.cpu().numpy())
         matrix = kernel_matmul(x1, x2, torch.eye(30).to(x1), kernel, lengthscale=lengthscale)
         torch.testing.assert_close(matrix.cpu(), torch.from_numpy(expected), rtol=1e-12, atol=0)
         assert (matrix.diagonal()[:5] == 1).all()

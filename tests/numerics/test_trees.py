@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from scipy.spatial import cKDTree
 
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
@@ -90,8 +89,9 @@ def test_broadcast_batches(device, shapes, exclude_self):
 
 @pytest.mark.parametrize("p", [1.0, 2.0, math.inf])
 def test_same_neighbours_as_scipy(device, p):
+    spatial = pytest.importorskip("scipy.spatial")
     x1, x2 = torch.rand(3000, 3, dtype=torch.float64), torch.rand(20000, 3, dtype=torch.float64)
-    distances, indices = cKDTree(x2.numpy()).query(x1.numpy(), 8, p=p)
+    distances, indices = spatial.cKDTree(x2.numpy()).query(x1.numpy(), 8, p=p)
     with tree(True):
         found = knn(x1.to(device), x2.to(device), 8, p)
     assert torch.equal(found.indices.cpu(), torch.from_numpy(indices))
