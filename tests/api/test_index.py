@@ -146,6 +146,38 @@ def test_a_graph_holds_only_the_rows(device, fresh_compiler):
         assert_same_bits(function(x), model(x))
 
 
+def test_a_cuda_graph_replays_on_new_rows(gpu):
+    x1, x2 = points(gpu, 40, 3000, 3)
+    index, graph = Index(x2, metric="cosine"), torch.cuda.CUDAGraph()
+    index.knn(x1, 4)
+    x2.normal_()
+    with torch.cuda.graph(graph):
+        found = index.knn(x1, 4)
+    assert_is_knn(index, x1, metric="cosine")  # a capture computes nothing, so it must leave nothing prepared
+    with torch.cuda.graph(later := torch.cuda.CUDAGraph()):
+        found_later = index.knn(x1, 4)
+    x2.normal_()
+    for replayed, lists in ((graph, found), (later, found_later)):
+        replayed.replay()
+        assert_same_bits(lists, knn(x1, x2, 4, metric="cosine"))
+
+
+def test_a_search_waits_for_rows_that_another_stream_prepares(gpu):
+    x1, x2 = points(gpu, 40, 3000, 3)
+    index, streams = Index(x2, metric="cosine"), (torch.cuda.Stream(), torch.cuda.Stream())
+    # The first round loads the kernels and grows the allocator's pools, which may synchronise.
+    for _ in range(2):
+        x2.normal_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(100_000_000)
+            index.knn(x1, 4)
+        with torch.cuda.stream(streams[1]):
+            found = index.knn(x1, 4)
+        torch.cuda.synchronize()
+        assert_same_bits(found, knn(x1, x2, 4, metric="cosine"))
+
+
 def test_a_device_without_kernels(without_kernels):
     x1, x2 = points("cpu", 9, 100, 3)
     with native_ops_called() as called:

@@ -21,6 +21,20 @@ class _Prepared(NamedTuple):
     stamp: tuple[Any, ...]
     unit_rows: Tensor | None
     layout: Tensor | None  # a tree, or packed rows
+    made_on: tuple[torch.cuda.Stream, torch.cuda.Event] | None
+
+    def share_with_current_stream(self) -> None:
+        """The caller cannot know when these were made, and so cannot order its own streams after that work."""
+        if self.made_on is None:
+            return
+        maker, finished = self.made_on
+        stream = torch.cuda.current_stream(maker.device)
+        if stream == maker:
+            return
+        stream.wait_event(finished)
+        for tensor in (self.unit_rows, self.layout):
+            if tensor is not None:
+                tensor.record_stream(stream)
 
 
 def _stamp_of(tensor: Tensor | None) -> Any:
@@ -33,7 +47,8 @@ class Index(nn.Module):
     """Prepares x2 once for many searches, which give the results of `knn` and `radius` on it.
 
     It follows `.to()`, and an in-place change of x2 that torch's version counter sees. `state_dict` and pickle store
-    only the arguments. Gradients reach the queries, and x2 if it needs them.
+    only the arguments. Gradients reach the queries, and x2 if it needs them. A compiled, exported or CUDA graph
+    prepares x2 again each time that it runs.
 
     Args:
         x2: shape (..., N, D). It is not copied. An `nn.Parameter` becomes a parameter, and any other tensor a buffer.
@@ -97,9 +112,13 @@ class Index(nn.Module):
         x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
             return None
+        # A CUDA graph would replay on what was prepared for earlier rows, even after that has been freed.
+        if x2.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
         stamp = self._p, self._metric, _stamp_of(x2), _stamp_of(self.ptr2)
         prepared = self._prepared
         if prepared is not None and prepared.stamp == stamp:
+            prepared.share_with_current_stream()
             return prepared
         self._prepared = prepared = None  # frees the old one first
         metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
@@ -109,10 +128,12 @@ class Index(nn.Module):
             if rows.dim() == 2 and not fallback.is_needed(x2):
                 layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3])
         unit_rows = rows if metric.form == COSINE else None
-        sources = x2.detach(), self.ptr2
-        self._prepared = prepared = _Prepared(
-            sources, stamp, unit_rows, layout if layout is not None and len(layout) else None
-        )
+        layout = layout if layout is not None and len(layout) else None
+        made_on = None
+        if x2.is_cuda and (unit_rows is not None or layout is not None):
+            stream = torch.cuda.current_stream(x2.device)
+            made_on = stream, stream.record_event()
+        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, unit_rows, layout, made_on)
         return prepared
 
     def _rows(
