@@ -9,7 +9,8 @@ from support import reductions
 from support.checks import GIB, assert_sample, both_passes, points, require_gpu_memory
 from support.formula import assert_matches, in_float64
 from support.neighbours import assert_sampled_neighbours
-from torch_cdist_safe import knn, limits
+from support.spatial import offsets, tree
+from torch_cdist_safe import knn, limits, radius
 
 LAUNCH_MS = 5
 
@@ -92,3 +93,16 @@ def test_profiler_sees_no_long_kernel_in_a_reduction(gpu, shape, columns, dtype)
     result = in_short_launches(lambda: reductions.both_passes(reductions.kernel_call, inputs))[0]
     expected = reductions.kernel_formula(*in_float64((x1[-3:], *inputs[1:])))
     assert_matches(result[-3:], expected, dtype)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(("rows", "features"), [(600_000, 3), (40_000, 64)])
+def test_profiler_sees_no_long_kernel_in_a_walk(gpu, rows, features):
+    """No node can be pruned from the centre of a sphere, so only the clock ends these launches."""
+    x1, x2 = points(gpu, rows, 200_000, features)
+    x1, x2 = 1e-7 * x1, torch.nn.functional.normalize(x2, dim=-1)
+    whole = {"ptr1": offsets([len(x1)], gpu), "ptr2": offsets([len(x2)], gpu)}
+    with tree(True):
+        found, pairs = in_short_launches(lambda: (knn(x1, x2, 8, **whole), radius(x1, x2, 0.9999)))
+    assert_sampled_neighbours(found, x1, x2, 8, 2)
+    assert pairs.offsets[-1] == 0
