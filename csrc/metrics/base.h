@@ -33,6 +33,16 @@ struct Work {
   double gradient, grad_coefficient;  // backward: likewise
 };
 
+// Several kernels must get the same bits. Left to itself, nvcc may round either product of a * a + b * b.
+template <class T>
+CDIST_INLINE T add_product(T sum, T a, T b) {
+#ifdef __CUDA_ARCH__
+  return fma(a, b, sum);
+#else
+  return sum + a * b;
+#endif
+}
+
 // Merges partial results by adding them.
 struct Sum {
   static constexpr bool kAdds = true, kRescales = false;

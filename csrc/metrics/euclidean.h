@@ -27,7 +27,7 @@ struct Euclidean : MetricDefaults<T> {
         lowest(squared ? T(0) : Traits::kMinSafeSum),
         highest(squared ? Traits::kInfinity : Traits::kMax) {}
 
-  CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum + (x - y) * (x - y); }
+  CDIST_INLINE T accumulate(T sum, T x, T y) const { return add_product(sum, x - y, x - y); }
   CDIST_INLINE bool needs_finalize() const { return !squared; }
   CDIST_INLINE T finalize(T sum) const { return squared ? sum : root(sum); }
 
@@ -49,7 +49,7 @@ struct Euclidean : MetricDefaults<T> {
   }
   CDIST_INLINE T scaled_accumulate(T sum, T x, T y, Scale by) const {
     const T scaled = (x - y) * by.factor;
-    return sum + scaled * scaled;
+    return add_product(sum, scaled, scaled);
   }
   CDIST_INLINE T scaled_finalize(T sum, Scale by) const { return root(sum) * by.inverse; }
 

@@ -20,7 +20,7 @@ struct InnerProduct : MetricDefaults<T> {
   static bool matches(double p) { return p == kInnerProductP; }
   CDIST_INLINE explicit InnerProduct(const MetricSpec&) {}
 
-  CDIST_INLINE T accumulate(T sum, T x, T y) const { return sum - x * y; }
+  CDIST_INLINE T accumulate(T sum, T x, T y) const { return add_product(sum, -x, y); }
   // A sum of these terms, in any order that the kernels use, is no larger than that of accumulate in any other.
   CDIST_INLINE T accumulate_lower_bound(T sum, T x, T y) const {
     constexpr T kMargin = sizeof(T) == 4 ? 0x1p-15 : 0x1p-44;
