@@ -92,7 +92,7 @@ class QueryGroup {
       Keys lowest = lowest_keys_;
       // A sum between wrapped points is only an estimate.
       if (ties.is_point() && !job_.pairs.lattices) {
-        lowest = is_out_of_range(metric_, sums) | (sums != sums) ? lowest : sort_keys_of(metric_.finalize(sums));
+        lowest = (is_out_of_range(metric_, sums) | (sums != sums)) ? lowest : sort_keys_of(metric_.finalize(sums));
       }
       needs &= Neighbours{lowest, Keys{} + ties.lowest_row()}.before(limits_);
     }
@@ -226,7 +226,7 @@ class QueryGroup {
         [&](int) CDIST_INLINE_LAMBDA { return job_.y.point_at<T>(slot); });
     if (job_.metric.form == Form::cosine) {
       const Mask<V> has_zero_row = is_zero_row(job_.y.point_at<T>(slot)) ? ~Mask<V>{} : zero_rows_;
-      distances = has_zero_row & (distances == distances) ? splat(T(2)) : distances;
+      distances = (has_zero_row & (distances == distances)) ? splat(T(2)) : distances;
     }
     const Neighbours candidates{sort_keys_of(distances), cols};
     if (has_vector_lists_) return scratch_.lists.offer(candidates, wanted, int(job_.k));
