@@ -1,0 +1,42 @@
+// Plans the GEMM that gives a search its group bounds.
+#include "core/switches.h"
+#include "plan/gemm.h"
+#include "plan/gemm_pass.h"
+#include "plan/packed_rows.h"
+#include "plan/selection.h"
+
+namespace cdist::plan {
+
+// The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
+std::optional<Format> search_format(const Problem& problem, const Device& device) {
+  if (!is_applicable(problem, device, true)) return std::nullopt;
+  return tile_format(problem, true);
+}
+
+Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
+  if (!search_format(problem, device)) return {{}, INFINITY};
+  const Format format = *search_format(problem, device);
+  GroupMinGemm config{};
+  if (search.packed_y) config.prepared = packed_rows_of(problem, device);
+  if (!switches.unguarded) {
+    const double features = double(problem.features);
+    config.row_error = format == Format::fp16 ? 0x1.1p-11 : format == Format::fp16x3 ? 0x1p-21 : 0x1p-52;
+    config.square_error = format == Format::fp16     ? (features + 32) * 0x1.2p-23
+                          : format == Format::fp16x3 ? 0x1p-17
+                                                     : (features + 128) * 0x1p-53;
+  }
+  Pass pass = tile_gemm_pass(config, format, problem, device);
+  if (pass.gemm()->stages < 2) return {{}, INFINITY};
+
+  const Rates rates(device, problem.real);
+  const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
+  const int group = best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
+  pass.selection = selection_for(search, group, BoundSource::gemm, device, limits);
+  const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
+  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
+  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns, device), {3 * kMemoryLatencyNs, 0}});
+  return with_flags(pass, device, limits);
+}
+
+}  // namespace cdist::plan
