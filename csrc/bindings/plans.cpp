@@ -110,7 +110,7 @@ class Planner {
   // Whether knn would use a tree.
   bool uses_tree(int64_t k) const {
     const std::optional<SearchShape> shape = ops::shape_as_clouds(operands_, options_.metric, k, false);
-    return shape && ops::uses_tree(*shape, device_ ? plan::prefers_tree(*shape) : cpu::prefers_tree(*shape));
+    return shape && ops::uses_tree(*shape, device_ ? plan::prefers_tree(*shape, *device_) : cpu::prefers_tree(*shape));
   }
 
   // The stages of a search by tree on a GPU. The last two are those of a radius search with k pairs in each row.

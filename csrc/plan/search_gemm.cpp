@@ -29,13 +29,26 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   Pass pass = tile_gemm_pass(config, format, problem, device);
   if (pass.gemm()->stages < 2) return {{}, INFINITY};
 
+  // The bounds fail only in clusters that are about as narrow as their error. Pivots pay if there are so few of those
+  // that the sampled rows cover them, and the selection screens the columns if there are more.
+  constexpr double kCloseShare = 0x1p-7;
+  constexpr int kMinClosePairs = kPivots * (kPivots - 1) / 2 / 40;
+  // Assigning a column to its pivot takes as long as the direct formula does for a few hundred rows.
+  constexpr int64_t kMinRowsForPivots = 512;
+  const bool may_use_pivots = traits_of(problem).is_euclidean && !config.prepared && !problem.y.is_half();
+  if (may_use_pivots && switches.pivots.value_or(format == Format::fp16 && problem.rows >= kMinRowsForPivots))
+    pass.gemm()->pivots = Pivots{kCloseShare, switches.pivots ? 0 : kMinClosePairs};
+
   const Rates rates(device, problem.real);
   const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
   const int group = best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
   pass.selection = selection_for(search, group, BoundSource::gemm, device, limits);
   const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
-  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns, device), {3 * kMemoryLatencyNs, 0}});
+  const double table_ns = kDistanceStageBytes * rates.memory_ns + 10 * double(pass.tile.count()) * rates.instruction_ns;
+  const double tables_ns = pass.gemm()->pivots ? table_steps(pass.element_bytes) * table_ns : 0;
+  pass.worst = with_margin(
+      {tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns, device), {3 * kMemoryLatencyNs, 0}});
   return with_flags(pass, device, limits);
 }
 

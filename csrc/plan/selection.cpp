@@ -67,8 +67,11 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   const Price col =
       insert * inserted + (selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
+  const Price screen = instructions(4, device) + Price{2 * kSectorBytes * Rates(device, problem.real).memory_ns,
+                                                       kMemoryLatencyNs / kScreenedCols};
+  const double share = 1.0 / kBudgetShare + 1.0 / kScreenedShare;
   selection.worst = with_margin(
-      has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
+      has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + screen + col * share)
                  : block_cost(start, bound * 2 + col));
 
   // Each split finds its own k neighbours, so splitting pays off only when those take little refining.

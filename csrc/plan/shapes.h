@@ -82,6 +82,9 @@ inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 31 * 1024;
+// In a tight cluster it screens this many columns at a time, and may refine one in kScreenedShare of those it has
+// passed.
+inline constexpr int kScreenedCols = 64, kScreenedShare = 24;
 
 // select_long: a block takes one row. It scans kLongScanStep group bounds at a time, gathers candidates in a buffer,
 // and merges that into the row's list kListTile slots at a time.

@@ -70,9 +70,26 @@ double worst_group_ns(const Traversal& job, int resident_warps, const Device& de
 
 }  // namespace
 
-// A dense search keeps to the kernels over all pairs, until the tree has been timed against them.
-bool prefers_tree(const SearchShape& shape) {
-  return !shape.is_dense && double(shape.cols) > 2 * typical_candidates(shape.k, shape.features) && shape.rows > kWarp;
+// Times are in ns, fitted to uniform points. Those are the worst case for a tree.
+bool prefers_tree(const SearchShape& shape, const Device& device) {
+  const double rows = double(shape.rows), cols = double(shape.cols), batches = double(shape.batches);
+  const double candidates = typical_candidates(shape.k, shape.features);
+  if (!shape.is_dense) return cols > 2 * candidates && shape.rows > kWarp;
+
+  const Rates rates(device, shape.real), integer_rates(device, Dtype::float32);
+  const double k = double(shape.k), sms = device.num_sms;
+  const double pair_ns = (double(shape.features) * traits_of(shape).typical.accumulate + 3) * rates.instruction_ns;
+  const double all_pairs_ns = batches * rows * (cols * pair_ns + k * 37000 * integer_rates.instruction_ns) / sms;
+
+  const auto build_ns = [&](double count) {
+    const double levels = max(std::log2(count / kSubtreeSlots), 0.0);
+    return 100000 + levels * (kSplitDigits + 1) * kLaunchNs * 0.6 + count * 17000 * integer_rates.instruction_ns / sms;
+  };
+  // Sparse queries share fewer of their leaves.
+  const double visited = min(candidates * max(cols / rows / 4, 1.0), cols);
+  const double query_ns = visited * 5 * pair_ns + k * std::log2(k + 1) * 800 * integer_rates.instruction_ns;
+  const double walk_ns = max(batches * rows / sms, 1.0 * kWalkBlocksPerSm * kWalkWarps * kWarp) * query_ns;
+  return build_ns(batches * cols) + (shape.has_same_points ? 0 : build_ns(batches * rows)) + walk_ns < all_pairs_ns;
 }
 
 Plan set_up_lattices(const LatticeSetup& setup, const Device& device, const Limits& limits) {

@@ -5,7 +5,7 @@
 
 namespace cdist::plan {
 
-bool prefers_tree(const SearchShape& shape);
+bool prefers_tree(const SearchShape& shape, const Device& device);
 
 Plan set_up_lattices(const LatticeSetup& setup, const Device& device, const Limits& limits);
 Plan wrap(const Wrapping& wrapping, const Device& device, const Limits& limits);

@@ -87,6 +87,33 @@ def test_hard_data(group_min, dtype, d, p):
                 raise AssertionError(f"{name}, k={k}: {error}") from error
 
 
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+@pytest.mark.parametrize("d", [17, 200, 2100])
+def test_hard_data_with_pivots(gemm, dtype, d):
+    switch_planner(prefers_gemm=True, pivots=True)
+    assert ("assign_rows" in kernels_of(lambda: knn(*points(gemm, 130, 2100, d, dtype)))) == has_gemm()
+    for name, (x1, x2) in hard_cases(gemm, d, dtype, n=2100 if d < 1000 else 500):
+        for k in (1, 9, 150):
+            try:
+                assert_neighbours(knn(x1, x2, k), x1, x2, k)
+            except AssertionError as error:
+                raise AssertionError(f"{name}, k={k}: {error}") from error
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("clusters", "pivots"), [(4, True), (50, False), (150, True)])
+def test_tight_clusters(gemm, clusters, pivots, dtype):
+    """Few clusters are resolved by the residuals, and many by screening. Some agree in the features that it reads."""
+    centres = torch.randn(clusters, 40, device=gemm)
+    centres[::5, :4] = 0
+    x1, x2 = (centres[torch.randint(clusters, (len(x),))] + 3e-3 * x for x in points(gemm, 140, 9000, 40))
+    x1, x2 = x1.to(dtype), x2.to(dtype)
+    switch_planner(prefers_gemm=True, pivots=pivots)
+    for squared in (False, True):
+        assert_neighbours(knn(x1, x2, 2, squared=squared), x1, x2, 2, squared=squared)
+
+
 @pytest.mark.parametrize("d", [3, 64])
 def test_group_bounds_do_not_change_the_result(gpu, d):
     """A group's bound has the same bits as its refined distance, or a tie could go to the wrong row."""
@@ -136,12 +163,14 @@ def test_lists_continue_from_chunk_to_chunk(group_min, preferred, m, n, d, k):
         check_knn(x1, x2, k)
 
 
-def test_the_gemm_misses_neighbours_without_its_error_bound(gemm):
+@pytest.mark.parametrize("pivots", [False, True])
+def test_the_gemm_misses_neighbours_without_its_error_bound(gemm, pivots):
+    switch_planner(prefers_gemm=True, pivots=pivots)
     x1, x2 = points(gemm, 500, 4000, 64)
     x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=gemm))
     x2[400:] *= 2
     check_knn(x1, x2, 1)
-    switch_planner(prefers_gemm=True, unguarded=True)
+    switch_planner(prefers_gemm=True, pivots=pivots, unguarded=True)
     with pytest.raises(AssertionError, match="omitted"):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 

@@ -123,7 +123,7 @@ __device__ __forceinline__ void add_squares(T& total, T& error, const T (&a)[kGr
 template <Format kFormat, bool kWritesTables, class T>
 __global__ void __launch_bounds__(plan::kFlatThreads, sizeof(T) == 4 ? 2 : 1)
     assign_rows(const __grid_constant__ Vjp vjp, const Launch launch, const Centres<T> centres, const double* squares,
-                const Operand<T> operand, Side side) {
+                const Operand<T> operand, Side side, bool for_group_min) {
   constexpr int kWidth = kVectorWidth<T>, kStep = 256 / sizeof(T), kRowsAtOnce = plan::kFlatThreads / kStep;
   constexpr int kRowLoads = kAssignedRows / kRowsAtOnce, kLoads = kRowLoads + kPivots / kRowsAtOnce;
   __shared__ __align__(16) union {
@@ -216,7 +216,9 @@ __global__ void __launch_bounds__(plan::kFlatThreads, sizeof(T) == 4 ? 2 : 1)
     const double* between = squares + (int64_t{blockIdx.z} * kPivots + nearest.index) * kPivots;
     T* table = reinterpret_cast<T*>(operand.tiles_of(blockIdx.z, slot) +
                                     (operand.tile_steps - kTableSteps<T>)*plan::kPackedTileBytes);
-    const int in_tile = int(slot % plan::kGemmTile), place = side == Side::x ? table_place_of_row(in_tile) : in_tile;
+    const int in_tile = int(slot % plan::kGemmTile),
+              as_col = for_group_min ? packed_row_for_adjacent(in_tile) : in_tile;
+    const int place = side == Side::x ? table_place_of_row(in_tile) : as_col;
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
       const int pivot = c * kSide + own_pivot;
@@ -243,7 +245,8 @@ void launch_pivots(const Job& job) {
     // The two float32 formats give the same tables and steps.
     constexpr Format kShared = kFormat == Format::fp16 ? Format::fp16x3 : kFormat;
     start(side == Side::y_in_steps ? assign_rows<kShared, false, T> : assign_rows<kShared, true, T>, job, 0, job.task(),
-          job.launch, operands.centres, squares, side == Side::x ? operands.x : operands.y, side);
+          job.launch, operands.centres, squares, side == Side::x ? operands.x : operands.y, side,
+          std::holds_alternative<Search>(job.plan.job));
   });
 }
 

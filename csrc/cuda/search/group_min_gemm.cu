@@ -7,8 +7,14 @@
 //
 //   bound[i][g] = the code of |a| min of (-a.b / |a| - error |b|) over group g
 //
+// With pivots, a and b are residuals and U and V come from the pivot tables, as in distance_gemm. The error is then
+// subtracted here too:
+//
+//   bound[i][g] = min of U + V - 2 a.b - error (|a|^2 + |b|^2) over group g
+//
 // A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows.
 #include "cuda/mainloop/gemm.cuh"
+#include "cuda/mainloop/pivot_tables.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -42,12 +48,13 @@ __device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnC
 template <Format kFormat, bool kIsProduct, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     group_min_gemm(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
-                   const Operands<T> operands, const TileFlags flags, int group, int stages, T product_error) {
+                   const Operands<T> operands, const TileFlags flags, int group, int stages, T error) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kMinGroup = plan::kMinGemmGroup;
   constexpr T kInfinity = RealTraits<T>::kInfinity;
   extern __shared__ char unaligned[];
   __shared__ __align__(16) RowStats<T> y_stats[kGemmTile];
+  __shared__ __align__(16) int y_lines[kGemmTile];
 
   const GemmTile tile;
   const int64_t batch = launch.origin.batches + blockIdx.z, first_row = launch.origin.rows + tile.top;
@@ -58,28 +65,52 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
       search.problem.y.segments.real_rows(batch, launch.origin.cols + tile.left, launch.size.cols - tile.left);
   if (rows <= 0 || cols <= 0 || (launch.origin.cols > 0 && flag)) return;
 
+  const bool uses_pivots = !kIsProduct && operands.centres.uses_pivots(blockIdx.z);
   T dots[kWarpSums] = {};
   RowStats<T> x_stats[2];
   tile.multiply<kFormat>(
       operands, search.problem.features, aligned_for_tiles(unaligned), stages, dots, x_stats,
       [&](RowStats<T> y) {
-        const T term = kIsProduct ? -product_error * sqrt(y.norm) : y.norm;
+        const int place = packed_row_for_adjacent(threadIdx.x);
+        const T term = kIsProduct ? -error * sqrt(y.norm) : uses_pivots ? -error * y.norm : y.norm;
         const T norm = threadIdx.x >= cols ? kInfinity : term == term ? term : -kInfinity;
-        y_stats[packed_row_for_adjacent(threadIdx.x)] = {norm, (kIsProduct ? -1 : -2) * y.unit};
+        y_stats[place] = {norm, (kIsProduct ? -1 : -2) * y.unit};
+        if (uses_pivots)
+          y_lines[place] = table_line(operands.y.cells[blockIdx.z * operands.y.slots + tile.left + threadIdx.x]);
       },
-      0, [](Stages&, int) {});
+      uses_pivots ? kTableSteps<T> : 0,
+      [&](Stages& pipeline, int first_step) {
+        if constexpr (!kIsProduct) {
+          const uint8_t* cells = operands.x.cells + blockIdx.z * operands.x.slots + tile.top +
+                                 threadIdx.x / kWarp * kWarpRows + sum_row(0);
+          const int x_pivots[2] = {cells[0], cells[8]};
+          __syncthreads();
+#pragma unroll
+          for (int e = 0; e < kWarpSums; ++e) dots[e] = x_stats[e / 2 % 2].unit * (y_stats[sum_col(e)].unit * dots[e]);
+          add_table_entries(dots, pipeline, first_step, x_pivots, y_lines);
+        }
+      });
 
   if constexpr (kIsProduct) {
 #pragma unroll
     for (RowStats<T>& x : x_stats) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
   }
   T minimum[2][kOwnCols / kMinGroup];
+  const auto take_minima = [&](auto value_of) {
 #pragma unroll
-  for (int e = 0; e < kWarpSums; ++e) {
-    const int h = e / 2 % 2, col = e / 4 * 2 + e % 2;
-    const RowStats<T> y = y_stats[sum_col(e)];
-    const T value = y.norm + x_stats[h].unit * (y.unit * dots[e]);
-    minimum[h][col / kMinGroup] = col % kMinGroup == 0 ? value : fmin(minimum[h][col / kMinGroup], value);
+    for (int e = 0; e < kWarpSums; ++e) {
+      const int h = e / 2 % 2, col = e / 4 * 2 + e % 2;
+      const T value = value_of(x_stats[h], y_stats[sum_col(e)], dots[e]);
+      minimum[h][col / kMinGroup] = col % kMinGroup == 0 ? value : fmin(minimum[h][col / kMinGroup], value);
+    }
+  };
+  if (uses_pivots) {
+    // An entry of a table may be NaN, which a minimum would ignore.
+    take_minima([](RowStats<T>, RowStats<T> y, T square) { return fmax(y.norm + square, T(0)); });
+#pragma unroll
+    for (RowStats<T>& x : x_stats) x.norm *= -error;
+  } else {
+    take_minima([](RowStats<T> x, RowStats<T> y, T dot) { return y.norm + x.unit * (y.unit * dot); });
   }
   T* first = static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) + (tile.left >> (__ffs(group) - 1));
 #pragma unroll
@@ -103,7 +134,7 @@ void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
     const bool is_product = job.problem().metric.form == Form::product;
     start(is_product ? group_min_gemm<kFormat, true, T> : group_min_gemm<kFormat, false, T>, job, job.pass.shared_bytes,
           job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), job.pass.selection->group,
-          config.stages, T(config.product_error()));
+          config.stages, T(is_product ? config.product_error() : 2.1 * config.row_error + 2 * config.square_error));
   });
 }
 

@@ -7,6 +7,7 @@
 #include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
 #include "cuda/search/row_candidates.cuh"
+#include "cuda/search/screen.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -108,10 +109,11 @@ struct WarpMemory {
   Neighbour<T> list[plan::kMaxShortList];
   typename Refiner<T>::Stage stage;
   int queue[kBuckets + kWarp];
+  typename Screen<T>::Kept kept;
 };
 
-// With kFilters, a group's bound may belong to a pair that is skipped or is farther, so it proves nothing but a bound.
-template <class Metric, class T, bool kFilters>
+// With kIsLoose, a group's bound comes from the GEMM, or may belong to a pair that is skipped or is farther.
+template <class Metric, class T, bool kIsLoose>
 __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectBlocksPerSm : 4)
     select_nearest(const __grid_constant__ Search search, const Launch launch,
                    const __grid_constant__ ChunkBounds<T> chunk, const Metric metric, const StoredLists<T> lists) {
@@ -132,20 +134,28 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   int queued = queue_best(row.bounds, min(k + search.exclude_self, +kBuckets), row.limit(list.farthest(), problem).key,
                           memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
-  const bool has_ceiling = !kFilters && chunk.are_reached && queued == k + search.exclude_self &&
+  const bool has_ceiling = !kIsLoose && chunk.are_reached && queued == k + search.exclude_self &&
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
-  for (int next = 0, budget = chunk.max_refined; queued > 0;) {
-    if ((budget -= queued) < 0) {
-      chunk.flags.at(place.batch, place.row, 0) = true;
-      return;
-    }
+  Screen<T> screen(problem, row, place, memory.kept);
+  for (int next = 0, refined = 0; queued > 0;) {
+    const bool screens = kIsLoose && Metric::kIsEuclidean && screen.applies(from_bits(list.farthest().key));
     __syncwarp();
 #pragma unroll 1
-    for (int slot = lane; slot - lane < queued << row.group_bits; slot += kWarp) {
-      int col = row.column(memory.queue, queued, slot);
+    for (int first = 0; first < queued << row.group_bits || !screen.is_empty();) {
+      const int slot = screens ? screen.next_slot(metric, from_bits(list.farthest().key), memory.queue, queued, first)
+                               : (first += kWarp) - kWarp + lane;
+      int col = slot < 0 ? -1 : row.column(memory.queue, queued, slot);
+      if (kIsLoose && chunk.are_of_gemm) {
+        const int count = __popc(__ballot_sync(kAllLanes, col >= 0));
+        if (count == 0) continue;
+        if ((refined += count) > (chunk.max_refined + next / plan::kScreenedShare) << row.group_bits) {
+          chunk.flags.at(place.batch, place.row, 0) = true;
+          return;
+        }
+      }
       T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
-      if (kFilters && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
+      if (kIsLoose && search.has_filter() && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
         const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
         distance = filter.distance(row.first_col + col, distance);
         if (filter.skips(row.first_col + col)) col = -1;
@@ -199,8 +209,9 @@ void launch_selection(const Job& job) {
     if (job.launch.kernel == plan::Kernel::merge_lists)
       return start(merge_lists<T>, job, 0, job.search(), job.launch, job.flags(), splits, result);
     using Metric = decltype(metric);
-    start(job.search().has_filter() ? select_nearest<Metric, T, true> : select_nearest<Metric, T, false>, job, 0,
-          job.search(), job.launch, ChunkBounds<T>(job), metric, selection.splits > 1 ? splits : result);
+    const bool is_loose = job.search().has_filter() || job.pass.gemm();
+    start(is_loose ? select_nearest<Metric, T, true> : select_nearest<Metric, T, false>, job, 0, job.search(),
+          job.launch, ChunkBounds<T>(job), metric, selection.splits > 1 ? splits : result);
   });
 }
 
