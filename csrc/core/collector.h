@@ -77,9 +77,7 @@ struct Collector {
 
   // Moves the farthest neighbour that is left to its slot of the result. Slots must be taken from the last down.
   CDIST_INLINE void store_slot(const Traversal& job, int64_t row, int64_t first_index, int64_t slot) const {
-    Neighbour<T> neighbour = heap.pop(slot);
-    if (neighbour.index >= 0) neighbour.index -= first_index;
-    StoredLists<T>{static_cast<T*>(job.distances), job.indices}.store(row * job.k + slot, neighbour);
+    job.store_neighbour(row, slot, heap.pop(slot), first_index);
   }
 };
 

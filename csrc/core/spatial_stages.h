@@ -9,6 +9,8 @@ class SpatialStages {
  public:
   virtual int leaf_bits() const = 0;
   virtual bool prefers_tree(const SearchShape& shape) const = 0;
+  // The PairList::splits that would serve this radius search best.
+  virtual int64_t column_splits(const Traversal&) const { return 1; }
 
   virtual void set_up_lattices(const LatticeSetup& setup, const Limits& limits) = 0;
   virtual void wrap(const Wrapping& wrapping, const Limits& limits) = 0;

@@ -30,6 +30,9 @@ struct PairList {
   void* distances;
   int64_t* shifts;
 
+  // If the columns are split, the traversals and sum_counts see each split of a row as a row of its own.
+  int64_t splits = 1;
+
   CDIST_INLINE int64_t* keys() const { return edge_index + capacity; }
 
   // With bad offsets, the two traversals may disagree and leave a key unwritten. It must not become an address.
@@ -40,7 +43,7 @@ struct PairList {
   CDIST_INLINE Range stored(int64_t row) const { return {min(offsets[row], capacity), min(end_of(row), capacity)}; }
 
   CDIST_INLINE void set_totals(PairTotals all) const {
-    *totals = all;
+    *totals = {all.pairs, all.longest_row * splits, all.refused_cloud};
     offsets[rows] = all.refused_cloud < 0 ? all.pairs : INT64_MAX;
   }
 
@@ -105,6 +108,22 @@ struct Traversal {
   CDIST_INLINE NeighbourHeap<T> list_of(int64_t row) const {
     return NeighbourHeap<T>{static_cast<T*>(distances), indices, k}[row];
   }
+
+  template <class T>
+  CDIST_INLINE void store_neighbour(int64_t row, int64_t slot, Neighbour<T> neighbour, int64_t first_index) const {
+    if (neighbour.index >= 0) neighbour.index -= first_index;
+    StoredLists<T>{static_cast<T*>(distances), indices}.store(row * k + slot, neighbour);
+  }
+
+  CDIST_INLINE Range columns_of(int64_t cloud, int64_t split) const {
+    const Range all = y.clouds.real_rows(cloud);
+    if (pairs.splits == 1) return all;
+    const int64_t length = round_up(ceil_div(all.size(), pairs.splits), int64_t{1} << y.leaf_bits);
+    return intersection(all, {all.begin + split * length, all.begin + (split + 1) * length});
+  }
+
+  // As in Search.
+  CDIST_INLINE bool has_filter() const { return x_labels.data || metric.form == Form::cosine; }
 
   // There must be labels.
   CDIST_INLINE int64_t x_label(int64_t row, int64_t cloud) const {

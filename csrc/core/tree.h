@@ -59,15 +59,15 @@ struct Tree {
   }
   CDIST_INLINE int root_level() const { return node_over({0, clouds.rows}).level; }
 
-  // Nodes are stored level by level, from the leaves up.
-  CDIST_INLINE int64_t number_of(Node node) const {
-    const int64_t twice_leaves = 2 * nodes_at(0);
-    return twice_leaves - (twice_leaves >> node.level) + node.level + node.position;
+  // Nodes are stored level by level, from the leaves up. A sorted tree has few enough for 32 bits.
+  CDIST_INLINE uint32_t number_of(Node node) const {
+    const uint32_t twice_leaves = 2 * ((uint32_t(clouds.rows - 1) >> leaf_bits) + 1);
+    return twice_leaves - (twice_leaves >> node.level) + node.level + uint32_t(node.position);
   }
   CDIST_INLINE int64_t stored_nodes() const { return number_of({root_level(), 0}) + 1; }
   template <class T>
   CDIST_INLINE T* box_of(Node node) const {
-    return static_cast<T*>(boxes) + number_of(node) * 2 * features;
+    return static_cast<T*>(boxes) + uint64_t{number_of(node)} * uint32_t(2 * features);
   }
 
   // The slots to partition about `middle`, within the 2 * half slots around it. It is empty if no cloud is cut there.

@@ -49,6 +49,7 @@ class CudaBackend final : public Backend {
 
   int leaf_bits() const override { return plan::kLeafBits; }
   bool prefers_tree(const SearchShape& shape) const override { return plan::prefers_tree(shape, device_); }
+  int64_t column_splits(const Traversal& job) const override { return plan::column_splits(job, device_); }
   void set_up_lattices(const LatticeSetup& setup, const Limits& limits) override {
     run(plan::set_up_lattices(setup, device_, limits));
   }

@@ -1,5 +1,6 @@
 // The forward of radius. core/traversal.h describes its stages.
 #include <cmath>
+#include <utility>
 
 #include "ops/checks.h"
 #include "ops/convert.h"
@@ -81,7 +82,7 @@ class RadiusSearch {
   Pairs run() {
     Pairs found;
     found.offsets = context_.allocator.allocate({job_.pairs.rows + 1}, Dtype::int64);
-    job_.pairs.offsets = static_cast<int64_t*>(found.offsets.data);
+    offsets_ = found.offsets;
     const SearchShape shape = shape_of(sides_, {job_.metric, job_.real}, features_, 0);
     // A prepared tree does not hold the wrapped points.
     const TensorView* const prepared = inputs_.cell ? nullptr : inputs_.prepared2;
@@ -94,9 +95,10 @@ class RadiusSearch {
 
     const PairTotals totals = count_pairs();
     allocate_pairs(found, inputs_.capacity.value_or(totals.pairs));
-    if (job_.pairs.capacity == 0) return found;
     job_.collects = Collect::keys;
-    traverse();
+    if (job_.pairs.capacity > 0) traverse();
+    join_splits();
+    if (job_.pairs.capacity == 0) return found;
     context_.backend.write_pairs(job_, min(totals.longest_row, job_.pairs.capacity), context_.limits);
     finish_found(context_, found.distances, job_.metric, features_);
     return found;
@@ -147,8 +149,9 @@ class RadiusSearch {
   PairTotals count_up_to(int64_t cap) {
     job_.collects = Collect::counts;
     job_.k = cap;
-    cutoffs_ = context_.allocator.workspace(cap > 0 ? job_.pairs.rows * sizeof(Neighbour<double>) : 0);
+    cutoffs_ = context_.allocator.workspace(cap > 0 ? job_.x.clouds.rows * sizeof(Neighbour<double>) : 0);
     job_.pairs.cutoffs = cutoffs_.data;
+    split_columns();
     traverse();
     context_.backend.sum_counts(job_.pairs, context_.limits);
     PairTotals totals{0, 0, -1};
@@ -157,8 +160,26 @@ class RadiusSearch {
     return totals;
   }
 
+  void split_columns() {
+    PairList& pairs = job_.pairs;
+    const int64_t rows = job_.x.clouds.rows, room = context_.share_of_workspace(4) / int64_t(sizeof(int64_t));
+    pairs.splits = max<int64_t>(min(context_.backend.column_splits(job_), room / (rows + 1)), 1);
+    pairs.rows = rows * pairs.splits;
+    if (pairs.splits > 1) split_offsets_ = context_.allocator.allocate({pairs.rows + 1}, Dtype::int64);
+    pairs.offsets = static_cast<int64_t*>(pairs.splits > 1 ? split_offsets_.data : offsets_.data);
+  }
+
+  void join_splits() {
+    PairList& pairs = job_.pairs;
+    if (pairs.splits == 1) return;
+    run_copy(context_, describe_copy(offsets_, {pairs.offsets, Dtype::int64, offsets_.sizes, {pairs.splits}}));
+    pairs.offsets = static_cast<int64_t*>(offsets_.data);
+    pairs.rows /= std::exchange(pairs.splits, 1);
+  }
+
   void traverse() const {
-    if (job_.pairs.rows > 0) context_.backend.traverse(job_, context_.limits);
+    const int64_t split_bytes = job_.pairs.splits > 1 ? (job_.pairs.rows + 1) * sizeof(int64_t) : 0;
+    if (job_.pairs.rows > 0) context_.backend.traverse(job_, context_.without(split_bytes).limits);
   }
 
   [[noreturn]] void refuse_cell(int64_t cloud) const {
@@ -190,7 +211,8 @@ class RadiusSearch {
   const ConvertedOperands operands_;
   CloudPair sides_;
   const int64_t features_;
-  Array totals_, lattices_, wrapped_[2], cutoffs_;
+  Array totals_, lattices_, wrapped_[2], cutoffs_, split_offsets_;
+  TensorView offsets_;
   Traversal job_{};
 };
 

@@ -63,7 +63,8 @@ double worst_group_ns(const Traversal& job, int resident_warps, const Device& de
   const double busy = kWarp * (real * rates.instruction_ns + integer * integer_rates.instruction_ns +
                                exact * double_rates.instruction_ns);
   const double alone = (real + integer + exact) * rates.alone_ns;
-  const double all = cols * (job.pairs.lattices ? kImages : 1);
+  const double all =
+      (cols / double(job.pairs.splits) + kWarp * (job.pairs.splits > 1)) * (job.pairs.lattices ? kImages : 1);
   const double planned = job.y.is_sorted() ? max(0x1p18, 64 * typical_candidates(job.k, job.x.features)) : all;
   return min(all, planned) * max(busy, alone / resident_warps);
 }
@@ -88,7 +89,7 @@ bool prefers_tree(const SearchShape& shape, const Device& device) {
   // Sparse queries share fewer of their leaves.
   const double visited = min(candidates * max(cols / rows / 4, 1.0), cols);
   const double query_ns = visited * 5 * pair_ns + k * std::log2(k + 1) * 800 * integer_rates.instruction_ns;
-  const double walk_ns = max(batches * rows / sms, 1.0 * kWalkBlocksPerSm * kWalkWarps * kWarp) * query_ns;
+  const double walk_ns = max(batches * rows / sms, 16.0 * kWarp) * query_ns;
   return build_ns(batches * cols) + (shape.has_same_points ? 0 : build_ns(batches * rows)) + walk_ns < all_pairs_ns;
 }
 
@@ -144,22 +145,35 @@ Plan build_tree(const TreeBuild& build, const Device& device, const Limits& limi
   return plan;
 }
 
+// A walk that prunes nothing takes long, so few queries would leave most of the device idle.
+int64_t column_splits(const Traversal& job, const Device& device) {
+  constexpr int64_t kMinSplitCols = 256;
+  if (job.y.is_sorted() || job.k > 0 || job.x.clouds.rows == 0) return 1;
+  const int64_t warps =
+      int64_t{device.num_sms} * kWalkWarps * walk_blocks_per_sm(size_of(job.real), job.pairs.lattices);
+  const int64_t cols = job.y.clouds.rows / max<int64_t>(job.y.clouds.count, 1);
+  return max<int64_t>(min(warps / ceil_div(job.x.clouds.rows, kWarp), cols / kMinSplitCols), 1);
+}
+
 // The warps stay resident, and stop when the SM's clock says that the launch has had its time. The host cannot know
 // when they are done, so it issues as many launches as the worst data needs. Those that find no work end at once.
 Plan traverse(const Traversal& job, const Device& device, const Limits& limits) {
   constexpr int kReservedSharedBytes = 1024;
   constexpr int64_t kHeapSlotBytes = 2 * sizeof(int64_t), kMaxHeapSlots = int64_t{1} << 48;
   Plan plan = plan_of(job, device);
-  const int64_t slots = min(job.heap_slots(), kMaxHeapSlots), groups = ceil_div(job.x.clouds.rows, kWarp);
+  const int64_t slots = min(job.heap_slots(), kMaxHeapSlots),
+                groups = ceil_div(job.x.clouds.rows, kWarp) * job.pairs.splits;
   const auto shared_bytes = [&](int64_t heap_slots) {
-    return kWalkWarps * walk_shared_bytes(heap_slots, job.x.features, size_of(job.real));
+    return kWalkWarps * walk_shared_bytes(int(heap_slots), job.x.features, size_of(job.real));
   };
   WalkTree config{};
-  config.shares_heaps = slots <= kMaxShortList && shared_bytes(slots) <= kDefaultSharedBytes;
+  const bool has_short_indices = !job.pairs.lattices && job.y.clouds.rows <= kMaxTreeRows;
+  config.shares_heaps = has_short_indices && slots <= kMaxShortList && shared_bytes(slots) <= kDefaultSharedBytes;
   Pass pass;
   pass.threads = kWalkWarps * kWarp;
   pass.shared_bytes = shared_bytes(config.shares_heaps ? slots : 0);
-  pass.blocks_per_sm = min(device.shared_bytes_per_sm / (pass.shared_bytes + kReservedSharedBytes), kWalkBlocksPerSm);
+  pass.blocks_per_sm = min(device.shared_bytes_per_sm / (pass.shared_bytes + kReservedSharedBytes),
+                           walk_blocks_per_sm(size_of(job.real), job.pairs.lattices));
 
   // Long lists are heaps in the result itself. Other heaps are in the workspace, or are saved there between launches.
   const int64_t heap_bytes = config.shares_heaps || job.collects != Collect::lists ? kWarp * slots * kHeapSlotBytes : 0;

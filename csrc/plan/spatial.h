@@ -6,6 +6,7 @@
 namespace cdist::plan {
 
 bool prefers_tree(const SearchShape& shape, const Device& device);
+int64_t column_splits(const Traversal& job, const Device& device);
 
 Plan set_up_lattices(const LatticeSetup& setup, const Device& device, const Limits& limits);
 Plan wrap(const Wrapping& wrapping, const Device& device, const Limits& limits);

@@ -24,21 +24,33 @@ struct SplitCounts {
   int placed[3];  // the rows below, at and above the median that blocks have reserved slots for
 };
 
-inline constexpr int kWalkWarps = 2, kWalkBlocksPerSm = 8;
+inline constexpr int kWalkWarps = 2;
+inline constexpr int kHeldFeatures = 3;  // of a query, in registers
+
+CDIST_INLINE constexpr int walk_blocks_per_sm(int element_bytes, bool is_periodic) {
+  return element_bytes == 4 && !is_periodic ? 12 : 8;
+}
 
 // Where a warp of walk_tree is in its work.
 struct WalkProgress {
   int64_t first_slot;  // of its queries
-  uint32_t waiting;    // the lanes whose clouds are not finished
-  int image;           // the number of the current one
+  int split;
+  uint32_t waiting;  // the lanes whose clouds are not finished
+  int image;         // the number of the current one
   bool has_queries, is_walking;
   Walk walk;
 };
 
-// A warp's shared memory holds, for each lane, the indices and keys of its heap, a leaf's sums and its query.
-CDIST_INLINE int walk_shared_bytes(int64_t heap_slots, int64_t features, int element_bytes) {
-  const int64_t elements = heap_slots + kWarp + min(features, +kMaxTreeFeatures);
-  return int(kWarp * (heap_slots * sizeof(int64_t) + elements * element_bytes));
+CDIST_INLINE int shared_heap_bytes(int slots, int element_bytes) {
+  return slots > 0 ? (slots / 2 + 1) * 4 * element_bytes * kWarp : 0;
+}
+
+// A warp's shared memory holds its heaps and a leaf's rows and points. With more features than the registers hold, it
+// also has each lane's sums and the rest of its query.
+CDIST_INLINE int walk_shared_bytes(int heap_slots, int64_t features, int element_bytes) {
+  const int staged = int(min(features, +kMaxTreeFeatures));
+  const int elements = staged <= kHeldFeatures ? kHeldFeatures : int(kMaxTreeFeatures) + kWarp + staged - kHeldFeatures;
+  return shared_heap_bytes(heap_slots, element_bytes) + kWarp * (int(sizeof(uint32_t)) + elements * element_bytes);
 }
 
 // sum_counts: what one block finds in its rows.

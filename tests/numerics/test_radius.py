@@ -112,6 +112,21 @@ def test_capacity(device, k, method):
             assert (found.edge_index[:, kept:] == -1).all() and (found.distances[kept:] == math.inf).all()
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("m", "d"), [(1, 2), (35, 20)])
+def test_few_queries_among_many_rows(device, m, d):
+    """A GPU splits the columns of these, and a capacity then ends within a split."""
+    x = torch.randn(2600, d, device=device)
+    r = knn(x[:1], x, 150).distances.max().item()
+    with tree(False):
+        exact = check_radius(x[:m], x, r, exclude_self=True)
+        check_radius(x[:m], x, r, ptr1=offsets([1, 0, m - 1], device), ptr2=offsets([2000, 593, 7], device))
+        for capacity in (0, 100, len(exact.distances) - 1):
+            found = radius(x[:m], x, r, exclude_self=True, capacity=capacity)
+            assert torch.equal(found.offsets, exact.offsets)
+            assert torch.equal(found.edge_index, exact.edge_index[:, :capacity])
+
+
 @pytest.mark.parametrize("shape", [(0, 5, 3), (5, 0, 3), (0, 0, 3), (4, 5, 0)])
 def test_empty_inputs(device, shape):
     m, n, d = shape

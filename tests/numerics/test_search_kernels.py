@@ -163,14 +163,22 @@ def test_lists_continue_from_chunk_to_chunk(group_min, preferred, m, n, d, k):
         check_knn(x1, x2, k)
 
 
-@pytest.mark.parametrize("pivots", [False, True])
-def test_the_gemm_misses_neighbours_without_its_error_bound(gemm, pivots):
-    switch_planner(prefers_gemm=True, pivots=pivots)
+def test_the_residuals_miss_neighbours_without_their_error_bound(gemm):
+    centres = torch.randn(1000, 64, device=gemm)
+    x1, x2 = (centres[torch.arange(len(x)) % 1000] + 1e-3 * x for x in points(gemm, 500, 4000, 64))
+    switch_planner(prefers_gemm=True, pivots=True)
+    check_knn(x1, x2, 1)
+    switch_planner(prefers_gemm=True, pivots=True, unguarded=True)
+    with pytest.raises(AssertionError, match="omitted"):
+        assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
+
+
+def test_the_gemm_misses_neighbours_without_its_error_bound(gemm):
     x1, x2 = points(gemm, 500, 4000, 64)
     x1, x2 = 1e-4 * x1, x2 / x2.norm(dim=1, keepdim=True) * (1 + 1e-4 * torch.rand(4000, 1, device=gemm))
     x2[400:] *= 2
     check_knn(x1, x2, 1)
-    switch_planner(prefers_gemm=True, pivots=pivots, unguarded=True)
+    switch_planner(prefers_gemm=True, unguarded=True)
     with pytest.raises(AssertionError, match="omitted"):
         assert_neighbours(knn(x1, x2, 1), x1, x2, 1)
 
