@@ -156,16 +156,16 @@ class Planner {
   // Every stage that a reduction with this many columns of v could take, for one chunk of all pairs.
   py::list reduction(int profile, int64_t values) const {
     const TensorView &x1 = operands_.x1, &x2 = operands_.x2, matrix = array(pairs_, x1.dtype);
-    const ops::ReductionTensors tensors{
-        Profile(profile), options_.metric, pairs_, array({1, 1}, x1.dtype), {x1, x2}, {}, {}};
+    const MetricSpec metric = ops::checked_metric(2, Profile(profile) == Profile::exponential);
+    const ops::ReductionTensors tensors{Profile(profile), metric, pairs_, array({1, 1}, x1.dtype), {x1, x2}, {}, {}};
     const plan::Device& device = device_.value();
     py::list plans;
     for (const TensorView* distances : {&matrix, static_cast<const TensorView*>(nullptr)}) {
       const PairTerms terms = ops::describe_terms(tensors, ops::whole(pairs_), {0, x1.size(0)}, {0, values}, distances);
       plans.append(listed(plan::map_pairs({terms, x1.data}, device, limits_)));
-      if (!distances && terms.features > kMaxFusedFeatures) break;
       for (const Summand summand : {Summand::value, Summand::logsumexp, Summand::gradient}) {
         RowSums job{terms, summand, 0, x1.data};
+        if (!distances && terms.features > kMaxFusedFeatures && !plan::fuses_wide_rows(job, device, limits_)) continue;
         job.split_length = plan::split_length(job, device, limits_);
         plans.append(listed(plan::sum_rows(job, device, limits_)));
         Accumulation sums{};

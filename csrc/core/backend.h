@@ -34,6 +34,8 @@ class Backend : public SpatialStages {
   virtual void search(const Search& search, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;
+  // Whether sum_rows should do without a matrix, for rows of over kMaxFusedFeatures. It then takes any part of the job.
+  virtual bool fuses_wide_rows(const RowSums&, const Limits&) { return false; }
   // The RowSums::split_length that suits the job, which sum_rows must not be given more than.
   virtual int64_t split_length(const RowSums& job, const Limits& limits) = 0;
   virtual void sum_rows(const RowSums& job, const Limits& limits) = 0;

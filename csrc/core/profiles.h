@@ -39,6 +39,7 @@ struct ProfileConstants {
   T inverse_lengthscale, unit, rate;
   T polynomial[3];
 
+  ProfileConstants() = default;
   CDIST_INLINE ProfileConstants(const PairTerms& terms, int64_t batch, bool is_slope)
       : scales(terms.start<T>(terms.scale, batch)),
         per_feature(terms.per_feature),

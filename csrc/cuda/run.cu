@@ -58,6 +58,7 @@ void dispatch(const Job& job) {
     case Kernel::assign_x:
     case Kernel::assign_y: return launch_pivots(job);
     case Kernel::recompute_distances: return launch_recompute_distances(job);
+    case Kernel::recompute_row_sums: return launch_recompute_row_sums(job);
     case Kernel::pivot_terms: return launch_pivot_terms(job);
     case Kernel::recompute_gradient: return launch_recompute_gradient(job);
     case Kernel::pack_x:

@@ -38,6 +38,9 @@ class CudaBackend final : public Backend {
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override {
     run(plan::edge_backward(vjp, chunk, device_, limits));
   }
+  bool fuses_wide_rows(const RowSums& job, const Limits& limits) override {
+    return plan::fuses_wide_rows(job, device_, limits);
+  }
   int64_t split_length(const RowSums& job, const Limits& limits) override {
     return plan::split_length(job, device_, limits);
   }

@@ -22,19 +22,30 @@ int64_t even_piece(int64_t length, int64_t maximum) {
 class Sweeps {
  public:
   // Three quarters of the workspace go to a chunk's matrices, the totals and the partial results, as 4 : 3 : 1.
-  Sweeps(const Context& outer, const ReductionTensors& tensors)
+  // Without matrices, their part goes to the stages.
+  Sweeps(const Context& outer, const ReductionTensors& tensors, bool has_matrices)
       : bytes_(min(3 * outer.share_of_workspace(4), outer.share_of_workspace(1))),
-        context_(outer.without(bytes_)),
+        context_(outer.without(has_matrices ? bytes_ : bytes_ - bytes_ / 2)),
         tensors_(tensors),
         rank_(tensors.pairs.size()),
         totals_capacity_(bytes_ / 8 * 3 / sizeof(double)),
         partials_capacity_(bytes_ / 8 / size_of(tensors.scale.dtype)) {}
 
+  bool fuses_wide_rows(const ReductionOutput& output) const {
+    PairTerms terms =
+        describe_terms(tensors_, whole(tensors_.pairs), {0, tensors_.features()}, {0, tensors_.value_count()}, nullptr);
+    if (output.side == 1) terms = transposed(terms);
+    return context_.backend.fuses_wide_rows({terms, output.summand, terms.cols, nullptr}, context_.limits);
+  }
+
   // Each output takes its own pass over the pairs, and a chunk is as much of it as has room for totals.
   void run_fused(const ReductionOutput& output) const {
     Sizes own(rank_), chunk_sizes = tensors_.pairs;
     for (size_t d = 0; d < rank_; ++d) own[d] = output.tensor.size(rank_ - 1 - d);
-    own = block_sizes(own, totals_capacity_);
+    // A GEMM packs its rows again for each round of partial results, so those must have room for many splits.
+    constexpr int64_t kGemmSplits = 16;
+    const bool is_wide = tensors_.features() > kMaxFusedFeatures;
+    own = block_sizes(own, is_wide ? partials_capacity_ / kGemmSplits : totals_capacity_);
     for (size_t d = 0; d < rank_; ++d) {
       if (!output.sums_over(d, rank_)) chunk_sizes[d] = own[min(d, rank_ - 2)];
     }
@@ -168,12 +179,12 @@ void fill_outputs(const Context& context, const ReductionTensors& tensors, Outpu
     for (const ReductionOutput& output : outputs) write_empty_sum(context, output);
     return;
   }
-  const Sweeps sweeps(context, tensors);
-  if (is_fused(tensors, outputs)) {
-    for (const ReductionOutput& output : outputs) sweeps.run_fused(output);
+  const Sweeps fused(context, tensors, false);
+  if (is_fused(tensors, outputs) || (outputs.size() == 1 && fused.fuses_wide_rows(outputs[0]))) {
+    for (const ReductionOutput& output : outputs) fused.run_fused(output);
   } else {
     std::stable_partition(outputs.begin(), outputs.end(), [](const auto& output) { return !reads_weights(output); });
-    sweeps.run_chunked(outputs);
+    Sweeps(context, tensors, true).run_chunked(outputs);
   }
 }
 

@@ -21,28 +21,17 @@ Guards guards_for(Format format, const Problem& problem, const Device& device) {
   return {guard, guard, guard, 0.3};
 }
 
-}  // namespace
-
-bool gemm_may_beat(const Candidate& direct) {
-  return switches.prefers_gemm || direct.expected_ns > kAllocationNs + 5 * kLaunchNs;
-}
-
-Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits) {
-  const Problem& problem = task.problem;
-  if (!is_applicable(problem, device)) return {{}, INFINITY};
-  const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
+// Sets the guards, pivots and costs of a pass of guarded_tile.cuh, and returns the time that pivots are expected to
+// add.
+double plan_guarded_tiles(Pass& pass, GuardedGemm& gemm, const Problem& problem, double epilogue_ns,
+                          double worst_epilogue_ns, const Device& device) {
+  const Format format = gemm.format;
   const Guards guards = guards_for(format, problem, device);
-  Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
-  auto& gemm = std::get<DistanceGemm>(pass.config);
-  if (gemm.stages < 2) return {{}, INFINITY};
   gemm.guard = guards.centre;
   gemm.guard_with_pivots = problem.metric.squared ? guards.pivots_if_squared : guards.pivots;
-  gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
 
   const Rates rates(device, problem.real);
   const double entries = double(pass.tile.count());
-  const double epilogue_ns =
-      entries * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
   const auto tables_ns = [&](double read_ns) {
     return table_steps(pass.element_bytes) *
            max(kDistanceStageBytes * read_ns,
@@ -55,9 +44,54 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   const double extra_ns = plan_pivots(gemm, problem, batches, pivots_ns, gemm.guard, device);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   if (problem.same_points) pass.typical.busy.per_k *= problem.rows > 16 * kGemmTile ? 0.55 : 1;
-  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns(rates.memory_ns), device),
-                            {3 * kMemoryLatencyNs, 0}});
+  pass.worst =
+      with_margin({tile_gemm_time(format, rates.memory_ns, worst_epilogue_ns + tables_ns(rates.memory_ns), device),
+                   {3 * kMemoryLatencyNs, 0}});
+  return extra_ns;
+}
+
+}  // namespace
+
+bool gemm_may_beat(const Candidate& direct) {
+  return switches.prefers_gemm || direct.expected_ns > kAllocationNs + 5 * kLaunchNs;
+}
+
+Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits) {
+  const Problem& problem = task.problem;
+  if (!is_applicable(problem, device)) return {{}, INFINITY};
+  const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
+  Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
+  auto& gemm = std::get<DistanceGemm>(pass.config);
+  if (gemm.stages < 2) return {{}, INFINITY};
+  gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
+
+  const Rates rates(device, problem.real);
+  const double entries = double(pass.tile.count());
+  const double epilogue_ns =
+      entries * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
+  const double extra_ns = plan_guarded_tiles(pass, gemm, problem, epilogue_ns, epilogue_ns, device);
   return slowed_by(extra_ns, with_flags(pass, device, limits));
+}
+
+Candidate row_sums_gemm(const RowSumsGemm& config, double term_instructions, const Problem& problem,
+                        const Device& device, const Limits& limits) {
+  if (!is_applicable(problem, device)) return {{}, INFINITY};
+  Pass pass = tile_gemm_pass(config, tile_format(problem, false), problem, device);
+  auto& gemm = std::get<RowSumsGemm>(pass.config);
+  if (gemm.stages < 2) return {{}, INFINITY};
+
+  const Rates rates(device, problem.real);
+  const double entries = double(pass.tile.count());
+  const double sums_bytes = 2.0 * kGemmTile * gemm.channels * pass.element_bytes;
+  const auto epilogue_ns = [&](double instructions, double bytes) {
+    return (entries * (12 + instructions) + kGemmThreads * gemm.setup_instructions) * rates.instruction_ns +
+           bytes * rates.memory_ns;
+  };
+  const double extra_ns = plan_guarded_tiles(
+      pass, gemm, problem, epilogue_ns(term_instructions, sums_bytes),
+      epilogue_ns(gemm.term_instructions, 2 * sums_bytes + kGemmTile * kSectorBytes + entries / 8), device);
+  pass.worst.waiting.fixed += kSafetyFactor * (2 + gemm.staged_values / 4) * kMemoryLatencyNs;
+  return slowed_by(extra_ns, finished(with_best_splits(pass, device, limits, false), 0, device, limits));
 }
 
 Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits) {

@@ -13,6 +13,9 @@ std::optional<Format> search_format(const Problem& problem, const Device& device
 
 // Each returns a candidate whose chunks are already chosen, or one with an infinite time if the GEMM cannot be used.
 Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits);
+// `config` has the members that are its own, and `term_instructions` is the typical value of that member.
+Candidate row_sums_gemm(const RowSumsGemm& config, double term_instructions, const Problem& problem,
+                        const Device& device, const Limits& limits);
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits);
 Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits);
 

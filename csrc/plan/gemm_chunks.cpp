@@ -35,9 +35,14 @@ void place_operands(Pass& pass) {
   gemm.tile_steps =
       int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
   for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);
-  if (auto* forward = std::get_if<DistanceGemm>(&pass.config)) {
-    forward->flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
-    forward->flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
+  const auto place_flags = [&](GuardedGemm& guarded) {
+    guarded.flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
+    guarded.flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
+  };
+  if (auto* distances = std::get_if<DistanceGemm>(&pass.config)) place_flags(*distances);
+  if (auto* sums = std::get_if<RowSumsGemm>(&pass.config)) {
+    place_flags(*sums);
+    sums->tile_sums = take(gemm.x.slots * (gemm.y.slots / kGemmTile) * sums->channels * pass.element_bytes);
   }
 }
 
@@ -57,6 +62,9 @@ int64_t largest(int64_t maximum, Fits fits) {
 }  // namespace
 
 bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, const Limits& limits) {
+  // A chunk of row sums holds whole splits.
+  const auto* sums = std::get_if<RowSumsGemm>(&pass.config);
+  const int64_t col_granule = kGemmTile * (sums ? sums->split_tiles : 1);
   const auto fits = [&](int64_t room) {
     // Check in floating point first, since the size of a far too large chunk could overflow an integer.
     const double slots =
@@ -66,6 +74,7 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
     if (pass.selection && (pass.chunk.cols > pass.selection->max_cols ||
                            double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p34))
       return false;
+    if (sums && double(pass.chunk.batches * pass.chunk.rows) * double(pass.chunk.cols) > 0x1p40) return false;
     if (!is_forward(pass) && double(pass.chunk.count()) * double(pass.chunk_splits) > 0x1p30) return false;
     place_partials(pass);
     pass.workspace.bytes += reserved;
@@ -76,6 +85,7 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
     // No later launch takes longer than those of the first chunk.
     const Kernel last = pass.splits > 1    ? Kernel::reduce_sums
                         : pass.selection   ? pass.kernel()
+                        : sums             ? Kernel::recompute_row_sums
                         : is_forward(pass) ? Kernel::recompute_distances
                                            : Kernel::recompute_gradient;
     for_each_launch(pass, device, [&](const Launch& launch) {
@@ -85,11 +95,11 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
     return in_time;
   };
   const auto take_y = [&](int64_t count) {
-    pass.chunk.cols = is_forward(pass) ? min(count * kGemmTile, pass.size.cols) : pass.size.cols;
+    pass.chunk.cols = is_forward(pass) ? min(count * col_granule, pass.size.cols) : pass.size.cols;
     pass.chunk_splits = is_forward(pass) ? 1 : count;
   };
   const auto take_rows = [&](int64_t tiles) { pass.chunk.rows = min(tiles * kGemmTile, pass.size.rows); };
-  const int64_t all_y = is_forward(pass) ? ceil_div(pass.size.cols, kGemmTile) : pass.splits;
+  const int64_t all_y = is_forward(pass) ? ceil_div(pass.size.cols, col_granule) : pass.splits;
   const int64_t all_rows = ceil_div(pass.size.rows, kGemmTile), room = limits.workspace_bytes;
 
   pass.chunk = {1, 0, 0};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/reduction_shapes.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
@@ -57,6 +58,67 @@ Launch recompute_distances(const DistanceGemm& gemm, const Launch& whole, const 
                     in_turn * PairCost(gemm, device).in_full_sm() / kNsPerMs;
   return launch;
 }
+
+// The launches of recompute_row_sums for each chunk. They are sized for the worst data, on which each tile is computed
+// again or has the longest list of pairs.
+class RowSumLaunches {
+ public:
+  RowSumLaunches(const Pass& pass, const RowSumsGemm& gemm, const Device& device)
+      : device_(device),
+        split_tiles_(gemm.split_tiles),
+        blocks_per_sm_(std::clamp(device.shared_bytes_per_sm / (kRecomputedSumSharedBytes + 2048), 1,
+                                  recomputed_sum_blocks_per_sm(pass.element_bytes))) {
+    const Rates rates = rates_of(gemm, device), sum_rates(device, Dtype::float64);
+    const PairCost pair(gemm, device);
+    const double pairs = kRecomputedSumRows * kGemmTile, listed = pairs / kMaxRecomputedShare;
+    const double features = double(gemm.features), bytes = features * pass.element_bytes;
+    const double whole_ns = max(pairs * (5 * features + 4 * gemm.term_instructions) * rates.instruction_ns,
+                                (kRecomputedSumRows + kGemmTile) * (bytes + kSectorBytes) * rates.memory_ns);
+    // One lane of a warp may have all the listed pairs of a tile to add.
+    const double add_ns = gemm.channels * (4 * sum_rates.instruction_ns + 30 * rates.instruction_ns);
+    const double listed_ns =
+        listed * (kWarp * add_ns + kRecomputeLanes * gemm.term_instructions * rates.instruction_ns);
+    const double sums_ns = gemm.channels * (kRecomputedSumRows + kGemmTile) * kSectorBytes * rates.memory_ns;
+    const double step_bytes = tile_shape(kRecomputedSumShape).step_bytes;
+    cost_ = with_margin({{kFlatThreads * (gemm.setup_instructions * rates.instruction_ns + 8 * add_ns),
+                          max(whole_ns, listed_ns + listed * pair.busy / kSafetyFactor) + sums_ns},
+                         {(6 + gemm.channels) * kMemoryLatencyNs,
+                          max((2 + gemm.channels + bytes / step_bytes) * kMemoryLatencyNs,
+                              listed * (pair.waiting / kSafetyFactor + gemm.channels * kMemoryLatencyNs / 16))}});
+
+    const int64_t wave = int64_t{device.num_sms} * blocks_per_sm_;
+    const double waves = std::floor(gemm.launch_ms / worst_ms(cost_, blocks_per_sm_, wave, split_tiles_, device));
+    const int64_t blocks =
+        waves < 1 ? device.num_sms : wave * int64_t(min(waves, double(kMaxInLaunch / kGemmTile / 2 / wave)));
+    count_ = ceil_div(down(pass.chunk) * across(pass.chunk), max<int64_t>(blocks / pass.chunk.batches, 1));
+  }
+
+  int64_t count() const { return count_; }
+
+  bool for_each(const Launch& whole, const VisitLaunch& visit) const {
+    const int64_t blocks = ceil_div(down(whole.size) * across(whole.size), count_);
+    Launch part = with_grid(whole, Kernel::recompute_row_sums, blocks, 1, kFlatThreads);
+    part.first_split = whole.origin.cols / (split_tiles_ * kGemmTile);
+    part.items_down = int(down(whole.size));
+    part.items_across = int(across(whole.size));
+    part.worst_ms = worst_ms(cost_, blocks_per_sm_, blocks_of(part), split_tiles_, device_);
+    for (int64_t n = 0; n < count_; ++n) {
+      part.first_block = n * blocks;
+      part.end_block = part.first_block + blocks;
+      if (!visit(part)) return false;
+    }
+    return true;
+  }
+
+ private:
+  int64_t down(Extent box) const { return ceil_div(box.rows, kRecomputedSumRows); }
+  int64_t across(Extent box) const { return ceil_div(box.cols, split_tiles_ * kGemmTile); }
+
+  const Device& device_;
+  const int split_tiles_, blocks_per_sm_;
+  Cost cost_;  // of a block, by number of tiles
+  int64_t count_;
+};
 
 Launch pivot_terms(const GradientGemm& gemm, const Launch& whole, const Device& device) {
   constexpr int kWarpBytes = kWarp * kPivots * sizeof(double), kThreadCols = 256, kWarpsInPlenty = 6;
@@ -202,6 +264,8 @@ bool for_each_packing(const Pass& pass, const Launch& launch, const Launch* prev
 bool for_each_recompute(const Pass& pass, const Launch& launch, const Device& device, const VisitLaunch& visit) {
   if (const auto* gemm = std::get_if<DistanceGemm>(&pass.config))
     return visit(recompute_distances(*gemm, launch, device));
+  if (const auto* gemm = std::get_if<RowSumsGemm>(&pass.config))
+    return RowSumLaunches(pass, *gemm, device).for_each(launch, visit);
   const auto* gemm = std::get_if<GradientGemm>(&pass.config);
   if (!gemm) return true;
   if (gemm->pivots && !visit(pivot_terms(*gemm, launch, device))) return false;
@@ -231,7 +295,9 @@ int64_t count_packing_and_recompute(const Pass& pass, const Device& device) {
                              gemms * (pivots + recompute_gradient_launches(pass, *gemm, device)));
   }
   if (pass.gemm()->prepared) return pass.kernel() == Kernel::pack_y ? 1 : chunks.batches * chunks.rows;
-  const int64_t recomputes = pass.kernel() == Kernel::distance_gemm ? gemms : 0;
+  const auto* sums = std::get_if<RowSumsGemm>(&pass.config);
+  const int64_t recomputes =
+      gemms * (sums ? RowSumLaunches(pass, *sums, device).count() : pass.kernel() == Kernel::distance_gemm);
   return chunks.batches * ((1 + pivots) * (1 + chunks.rows + y_packings) + recomputes);
 }
 

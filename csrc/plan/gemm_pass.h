@@ -27,7 +27,7 @@ Pass gemm_pass(const Config& config, Format format, const Problem& problem);
 
 Candidate finished(Candidate candidate, int64_t reserved, const Device& device, const Limits& limits);
 
-// The setup that distance_gemm and group_min_gemm share.
+// The setup that distance_gemm, row_sums_gemm and group_min_gemm share.
 Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem, const Device& device);
 
 BlockTime tile_gemm_time(Format format, double read_ns, double epilogue_ns, const Device& device);

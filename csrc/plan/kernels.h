@@ -20,7 +20,8 @@ namespace cdist::plan {
   X(select_long) X(merge_runs) X(copy_lists) X(sort_edges) X(gradient_edges)                   \
   X(set_up_lattices) X(wrap_points) X(split_nodes) X(finish_subtrees) X(fit_boxes)             \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
-  X(row_sums) X(map_pairs) X(accumulate) X(normalize_rows) X(finish_values)
+  X(row_sums) X(row_sums_gemm) X(recompute_row_sums) X(map_pairs) X(accumulate)                \
+  X(normalize_rows) X(finish_values)
 // clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
@@ -88,7 +89,7 @@ struct PackedRows {
   int64_t bytes;
 };
 
-// What the three GEMM kernels, and the kernels that pack their operands, have in common.
+// What the GEMM kernels, and the kernels that pack their operands, have in common.
 struct Gemm {
   Format format;
   int64_t features;
@@ -100,10 +101,23 @@ struct Gemm {
   std::optional<PackedRows> prepared;  // stands in for `centres` and `y`
 };
 
-struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, Gemm {
+// A GEMM that gives squared distances, and flags the pairs that fail its guard.
+struct GuardedGemm : Gemm {
   double guard, guard_with_pivots;
-  int max_recomputed;  // by one block
   Slot flag_counts, flag_masks;
+};
+
+struct DistanceGemm : ConfigOf<Kernel::distance_gemm>, GuardedGemm {
+  int max_recomputed;  // by one block
+};
+
+struct RowSumsGemm : ConfigOf<Kernel::row_sums_gemm>, GuardedGemm {
+  int channels, staged_values;  // of a row's sums, and of a column
+  int split_tiles;              // RowSums::split_length, in tiles
+  double term_instructions;     // of one pair at worst, from its squared distance to its row's sums
+  double setup_instructions;    // of one thread
+  double launch_ms;             // the limit for recompute_row_sums
+  Slot tile_sums;
 };
 
 struct GradientGemm : ConfigOf<Kernel::gradient_gemm>, Gemm {
@@ -197,10 +211,10 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
   int64_t first_term;
 };
 
-using Config =
-    std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
-                 GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll, SortEdges,
-                 GradientEdges, RowSumTiles, MapPairs, AccumulateEntries, SetUpLattices, WrapPoints, SplitNodes,
-                 FinishSubtrees, FitBoxes, WalkTree, SumCounts, SortPairs, WritePairs, NormalizeRows, FinishValues>;
+using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
+                            GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll,
+                            SortEdges, GradientEdges, RowSumTiles, RowSumsGemm, MapPairs, AccumulateEntries,
+                            SetUpLattices, WrapPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts,
+                            SortPairs, WritePairs, NormalizeRows, FinishValues>;
 
 }  // namespace cdist::plan

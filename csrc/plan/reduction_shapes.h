@@ -67,6 +67,13 @@ CDIST_INLINE constexpr RowSumShape row_sum_shape(int index) {
   return kShapes[index];
 }
 
+// recompute_row_sums: a block of kFlatThreads owns this many rows of one split, which is at most kMaxSplitTiles tiles
+// of the GEMM. It computes whole tiles in this tile_shape.
+inline constexpr int kRecomputedSumRows = 32, kMaxSplitTiles = 16, kRecomputedSumShape = 2;
+inline constexpr int kRecomputedSumSharedBytes = 42 * 1024;
+
+CDIST_INLINE constexpr int recomputed_sum_blocks_per_sm(int element_bytes) { return element_bytes == 8 ? 2 : 3; }
+
 // map_pairs: a block of kFlatThreads owns a tile of pairs, and stages this many features or values at a time.
 inline constexpr int kMapRows = 32, kMapCols = 128, kMapStep = 16;
 inline constexpr int kMapBlocksPerSm = 2;

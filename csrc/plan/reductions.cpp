@@ -4,6 +4,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "plan/forward.h"
+#include "plan/gemm.h"
 #include "plan/reduction_shapes.h"
 #include "plan/schedule.h"
 
@@ -69,15 +71,90 @@ Pass row_sums_pass(const RowSums& job, const Device& device) {
   return pass;
 }
 
+bool needs_gemm(const RowSums& job) { return !job.terms.matrix.data && job.terms.features > kMaxFusedFeatures; }
+
+// The job's distances, as they would be written to a contiguous matrix.
+Problem distances_of(const PairTerms& terms) {
+  Problem problem{};
+  problem.metric = {Metrics::index_for(2), 2, terms.squared};
+  problem.real = terms.real;
+  problem.allow_mm = true;
+  problem.rows = terms.rows;
+  problem.cols = terms.cols;
+  problem.features = terms.features;
+  const Operand &x = terms.own.points, &y = terms.other.points;
+  problem.x = {x.data, x.row_stride};
+  problem.y = {y.data, y.row_stride};
+  problem.distances = {nullptr, terms.real, terms.cols, 1, 0};
+  Batch& batch = problem.batch;
+  for (batch.count = 1; batch.rank < terms.batch_rank; batch.count *= terms.batch_sizes[batch.rank++]) {
+    const BatchOffsets stride{x.batch_strides[batch.rank], y.batch_strides[batch.rank],
+                              batch.count * terms.rows * terms.cols, 0};
+    batch.dims[batch.rank] = {terms.batch_sizes[batch.rank], stride, stride.x == 0, stride.y == 0};
+  }
+  return problem;
+}
+
+Candidate gemm_with_splits(const RowSums& job, int64_t split_tiles, const Device& device, const Limits& limits) {
+  const PairTerms& terms = job.terms;
+  RowSumsGemm config{};
+  config.channels = int(job.channels());
+  config.staged_values = int(terms.values);
+  config.split_tiles = int(split_tiles);
+  config.term_instructions = profile_instructions(terms, true) + 2.0 * config.channels;
+  config.setup_instructions = 300 + 100.0 * terms.batch_rank * 8;
+  config.launch_ms = limits.launch_ms;
+  return row_sums_gemm(config, profile_instructions(terms, false) + 1.5 * config.channels, distances_of(terms), device,
+                       limits);
+}
+
+// Splits are as long as the limits allow, while recompute_row_sums has the blocks to fill the device.
+Candidate best_gemm(const RowSums& job, const Device& device, const Limits& limits) {
+  const double rows = double(job.terms.batches) * double(ceil_div(job.terms.rows, kRecomputedSumRows));
+  const double tiles = double(ceil_div(job.terms.cols, kGemmTile));
+  auto split_tiles = int64_t(std::clamp(rows * tiles / (6 * device.num_sms), 1.0, min<double>(tiles, kMaxSplitTiles)));
+  for (;; split_tiles /= 2) {
+    const Candidate candidate = gemm_with_splits(job, split_tiles, device, limits);
+    if (split_tiles == 1 || !std::isinf(candidate.expected_ns)) return candidate;
+  }
+}
+
+const Pass& checked_pass(const Candidate& gemm) {
+  if (std::isinf(gemm.expected_ns)) throw std::logic_error("these rows need a matrix of distances");
+  return gemm.pass;
+}
+
 }  // namespace
 
+bool fuses_wide_rows(const RowSums& job, const Device& device, const Limits& limits) {
+  const PairTerms& terms = job.terms;
+  const bool is_summed = terms.profile == Profile::exponential ? job.summand == Summand::logsumexp && terms.squared
+                                                               : job.summand == Summand::value;
+  if (!needs_gemm(job) || !is_summed || terms.per_feature || terms.values > kMaxFusedValues) return false;
+  // cdist can merge a batch into the rows, and then packs y only once.
+  const Problem problem = simplified(distances_of(terms));
+  Candidate matrix = direct_distances(problem, Summation::any, device, limits);
+  if (!gemm_may_beat(matrix)) return false;
+  keep_faster(matrix, distance_gemm({problem, problem.batch.count, 1, {}}, device, limits));
+  const double bytes = double(terms.batches) * double(terms.rows) * double(terms.cols) * size_of(terms.real);
+  return best_gemm(job, device, limits).expected_ns <
+         matrix.expected_ns + 2 * bytes / device.bytes_per_ns + kAllocationNs + kLaunchNs;
+}
+
 int64_t split_length(const RowSums& job, const Device& device, const Limits& limits) {
+  if (needs_gemm(job))
+    return std::get<RowSumsGemm>(checked_pass(best_gemm(job, device, limits)).config).split_tiles * kGemmTile;
   return with_best_splits(row_sums_pass(job, device), device, limits).pass.split_length;
 }
 
 Plan sum_rows(const RowSums& job, const Device& device, const Limits& limits) {
   Plan plan(device);
   plan.job = job;
+  if (needs_gemm(job)) {
+    plan.tasks.push_back({distances_of(job.terms), job.terms.batches, 1, {}});
+    schedule(checked_pass(gemm_with_splits(job, ceil_div(job.split_length, kGemmTile), device, limits)), plan, limits);
+    return plan;
+  }
   // Each split has its own matrices in the output, so to the schedule the splits are more batches.
   Pass pass = row_sums_pass(job, device);
   pass.size.batches *= job.splits();

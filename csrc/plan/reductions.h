@@ -5,6 +5,9 @@
 
 namespace cdist::plan {
 
+// See Backend::fuses_wide_rows.
+bool fuses_wide_rows(const RowSums& job, const Device& device, const Limits& limits);
+
 // How many columns a block of row_sums should take. The caller adds up the splits.
 int64_t split_length(const RowSums& job, const Device& device, const Limits& limits);
 

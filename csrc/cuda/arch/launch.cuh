@@ -108,6 +108,7 @@ void launch_kernel(const Job& job, const Config& config);
 void launch_pivots(const Job& job);
 void launch_packing(const Job& job);
 void launch_recompute_distances(const Job& job);
+void launch_recompute_row_sums(const Job& job);
 void launch_pivot_terms(const Job& job);
 void launch_recompute_gradient(const Job& job);
 void launch_reduce(const Job& job);

@@ -4,9 +4,8 @@
 // there are too many, it flags the whole row of tiles for distance_tiles instead. So the way in which a pair is
 // computed depends on its row and its coordinates, but not on its column, and equal rows of y give equal columns.
 // Error: at most 22 roundings of the sum.
-#include "cuda/arch/memory.cuh"
-#include "cuda/mainloop/sums.cuh"
-#include "cuda/pairwise/flagged_pairs.cuh"
+#include "cuda/mainloop/flagged_pairs.cuh"
+#include "cuda/mainloop/row_pair.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
@@ -20,52 +19,17 @@ constexpr int kRowThreads = kThreads / kWarpRows, kOwnTiles = kRecomputeCols / k
 static_assert(kWarpRows * kRecomputeCols <= 1 << 16);
 
 template <class T>
-struct RowPair {
-  const T *x, *y;
-  int features;
-  bool is_aligned;
-
-  // Each lane takes the same features whether or not it can load them as vectors. The whole warp must call this.
-  template <bool kAdds, int kInFlight, class Accumulate>
-  __device__ __forceinline__ T reduce(Accumulate accumulate) const {
-    constexpr int kWidth = kVectorWidth<T>, kApart = kLanes * kWidth;
-    T total = 0, run = 0;
-#pragma unroll 1
-    for (int first = threadIdx.x % kLanes * kWidth; first < features; first += kInFlight * kApart) {
-      T a[kInFlight * kWidth] = {}, b[kInFlight * kWidth] = {};
-      if (is_aligned) {
-#pragma unroll
-        for (int u = 0; u < kInFlight; ++u) {
-          if (first + u * kApart >= features) continue;
-          load_vector<kWidth>(a + u * kWidth, x + first + u * kApart);
-          load_vector_once(b + u * kWidth, y + first + u * kApart);
-        }
-      } else {
-#pragma unroll
-        for (int e = 0; e < kInFlight * kWidth; ++e) {
-          if (const int k = first + e / kWidth * kApart + e % kWidth; k < features) a[e] = x[k], b[e] = y[k];
-        }
-      }
-#pragma unroll
-      for (int e = 0; e < kInFlight * kWidth; ++e) run = accumulate(run, a[e], b[e]);
-      if (kAdds) compensated_add(total, run);
-    }
-    T result[1] = {total + run};
-    merge_lanes<kAdds>(result, kLanes);
-    return result[0];
-  }
-
-  __device__ __forceinline__ T distance(const Euclidean<T>& metric) const {
-    const T sum = reduce<true, 4>([&](T run, T a, T b) { return metric.accumulate(run, a, b); });
-    const bool is_out_of_range = sum < metric.lowest || sum > metric.highest;
-    if (!__any_sync(kAllLanes, is_out_of_range)) return metric.finalize(sum);
-    const T largest = reduce<false, 4>([](T run, T a, T b) { return Chebyshev<T>().accumulate(run, a, b); });
-    if (!__any_sync(kAllLanes, is_out_of_range && largest != 0)) return metric.finalize(sum);
-    const auto scale = metric.scale(largest);
-    const T scaled = reduce<true, 4>([&](T run, T a, T b) { return metric.scaled_accumulate(run, a, b, scale); });
-    return is_out_of_range ? rescaled_distance(metric, largest, scaled) : metric.finalize(sum);
-  }
-};
+__device__ __forceinline__ T distance_of(const RowPair<T>& pair, const Euclidean<T>& metric) {
+  const T sum = pair.template reduce<true>([&](T run, T a, T b) { return metric.accumulate(run, a, b); });
+  const bool is_out_of_range = sum < metric.lowest || sum > metric.highest;
+  if (!__any_sync(kAllLanes, is_out_of_range)) return metric.finalize(sum);
+  const T largest = pair.template reduce<false>([](T run, T a, T b) { return Chebyshev<T>().accumulate(run, a, b); });
+  if (!__any_sync(kAllLanes, is_out_of_range && largest != 0)) return metric.finalize(sum);
+  const auto scale = metric.scale(largest);
+  const T scaled =
+      pair.template reduce<true>([&](T run, T a, T b) { return metric.scaled_accumulate(run, a, b, scale); });
+  return is_out_of_range ? rescaled_distance(metric, largest, scaled) : metric.finalize(sum);
+}
 
 // Whether the row of tiles that holds this band has so many flagged pairs that distance_tiles is faster.
 __device__ __forceinline__ bool is_crowded(const FlaggedPairs& flagged, int64_t band, const Launch& launch) {
@@ -108,8 +72,7 @@ __global__ void __launch_bounds__(kThreads, plan::kRecomputeBlocksPerSm)
   const Euclidean<T> metric(problem.metric);
   const BatchOffsets at = problem.batch.offsets(batch);
   const T *x = row_of<T>(problem.x, at.x, first_row), *y = row_of<T>(problem.y, at.y, first_col);
-  const bool is_aligned = (reinterpret_cast<uintptr_t>(x) | reinterpret_cast<uintptr_t>(y)) % plan::kVectorBytes == 0 &&
-                          (problem.x.row_stride | problem.y.row_stride | problem.features) % kVectorWidth<T> == 0;
+  const bool is_aligned = are_aligned(x, y, problem.x.row_stride, problem.y.row_stride, problem.features);
 #pragma unroll 1
   for (int listed = 0; listed < scan.total; listed += kListLength) {
     __syncthreads();
@@ -129,9 +92,8 @@ __global__ void __launch_bounds__(kThreads, plan::kRecomputeBlocksPerSm)
     for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < length; first += kThreads / kLanes) {
       const int index = first + threadIdx.x % kWarp / kLanes, pair = list[min(index, length - 1)];
       const int row = pair / kRecomputeCols, col = pair % kRecomputeCols;
-      const T distance =
-          RowPair<T>{x + row * problem.x.row_stride, y + col * problem.y.row_stride, int(problem.features), is_aligned}
-              .distance(metric);
+      const T distance = distance_of<T>(
+          {x + row * problem.x.row_stride, y + col * problem.y.row_stride, int(problem.features), is_aligned}, metric);
       if (index >= length || threadIdx.x % kLanes != 0 || !output.keeps(first_row + row, first_col + col)) continue;
       store(output.matrix, output.offset(0, batch, first_row + row, first_col + col), distance);
       if (problem.same_points && !output.matrix.condensed_rows)

@@ -1,4 +1,4 @@
-// The pairs that failed the guard of distance_gemm, which it leaves to recompute_distances.
+// The pairs that failed the guard of guarded_tile.cuh, which a later kernel computes directly.
 #pragma once
 
 #include "cuda/arch/launch.cuh"
@@ -14,7 +14,7 @@ struct FlaggedPairs {
   uint32_t* masks;
   int64_t bands, tiles;
 
-  explicit FlaggedPairs(const Job& job, const plan::DistanceGemm& config)
+  explicit FlaggedPairs(const Job& job, const plan::GuardedGemm& config)
       : counts(config.flag_counts.in<uint16_t>(job.workspace)),
         masks(config.flag_masks.in<uint32_t>(job.workspace)),
         bands(config.x.slots / plan::kWarpRows),
