@@ -165,7 +165,11 @@ class Planner {
       plans.append(listed(plan::map_pairs({terms, x1.data}, device, limits_)));
       for (const Summand summand : {Summand::value, Summand::logsumexp, Summand::gradient}) {
         RowSums job{terms, summand, 0, x1.data};
-        if (!distances && terms.features > kMaxFusedFeatures && !plan::fuses_wide_rows(job, device, limits_)) continue;
+        const bool needs_gemm = distances ? summand == Summand::gradient : terms.features > kMaxFusedFeatures;
+        if (needs_gemm && !plan::fuses_wide_rows(job, device, limits_)) {
+          if (!distances) continue;
+          job.terms.per_feature = true;
+        }
         job.split_length = plan::split_length(job, device, limits_);
         plans.append(listed(plan::sum_rows(job, device, limits_)));
         Accumulation sums{};

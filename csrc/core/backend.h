@@ -34,7 +34,8 @@ class Backend : public SpatialStages {
   virtual void search(const Search& search, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;
-  // Whether sum_rows should do without a matrix, for rows of over kMaxFusedFeatures. It then takes any part of the job.
+  // Whether sum_rows should take a job that only a GEMM can: rows of over kMaxFusedFeatures without a matrix, or their
+  // gradient from a matrix of Euclidean distances. It then takes any block of the job's pairs.
   virtual bool fuses_wide_rows(const RowSums&, const Limits&) { return false; }
   // The RowSums::split_length that suits the job, which sum_rows must not be given more than.
   virtual int64_t split_length(const RowSums& job, const Limits& limits) = 0;

@@ -41,30 +41,33 @@ struct ProfileConstants {
 
   ProfileConstants() = default;
   CDIST_INLINE ProfileConstants(const PairTerms& terms, int64_t batch, bool is_slope)
-      : scales(terms.start<T>(terms.scale, batch)),
-        per_feature(terms.per_feature),
+      : ProfileConstants(terms.profile, terms.start<T>(terms.scale, batch), terms.per_feature, terms.matrix.data,
+                         is_slope) {}
+  CDIST_INLINE ProfileConstants(Profile profile, const T* scales, bool per_feature, bool reads_matrix, bool is_slope)
+      : scales(scales),
+        per_feature(per_feature),
         form(Form::exponential),
         weighs_differences(false),
         inverse_lengthscale(1),
         unit(1),
         rate(0),
         polynomial{1, 0, 0} {
-    if (terms.profile == Profile::exponential) {
+    if (profile == Profile::exponential) {
       rate = -scales[0];
       return;
     }
     form = Form::matern;
     // With a moderate lengthscale, the square of a distance leaves the range only where that no longer matters.
     if (!per_feature) unit = inverse_lengthscale = magnitude(weight(0));
-    weighs_differences = per_feature || terms.matrix.data || !(unit >= T(0x1p-20) && unit <= T(0x1p20));
+    weighs_differences = per_feature || reads_matrix || !(unit >= T(0x1p-20) && unit <= T(0x1p20));
     if (weighs_differences) unit = 1;
-    if (terms.profile == Profile::rbf) {
+    if (profile == Profile::rbf) {
       form = Form::gaussian;
       rate = T(-kLogTwoOfE / 2) * unit * unit;
-    } else if (terms.profile == Profile::matern12) {
+    } else if (profile == Profile::matern12) {
       if (is_slope) form = Form::matern_over_s;
       rate = unit;
-    } else if (terms.profile == Profile::matern32) {
+    } else if (profile == Profile::matern32) {
       rate = T(1.732050807568877293527) * unit;
       polynomial[0] = is_slope ? 3 : 1;
       polynomial[1] = is_slope ? 0 : 1;

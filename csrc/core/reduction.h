@@ -34,6 +34,12 @@ struct ReductionSide {
   bool is_x1;
 };
 
+// A row of logsumexp without terms passes no gradient, whatever its grad_output is.
+template <class T>
+CDIST_INLINE T normalised(T grad_output, T sum) {
+  return sum == 0 ? T(0) : grad_output / sum;
+}
+
 // One matrix of a ReductionSide.
 template <class T>
 struct SideRows {
@@ -43,12 +49,9 @@ struct SideRows {
 
   CDIST_INLINE T coordinate(int64_t row, int64_t k) const { return points[row * point_stride + k]; }
   CDIST_INLINE T offset(int64_t row) const { return offsets ? offsets[row * offset_stride] : T(0); }
-  // A row of logsumexp without terms passes no gradient, whatever its grad_output is.
   CDIST_INLINE T value(int64_t row, int64_t e) const {
     const T given = values ? values[row * value_stride + e] : T(1);
-    if (!is_normalised) return given;
-    const T sum = offsets[row * offset_stride + 1];
-    return sum == 0 ? T(0) : given / sum;
+    return is_normalised ? normalised(given, offsets[row * offset_stride + 1]) : given;
   }
 };
 
@@ -100,7 +103,7 @@ inline PairTerms transposed(PairTerms terms) {
 }
 
 // output[split, batch, row, channel] is the sum over one split of the columns. No size is 0, but for the features.
-// For a gradient or a moment, a matrix holds the weights of a PairMap in place of distances.
+// For a gradient or a moment under per_feature, a matrix holds the weights of a PairMap in place of distances.
 struct RowSums {
   PairTerms terms;
   Summand summand;

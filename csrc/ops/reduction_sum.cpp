@@ -69,6 +69,13 @@ Accumulation describe_accumulation(const ReductionOutput& output, const TensorVi
 
 }  // namespace
 
+int64_t even_piece(int64_t length, int64_t maximum) {
+  constexpr int64_t kTile = 128;
+  if (length <= maximum) return length;
+  const int64_t quantum = maximum >= kTile ? kTile : 1;
+  return round_up(ceil_div(length, ceil_div(length, maximum / quantum * quantum)), quantum);
+}
+
 ReductionSum::ReductionSum(const Context& context, const ReductionTensors& tensors, const ReductionOutput& output,
                            const Block& region, const Sizes& chunk_sizes, Range channels, int64_t partials_capacity)
     : context_(context),
@@ -88,12 +95,14 @@ ReductionSum::ReductionSum(const Context& context, const ReductionTensors& tenso
 void ReductionSum::add(const Block& chunk, ChunkMatrices matrices) {
   const size_t rank = chunk.size();
   const Block terms = side_block(chunk, output_.side, channels_);
-  for_each_block(terms, block_sizes(sizes_of(terms), partials_capacity_), [&](const Block& block) {
+  Sizes piece_sizes = block_sizes(sizes_of(terms), partials_capacity_);
+  piece_sizes[rank - 2] = even_piece(terms[rank - 2].size(), piece_sizes[rank - 2]);
+  for_each_block(terms, piece_sizes, [&](const Block& block) {
     Piece piece{chunk, block, block.back()};
     piece.pairs[rank - 2 + output_.side] = block[rank - 2];
     piece.pairs[rank - 1 - output_.side] = chunk[rank - 1 - output_.side];
     if (reads_weights() && matrices.weights && !tensors_.per_feature()) return add_cdist_gradient(piece, matrices);
-    add_row_sums(piece, reads_weights() ? matrices.weights : matrices.distances);
+    add_row_sums(piece, reads_weights() && matrices.weights ? matrices.weights : matrices.distances);
   });
 }
 

@@ -22,7 +22,7 @@ struct ReductionOutput {
   }
 };
 
-// The matrices of one chunk. A fused kernel needs neither.
+// The matrices of one chunk. A fused kernel needs neither, and a gradient that the backend fuses needs no weights.
 struct ChunkMatrices {
   const TensorView *distances = nullptr, *weights = nullptr;
 };
@@ -62,6 +62,9 @@ class ReductionSum {
   Sizes total_sizes_;
   Array totals_{};
 };
+
+// Equal pieces of at most `maximum`, in whole tiles of the GEMMs where there is room for one.
+int64_t even_piece(int64_t length, int64_t maximum);
 
 // Writes the sum of no terms.
 void write_empty_sum(const Context& context, const ReductionOutput& output);

@@ -11,18 +11,10 @@ using Outputs = std::vector<ReductionOutput>;
 
 bool reads_weights(const ReductionOutput& output) { return output.reads_weights(); }
 
-// Equal pieces of at most `maximum`, in whole tiles of the GEMMs where there is room for one.
-int64_t even_piece(int64_t length, int64_t maximum) {
-  constexpr int64_t kTile = 128;
-  if (length <= maximum) return length;
-  const int64_t quantum = maximum >= kTile ? kTile : 1;
-  return round_up(ceil_div(length, ceil_div(length, maximum / quantum * quantum)), quantum);
-}
-
 class Sweeps {
  public:
-  // Three quarters of the workspace go to a chunk's matrices, the totals and the partial results, as 4 : 3 : 1.
-  // Without matrices, their part goes to the stages.
+  // Three quarters of the workspace go to a chunk's matrices, the totals and the partial results, as 4 : 3 : 1. The
+  // matrices also get what the totals cannot use. Without matrices, their part goes to the stages.
   Sweeps(const Context& outer, const ReductionTensors& tensors, bool has_matrices)
       : bytes_(min(3 * outer.share_of_workspace(4), outer.share_of_workspace(1))),
         context_(outer.without(has_matrices ? bytes_ : bytes_ - bytes_ / 2)),
@@ -31,11 +23,11 @@ class Sweeps {
         totals_capacity_(bytes_ / 8 * 3 / sizeof(double)),
         partials_capacity_(bytes_ / 8 / size_of(tensors.scale.dtype)) {}
 
-  bool fuses_wide_rows(const ReductionOutput& output) const {
+  bool fuses_wide_rows(const ReductionOutput& output, const Sizes& sizes, const TensorView* distances) const {
     PairTerms terms =
-        describe_terms(tensors_, whole(tensors_.pairs), {0, tensors_.features()}, {0, tensors_.value_count()}, nullptr);
+        describe_terms(tensors_, whole(sizes), {0, tensors_.features()}, {0, tensors_.value_count()}, distances);
     if (output.side == 1) terms = transposed(terms);
-    return context_.backend.fuses_wide_rows({terms, output.summand, terms.cols, nullptr}, context_.limits);
+    return context_.backend.fuses_wide_rows({terms, output.summand, terms.cols, output.tensor.data}, context_.limits);
   }
 
   // Each output takes its own pass over the pairs, and a chunk is as much of it as has room for totals.
@@ -53,8 +45,11 @@ class Sweeps {
   }
 
   // All sweeps cut the pairs alike, so each sees the same bits of a distance.
-  void run_chunked(Outputs outputs) const {
-    const Sizes chunk_sizes = choose_chunks(outputs);
+  void run_chunked(Outputs outputs) {
+    Sizes chunk_sizes = choose_chunks(outputs, 1);
+    maps_weights_ = std::any_of(outputs.begin(), outputs.end(),
+                                [&](const ReductionOutput& output) { return needs_weights(output, chunk_sizes); });
+    if (maps_weights_) chunk_sizes = choose_chunks(outputs, 2);
     const Block all = whole(tensors_.pairs);
     const auto run_alone = [&](const ReductionOutput& output) {
       for_each_region(output, chunk_sizes,
@@ -84,6 +79,18 @@ class Sweeps {
   }
 
  private:
+  static constexpr int64_t kMinSide = 64;
+
+  // Whether a matrix of weights must be written for this output. The backend can fuse only the gradients of whole rows.
+  bool needs_weights(const ReductionOutput& output, const Sizes& chunk_sizes) const {
+    if (!reads_weights(output)) return false;
+    const bool has_whole_rows = tensors_.features() <= min(partials_capacity_, totals_capacity_ / kMinSide);
+    if (tensors_.per_feature() || tensors_.metric.p != 2 || !has_whole_rows) return true;
+    // The backend only plans, so any address will do.
+    const TensorView distances{output.tensor.data, tensors_.scale.dtype, chunk_sizes, contiguous_strides(chunk_sizes)};
+    return !fuses_wide_rows(output, chunk_sizes, &distances);
+  }
+
   ReductionSum sum_of(const ReductionOutput& output, const Block& region, const Sizes& chunk_sizes,
                       Range channels) const {
     return {context_, tensors_, output, region, chunk_sizes, channels, partials_capacity_};
@@ -108,15 +115,16 @@ class Sweeps {
   }
 
   // Whole rows if enough of them fit to keep a GEMM busy, or else squares. Neither side may outgrow its totals.
-  Sizes choose_chunks(const Outputs& outputs) const {
-    constexpr int64_t kMinWholeRows = 512, kMinSide = 64;
-    int64_t channels[2] = {1, 1}, matrices = 1;
+  Sizes choose_chunks(const Outputs& outputs, int matrices) const {
+    constexpr int64_t kMinWholeRows = 512;
+    int64_t channels[2] = {1, 1}, totals = 0;
     for (const ReductionOutput& output : outputs) {
       channels[output.side] = max(channels[output.side], output.tensor.size(0));
-      if (reads_weights(output)) matrices = 2;
+      totals = min(totals + count_of(output.tensor.sizes), totals_capacity_);
     }
+    const int64_t matrix_bytes = (bytes_ / 2 + (totals_capacity_ - totals) * int64_t{sizeof(double)}) / matrices;
     const int64_t capacity =
-        min(bytes_ / 2 / matrices, context_.backend.traits().max_chunk_bytes) / size_of(tensors_.scale.dtype);
+        min(matrix_bytes, context_.backend.traits().max_chunk_bytes) / size_of(tensors_.scale.dtype);
     const int64_t max_rows = max(totals_capacity_ / channels[0], kMinSide);
     const int64_t max_cols = max(totals_capacity_ / channels[1], kMinSide);
     const int64_t m = tensors_.pairs[rank_ - 2], n = tensors_.pairs[rank_ - 1];
@@ -142,8 +150,8 @@ class Sweeps {
     const auto consume = [&](const Block& chunk, const TensorView& distances) {
       Array weights{};
       for (ReductionSum* sum = begin; sum != end; ++sum) {
-        if (sum->reads_weights() && !weights.data) weights = map_pairs(chunk, &distances);
-        sum->add(chunk, {&distances, &weights});
+        if (maps_weights_ && sum->reads_weights() && !weights.data) weights = map_pairs(chunk, &distances);
+        sum->add(chunk, {&distances, weights.data ? &weights : nullptr});
       }
     };
     if (tensors_.per_feature()) {
@@ -160,6 +168,7 @@ class Sweeps {
   const ReductionTensors& tensors_;
   const size_t rank_;
   const int64_t totals_capacity_, partials_capacity_;
+  bool maps_weights_ = false;
 };
 
 }  // namespace
@@ -180,7 +189,8 @@ void fill_outputs(const Context& context, const ReductionTensors& tensors, Outpu
     return;
   }
   const Sweeps fused(context, tensors, false);
-  if (is_fused(tensors, outputs) || (outputs.size() == 1 && fused.fuses_wide_rows(outputs[0]))) {
+  if (is_fused(tensors, outputs) ||
+      (outputs.size() == 1 && fused.fuses_wide_rows(outputs[0], tensors.pairs, nullptr))) {
     for (const ReductionOutput& output : outputs) fused.run_fused(output);
   } else {
     std::stable_partition(outputs.begin(), outputs.end(), [](const auto& output) { return !reads_weights(output); });

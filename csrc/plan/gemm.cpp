@@ -94,7 +94,7 @@ Candidate row_sums_gemm(const RowSumsGemm& config, double term_instructions, con
   return slowed_by(extra_ns, finished(with_best_splits(pass, device, limits, false), 0, device, limits));
 }
 
-Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits) {
+Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits, bool computes_grad_output) {
   const Problem& problem = vjp.problem;
   // The kernel holds the byte offsets within a step in an int.
   const int64_t longest_stride =
@@ -106,8 +106,10 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const bool uses_fp16 = problem.grad_output.dtype == Dtype::bfloat16;
   const Format format = problem.real == Dtype::float64 ? Format::fp64 : uses_fp16 ? Format::fp16 : Format::fp16x3;
   const int step = step_rows(format);
-  const int windows_bytes = kGemmWarps * (window_bytes(step, size_of(problem.grad_output.dtype)) +
-                                          window_bytes(step, size_of(problem.distances.dtype)));
+  const int windows_bytes =
+      kGemmWarps *
+      ((computes_grad_output ? kComputedWindowBytes : window_bytes(step, size_of(problem.grad_output.dtype))) +
+       window_bytes(step, size_of(problem.distances.dtype)));
   const auto stage_bytes = [&](int subtiles) { return kStepPadding + step_bytes(format, subtiles); };
   const auto stages_for = [&](int subtiles, int window_stages) {
     return stages_within(device, 1, stage_bytes(subtiles), kPackedTileAlignment + window_stages * windows_bytes);
@@ -117,7 +119,7 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const int64_t all_subtiles = ceil_div(problem.features, kSubtileFeatures);
   const int64_t feature_tiles = ceil_div(all_subtiles, widest);
   const int subtiles = int(ceil_div(all_subtiles, feature_tiles));
-  if (stages_for(subtiles, 0) < 2) return {{}, INFINITY};
+  if (stages_for(subtiles, computes_grad_output ? 2 : 0) < 2) return {{}, INFINITY};
 
   Pass pass = gemm_pass(GradientGemm{}, format, problem);
   auto& gemm = std::get<GradientGemm>(pass.config);
@@ -142,8 +144,13 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
 
   const Rates rates(device, problem.real);
   const double pairs = double(kGemmTile) * step, entries = double(pass.tile.count());
-  const double pair_bytes = size_of(problem.grad_output.dtype) + size_of(problem.distances.dtype);
-  const double weights_ns = pairs * (format == Format::fp64 ? 30 : 50) * rates.instruction_ns;
+  const double pair_bytes =
+      (computes_grad_output ? 0 : size_of(problem.grad_output.dtype)) + size_of(problem.distances.dtype);
+  const double weights_ns = pairs *
+                            (format == Format::fp64 ? 30
+                             : computes_grad_output ? 60
+                                                    : 50) *
+                            rates.instruction_ns;
   const double mma_ns = stage_ns(format, device) * subtiles / (format == Format::fp16 ? 4 : 2);
   const BlockTime typical{3 * entries * pass.element_bytes * rates.memory_ns,
                           max(mma_ns + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
@@ -157,9 +164,15 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
                            entries_per_sm * kPivots * 6 * rates.instruction_ns;
   // This guard compares a distance with one row's length, where that of the close pairs takes both.
   const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pivots_ns, gemm.guard / 2, device);
-  Candidate candidate = with_best_splits(pass, device, limits);
-  group_splits(candidate.pass, problem, max_steps, device);
-  return slowed_by(extra_ns, finished(candidate, 0, device, limits));
+  // A computed grad_output has no other kernel, so its splits shrink until they keep the limits.
+  for (;;) {
+    Candidate candidate = with_best_splits(pass, device, limits);
+    group_splits(candidate.pass, problem, max_steps, device);
+    candidate = finished(candidate, 0, device, limits);
+    pass.max_split_length = candidate.pass.split_length / 2;
+    if (!computes_grad_output || !std::isinf(candidate.expected_ns) || pass.max_split_length == 0)
+      return slowed_by(extra_ns, candidate);
+  }
 }
 
 }  // namespace cdist::plan

@@ -17,6 +17,7 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
 Candidate row_sums_gemm(const RowSumsGemm& config, double term_instructions, const Problem& problem,
                         const Device& device, const Limits& limits);
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits);
-Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits);
+// A grad_output that is computed (see cuda/backward/computed_grad_output.cuh) must have the distances' type.
+Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits, bool computes_grad_output = false);
 
 }  // namespace cdist::plan

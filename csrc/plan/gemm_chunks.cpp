@@ -103,8 +103,11 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
   const int64_t all_rows = ceil_div(pass.size.rows, kGemmTile), room = limits.workspace_bytes;
 
   pass.chunk = {1, 0, 0};
+  // The splits of a gradient were chosen to fill the device in one launch.
+  const bool is_one_chunk =
+      !is_forward(pass) && max(all_y, all_rows) <= kMaxGridYZ && (take_y(all_y), take_rows(all_rows), fits(room));
   take_rows(1);
-  int64_t y_room = all_rows > 1 ? (room + reserved) / 2 : room;
+  int64_t y_room = all_rows > 1 && !is_one_chunk ? (room + reserved) / 2 : room;
   // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
   if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
   const int64_t y =

@@ -73,6 +73,9 @@ CDIST_INLINE constexpr int window_bytes(int cols, int element_bytes) {
   return kWarpRows * cols * element_bytes + 16 * max(+kWarpRows, cols);
 }
 
+// The same for a grad_output that is computed, from three numbers for each column.
+inline constexpr int kComputedWindowBytes = 3 * step_rows(Format::fp16x3) * sizeof(float);
+
 // Each row has a 32-bit mask of flagged columns for each step of a split, and starts on a sector.
 CDIST_INLINE constexpr int64_t mask_pitch(int64_t steps) { return round_up(steps, 8); }
 

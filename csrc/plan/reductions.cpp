@@ -71,6 +71,10 @@ Pass row_sums_pass(const RowSums& job, const Device& device) {
   return pass;
 }
 
+bool needs_gradient_gemm(const RowSums& job) {
+  return job.summand == Summand::gradient && job.terms.matrix.data && !job.terms.per_feature;
+}
+
 bool needs_gemm(const RowSums& job) { return !job.terms.matrix.data && job.terms.features > kMaxFusedFeatures; }
 
 // The job's distances, as they would be written to a contiguous matrix.
@@ -93,6 +97,29 @@ Problem distances_of(const PairTerms& terms) {
     batch.dims[batch.rank] = {terms.batch_sizes[batch.rank], stride, stride.x == 0, stride.y == 0};
   }
   return problem;
+}
+
+// The gradient of the job's distances. No batch is summed, so the dimensions stay those of the terms.
+Vjp gradient_of(const RowSums& job) {
+  const PairTerms& terms = job.terms;
+  Problem problem = distances_of(terms);
+  problem.grad_output = problem.distances = {const_cast<void*>(terms.matrix.data), terms.real, terms.matrix.row_stride,
+                                             terms.cols == 1 ? 1 : terms.matrix_col_stride, 0};
+  for (int d = 0; d < terms.batch_rank; ++d) {
+    BatchDim& dim = problem.batch.dims[d];
+    dim.stride.grad_output = dim.stride.distances = terms.matrix.batch_strides[d];
+    dim.x_broadcast = dim.y_broadcast = false;
+  }
+  return {problem, terms.batches, 1, {job.output, terms.real}};
+}
+
+// It computes grad_output from the distances, and is worth that wherever cdist's backward would take it.
+bool prefers_gradient_gemm(const RowSums& job, const Device& device, const Limits& limits) {
+  if (job.terms.real != Dtype::float32 || job.terms.values != 1 || job.terms.cols > kMaxInLaunch) return false;
+  const Vjp vjp = gradient_of(job);
+  const Plan stored = backward(vjp.problem, vjp.gradient, {}, device, limits).value();
+  return stored.passes[0].kernel() == Kernel::gradient_gemm &&
+         !std::isinf(gradient_gemm(vjp, device, limits, true).expected_ns);
 }
 
 Candidate gemm_with_splits(const RowSums& job, int64_t split_tiles, const Device& device, const Limits& limits) {
@@ -120,13 +147,14 @@ Candidate best_gemm(const RowSums& job, const Device& device, const Limits& limi
 }
 
 const Pass& checked_pass(const Candidate& gemm) {
-  if (std::isinf(gemm.expected_ns)) throw std::logic_error("these rows need a matrix of distances");
+  if (std::isinf(gemm.expected_ns)) throw std::logic_error("no GEMM can take this part of a reduction");
   return gemm.pass;
 }
 
 }  // namespace
 
 bool fuses_wide_rows(const RowSums& job, const Device& device, const Limits& limits) {
+  if (needs_gradient_gemm(job)) return prefers_gradient_gemm(job, device, limits);
   const PairTerms& terms = job.terms;
   const bool is_summed = terms.profile == Profile::exponential ? job.summand == Summand::logsumexp && terms.squared
                                                                : job.summand == Summand::value;
@@ -142,6 +170,7 @@ bool fuses_wide_rows(const RowSums& job, const Device& device, const Limits& lim
 }
 
 int64_t split_length(const RowSums& job, const Device& device, const Limits& limits) {
+  if (needs_gradient_gemm(job)) return job.terms.cols;
   if (needs_gemm(job))
     return std::get<RowSumsGemm>(checked_pass(best_gemm(job, device, limits)).config).split_tiles * kGemmTile;
   return with_best_splits(row_sums_pass(job, device), device, limits).pass.split_length;
@@ -150,6 +179,11 @@ int64_t split_length(const RowSums& job, const Device& device, const Limits& lim
 Plan sum_rows(const RowSums& job, const Device& device, const Limits& limits) {
   Plan plan(device);
   plan.job = job;
+  if (needs_gradient_gemm(job)) {
+    plan.tasks.push_back(gradient_of(job));
+    schedule(checked_pass(gradient_gemm(plan.tasks[0], device, limits, true)), plan, limits);
+    return plan;
+  }
   if (needs_gemm(job)) {
     plan.tasks.push_back({distances_of(job.terms), job.terms.batches, 1, {}});
     schedule(checked_pass(gemm_with_splits(job, ceil_div(job.split_length, kGemmTile), device, limits)), plan, limits);

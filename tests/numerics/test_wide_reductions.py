@@ -1,5 +1,6 @@
-"""The reductions of wide rows on a GPU, which take their terms straight from the guarded GEMM."""
+"""The reductions of wide rows on a GPU, whose GEMMs make their terms and weights themselves."""
 
+import functools
 import math
 
 import pytest
@@ -36,7 +37,8 @@ def normal(like, *shape):
 def mixed_points(device, m, n, d, dtype=torch.float32):
     """Most pairs pass the guard. Some tiles have a few that fail it, and in the last all do."""
     x1, x2 = points(device, m, n, d, dtype)
-    x2[5 : 5 + m // 2] = x1[: m // 2] + 1e-3 * x2[5 : 5 + m // 2]
+    close = min(m, n) // 2
+    x2[5 : 5 + close] = x1[:close] + 1e-3 * x2[5 : 5 + close]
     x2[3] = x1[-40]
     far = normal(x1, d)
     x1[-35:], x2[-90:] = far + 1e-3 * x1[-35:], far + 1e-3 * x2[-90:]
@@ -56,6 +58,13 @@ def test_no_matrix_is_written(gemm):
         assert "row_sums_gemm" in used and "distance_" not in used
 
 
+def test_backward_writes_no_weights(gemm):
+    x1, x2 = points(gemm, 300, 500, 40)
+    for call in (kernel_call, logsumexp_call):
+        used = kernels_of(functools.partial(both_passes, call, (x1, x2, normal(x2, 500), x1.new_tensor(3.0))))
+        assert "gradient_gemm" in used and "map_pairs" not in used
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 @pytest.mark.parametrize("features", [17, 160])
@@ -64,13 +73,40 @@ def test_pairs_that_pass_and_fail_the_guard(gemm, features, dtype):
     x1, x2 = mixed_points(gemm, 150, 389, features, dtype)
     for kernel, columns, size in zip(KERNELS, (1, 16, 3, 1), (1e-3, 1, 1e-3, 1), strict=True):
         check_kernel_matmul(x1, x2, normal(x2, 389, columns), size * features**0.5, kernel)
+    check_logsumexp(x1, x2, normal(x2, 389), features**-0.5, squared=False)
     for size in (1, 1e-3):
         check_logsumexp(x1, x2, normal(x2, 389), 1 / (size**2 * features))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 17), (129, 7, 33), (31, 4101, 20), (40, 130, 700)], ids=str)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel_with_one_column(gemm, kernel):
+    x1, x2 = mixed_points(gemm, 70, 200, 40)
+    x2[0], x2[1] = x1[9], 1e30 * x2[1]
+    for lengthscale in (6.0, 0.6, 6e-3):
+        assert not check_kernel_matmul(x1, x2, normal(x2, 200, 1), lengthscale, kernel)[2][1][1].any()
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 17), (1, 70, 17), (70, 1, 17), (129, 7, 33), (31, 4101, 20), (40, 130, 700)], ids=str
+)
 def test_shapes(gemm, shape):
-    check_all(*points(gemm, *shape), shape[2] ** 0.5, columns=2)
+    check_all(*points(gemm, *shape), shape[2] ** 0.5)
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_one_term_counts_in_backward(gemm, squared):
+    """The weights have the bits that their normalisers were summed from."""
+    x1, x2 = points(gemm, 150, 301, 40)
+    t = x1.double()[:, None] - x2.double()
+    distances, nearest = t.norm(dim=-1).min(-1)
+    t = t[torch.arange(150), nearest]
+    terms = -1e20 * (2 * t if squared else t / distances[:, None])
+    call = functools.partial(logsumexp, scale=1e20, squared=squared)
+    of_x1, of_x2 = both_passes(call, (x1, x2), x1.new_ones(150))[2]
+    sizes = terms.norm(dim=-1)
+    assert ((of_x1 - terms).norm(dim=-1) <= 1e-5 * sizes).all()
+    errors = of_x2.double().index_add(0, nearest, terms).norm(dim=-1)
+    assert (errors <= 1e-5 * sizes.new_zeros(301).index_add(0, nearest, sizes)).all()
 
 
 def test_the_longest_list_of_flagged_pairs(gemm):
@@ -91,7 +127,8 @@ def test_rows_against_themselves(gemm):
 @pytest.mark.parametrize("batches", [((2, 2), (2, 2), ()), ((2, 1), (2,), ()), ((), (), (3,))], ids=str)
 def test_batches_and_strides(gemm, batches):
     x1, x2 = (x + 0.1 * normal(x, *b, 1, 1) for x, b in zip(mixed_points(gemm, 70, 200, 21), batches, strict=False))
-    check_all(x1[..., 1:], x2[..., 1:], 4.0, columns=2, batch=batches[2])
+    for columns in (1, 2):
+        check_all(x1[..., 1:], x2[..., 1:], 4.0, columns, batches[2])
 
 
 @pytest.mark.parametrize(("shape", "columns"), [((300, 900, 20), 16), ((200, 700, 70), 1), ((1500, 600, 17), 1)])

@@ -7,9 +7,10 @@
 //
 // A block owns 128 rows by up to 256 features, and loops over one split of the rows of y. A warp owns 16 of the
 // block's rows. The weights are computed in registers, scaled per row, and passed to the MMAs as the A operand.
-// docs/accuracy.md derives the error bound.
+// In a reduction, grad_output itself is computed there too. docs/accuracy.md derives the error bound.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/pipeline.cuh"
+#include "cuda/backward/computed_grad_output.cuh"
 #include "cuda/backward/left_out_terms.cuh"
 #include "cuda/backward/pair_weights.cuh"
 #include "cuda/backward/weighted_sums.cuh"
@@ -20,11 +21,11 @@ namespace {
 
 using plan::kWarpRows;
 
-template <Format kFormat, class Layout, class DistanceLayout, class T>
+template <Format kFormat, class Layout, class DistanceLayout, class T, class Source = StoredGradOutput>
 __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     gradient_gemm(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
                   const OutputView rounded, const Operands<T> operands, const LeftOutTerms left_out, int tile_subtiles,
-                  int stages, int planned_window_stages) {
+                  int stages, int planned_window_stages, const __grid_constant__ Source source) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4;
   constexpr int kRun = WeightedSums<kFormat>::kStepsInRun, kSubtiles = plan::max_subtiles(kFormat);
@@ -57,10 +58,21 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
   int first_flagged = left_out.kNoStep;
 
   const int window_stages = Layout::stages(planned_window_stages);
-  const int grad_output_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.grad_output.dtype));
+  const int grad_output_bytes =
+      window_stages * (Source::kIsComputed ? plan::kComputedWindowBytes
+                                           : plan::window_bytes(kStep, size_of(problem.grad_output.dtype)));
   const int distance_bytes = window_stages * plan::window_bytes(kStep, size_of(problem.distances.dtype));
   char* windows = shared + stages * stage_bytes + warp * (grad_output_bytes + distance_bytes);
-  PairReader<T, kOwn, Layout> grad_output_reader(problem.grad_output, windows, window_stages);
+  auto grad_output_reader = [&] {
+    if constexpr (Source::kIsComputed) {
+      __shared__ ComputedGradOutput computed;  // the loop has no registers to spare
+      if (threadIdx.x == 0) computed = source.of_matrix(problem.batch, place.batch);
+      __syncthreads();
+      return GradOutputComputer(computed, windows);
+    } else {
+      return PairReader<T, kOwn, Layout>(problem.grad_output, windows, window_stages);
+    }
+  }();
   PairReader<T, kOwn, DistanceLayout> distance_reader(problem.distances, windows + grad_output_bytes, window_stages);
   const auto copy_next = [&] {
     grad_output_reader.copy();
@@ -80,13 +92,17 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     const auto read = [&] {
 #pragma unroll
       for (int e = 0; e < kOwn; ++e) pairs.columns[e] = reinterpret_cast<const ColumnStats<T>*>(stage)[own_column(e)];
-      grad_output_reader.read(pairs.grad_outputs, window, problem.cols);
+      if constexpr (!Source::kIsComputed) grad_output_reader.read(pairs.grad_outputs, window, problem.cols);
       distance_reader.read(pairs.distances, window, problem.cols);
+      if constexpr (Source::kIsComputed) grad_output_reader.compute(pairs.grad_outputs, pairs.distances, window);
     };
     const bool squared = problem.metric.squared;
     Verdict verdict;
     // The common case is a separate copy of the code, so that it has no branches.
-    if (Layout::kIsKnown && grad_output_reader.is_staged() & distance_reader.is_staged() & !squared) {
+    bool is_common = false;
+    if constexpr (Layout::kIsKnown && !Source::kIsComputed)
+      is_common = grad_output_reader.is_staged() & distance_reader.is_staged() & !squared;
+    if (is_common) {
       read();
       verdict = try_weights<false>(pairs, has_row);
     } else {
@@ -136,6 +152,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     do take_step(step);
     while (++step < end);
   }
+  if constexpr (Source::kIsComputed) wait_for_copies();  // those past the last step
   weighted_sums.finalize();
   if constexpr (kRun > 0) {
     if (steps > kRun) totals.add_to(weighted_sums.sums, subtiles);
@@ -211,11 +228,21 @@ auto kernel_for(const Job& job, const plan::GradientGemm& config) {
 
 template <>
 void launch_kernel(const Job& job, const plan::GradientGemm& config) {
+  const auto start_with = [&](auto kernel, const auto& operands, const auto& source) {
+    start(kernel, job, job.pass.shared_bytes, job.task(), job.launch, job.output(), job.rounded(), operands,
+          LeftOutTerms(job, config), config.subtiles, config.stages, config.window_stages, source);
+  };
+  if (const PairTerms* terms = grad_output_terms(job)) {
+    using AlongCols = KnownLayout<float, true>;
+    using AlongRows = KnownLayout<float, false>;
+    return start_with(job.problem().distances.col_stride == 1
+                          ? gradient_gemm<Format::fp16x3, AlongCols, AlongCols, float, GradOutputTerms>
+                          : gradient_gemm<Format::fp16x3, AlongRows, AlongRows, float, GradOutputTerms>,
+                      operands_of<float>(job), GradOutputTerms(*terms));
+  }
   with_format(job, [&](auto format) {
     using T = RealOf<decltype(format)::value>;
-    start(kernel_for<decltype(format)::value, T>(job, config), job, job.pass.shared_bytes, job.task(), job.launch,
-          job.output(), job.rounded(), operands_of<T>(job), LeftOutTerms(job, config), config.subtiles, config.stages,
-          config.window_stages);
+    start_with(kernel_for<decltype(format)::value, T>(job, config), operands_of<T>(job), StoredGradOutput());
   });
 }
 

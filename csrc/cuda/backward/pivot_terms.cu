@@ -9,6 +9,7 @@
 // feature of kTermRows rows at a time.
 // Error: at most 10 roundings of the sum of the terms' magnitudes.
 #include "cuda/arch/grid.cuh"
+#include "cuda/backward/computed_grad_output.cuh"
 #include "cuda/backward/left_out_terms.cuh"
 #include "cuda/backward/pair_weights.cuh"
 #include "cuda/mainloop/sums.cuh"
@@ -29,9 +30,10 @@ struct RowSets {
 };
 
 // Leaves each thread's sums in `sums`, as [pivot][thread].
-template <class T>
+template <class T, class Source>
 __device__ __forceinline__ void sum_weights(double* sums, const Vjp& vjp, const Launch& launch, const Operand<T>& y,
-                                            const SplitGroup& group, RowSets layout, int step_rows, T guard) {
+                                            const SplitGroup& group, RowSets layout, int step_rows, T guard,
+                                            const Source& source) {
   constexpr int kInFlight = 64 / sizeof(T);
   const Problem& problem = vjp.problem;
   const bool squared = problem.metric.squared;
@@ -41,6 +43,12 @@ __device__ __forceinline__ void sum_weights(double* sums, const Vjp& vjp, const 
   const int64_t row = launch.origin.rows + min(in_box, launch.size.rows - 1);
   double* const own_sums = sums + threadIdx.x;
   for (int pivot = 0; pivot < kPivots; ++pivot) own_sums[pivot * threads] = 0;
+  [[maybe_unused]] ComputedGradOutput computed;
+  [[maybe_unused]] SideTerms<1> own_terms;
+  if constexpr (Source::kIsComputed) {
+    computed = source.of_matrix(problem.batch, launch.origin.batches + blockIdx.z);
+    own_terms.load(computed.own, [&](int) { return row; });
+  }
 
   // Each round of this loop covers the group's columns in one matrix.
 #pragma unroll 1
@@ -67,21 +75,33 @@ __device__ __forceinline__ void sum_weights(double* sums, const Vjp& vjp, const 
           for (int u = 0; u < kInFlight; ++u) values[u] = T(stored[u]);
         });
       };
-      T grad_outputs[kInFlight], distances[kInFlight], norms[kInFlight];
+      T grad_outputs[1][kInFlight], distances[1][kInFlight], norms[kInFlight];
       int cells[kInFlight];
+      const auto load_stats = [&] {
 #pragma unroll
-      for (int u = 0; u < kInFlight; ++u) {
-        const int64_t own_slot = slot + min(first + u * across, cols - 1);
-        norms[u] = __ldg(&y.stats[own_slot].norm);
-        cells[u] = __ldg(y.cells + own_slot);
+        for (int u = 0; u < kInFlight; ++u) {
+          const int64_t own_slot = slot + min(first + u * across, cols - 1);
+          norms[u] = __ldg(&y.stats[own_slot].norm);
+          cells[u] = __ldg(y.cells + own_slot);
+        }
+      };
+      if constexpr (Source::kIsComputed) {
+        load_pairs(distances[0], problem.distances, at.distances);
+        SideTerms<kInFlight> col_terms;
+        col_terms.load(computed.other, [&](int u) { return place.col + min(first + u * across, cols - 1); });
+        computed.fill(grad_outputs, distances, own_terms, col_terms);
+        load_stats();  // there are no registers for these earlier
+      } else {
+        load_stats();
+        load_pairs(grad_outputs[0], problem.grad_output, at.grad_output);
+        load_pairs(distances[0], problem.distances, at.distances);
       }
-      load_pairs(grad_outputs, problem.grad_output, at.grad_output);
-      load_pairs(distances, problem.distances, at.distances);
 #pragma unroll
       for (int u = 0; u < kInFlight; ++u) {
-        const T weight =
-            squared ? weight_of<true>(grad_outputs[u], distances[u]) : weight_of<false>(grad_outputs[u], distances[u]);
-        own_sums[cells[u] * threads] += guarded(weight, distances[u], min_distance(norms[u], guard, squared));
+        const T grad_output = Source::kIsComputed && first + u * across >= cols ? T(0) : grad_outputs[0][u];
+        const T distance = distances[0][u];
+        const T weight = squared ? weight_of<true>(grad_output, distance) : weight_of<false>(grad_output, distance);
+        own_sums[cells[u] * threads] += guarded(weight, distance, min_distance(norms[u], guard, squared));
       }
     }
   }
@@ -138,15 +158,16 @@ __device__ __forceinline__ void add_terms(T (&totals)[kTermRows], const T (&x)[k
   for (int r = 0; r < kTermRows; ++r) totals[r] += runs[r];
 }
 
-template <class T>
+template <class T, class Source>
 __global__ void __launch_bounds__(plan::kMaxWeightWarps* kWarp, 1)
     pivot_terms(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output, const OutputView rounded,
-                const Operands<T> operands, RowSets layout, int group_splits, int step_rows, T guard) {
+                const Operands<T> operands, RowSets layout, int group_splits, int step_rows, T guard,
+                const __grid_constant__ Source source) {
   extern __shared__ __align__(plan::kVectorBytes) double sums[];
   if (!operands.centres.uses_pivots(blockIdx.z)) return;
   const Problem& problem = vjp.problem;
   const SplitGroup group(launch, group_splits, blockIdx.y);
-  sum_weights(sums, vjp, launch, operands.y, group, layout, step_rows, guard);
+  sum_weights(sums, vjp, launch, operands.y, group, layout, step_rows, guard, source);
   __syncthreads();
   merge_slices<T>(sums, layout);
   __syncthreads();
@@ -190,11 +211,11 @@ __global__ void __launch_bounds__(plan::kMaxWeightWarps* kWarp, 1)
 void launch_pivot_terms(const Job& job) {
   const auto& config = std::get<plan::GradientGemm>(job.pass.config);
   const RowSets layout{config.warp_rows, max(kTermRows / config.warp_rows, 1)};
-  with_format(job, [&](auto format) {
-    using T = RealOf<decltype(format)::value>;
-    start(pivot_terms<T>, job, job.launch.threads * kPivots * sizeof(double), job.task(), job.launch, job.output(),
-          job.rounded(), operands_of<T>(job), layout, config.pivot_splits, plan::step_rows(config.format),
-          T(config.guard));
+  with_grad_output(job, [&](auto real, const auto& source) {
+    using T = decltype(real);
+    start(pivot_terms<T, std::decay_t<decltype(source)>>, job, job.launch.threads * kPivots * sizeof(double),
+          job.task(), job.launch, job.output(), job.rounded(), operands_of<T>(job), layout, config.pivot_splits,
+          plan::step_rows(config.format), T(config.guard), source);
   });
 }
 

@@ -4,6 +4,7 @@
 //
 // A warp owns 1 KiB of one row, over one group of splits. row_sums.cuh gives the error.
 #include "cuda/arch/grid.cuh"
+#include "cuda/backward/computed_grad_output.cuh"
 #include "cuda/backward/left_out_terms.cuh"
 #include "cuda/backward/row_sums.cuh"
 #include "cuda/mainloop/operands.cuh"
@@ -79,10 +80,17 @@ class FlagScanner {
 };
 
 // Writes kFullList terms, of which the first `count` are those of the listed pairs.
-template <class T>
+template <class T, class Source>
 __device__ __forceinline__ void look_up_pairs(Term<Euclidean<T>>* terms, const int* list, int count, const Vjp& vjp,
-                                              int64_t kept, int64_t row, int64_t first_step, int step_rows) {
+                                              int64_t kept, int64_t row, int64_t first_step, int step_rows,
+                                              const Source& source) {
   const Problem& problem = vjp.problem;
+  [[maybe_unused]] ComputedGradOutput computed;
+  [[maybe_unused]] SideTerms<1> own_terms, col_terms;
+  if constexpr (Source::kIsComputed) {
+    computed = source.of_matrix(problem.batch, kept);
+    own_terms.load(computed.own, [&](int) { return row; });
+  }
 #pragma unroll 2
   for (int n = threadIdx.x % kWarp; n < kFullList; n += kWarp) {
     terms[n] = Term<Euclidean<T>>::none();
@@ -94,17 +102,24 @@ __device__ __forceinline__ void look_up_pairs(Term<Euclidean<T>>* terms, const i
     const auto value_in = [&](const PairMatrix& matrix, int64_t base) {
       return load<T>(matrix, base + row * matrix.row_stride + col * matrix.col_stride);
     };
-    terms[n] = {at.y + col * problem.y.row_stride, Euclidean<T>(problem.metric)
-                                                       .grad_coefficient(value_in(problem.grad_output, at.grad_output),
-                                                                         value_in(problem.distances, at.distances))};
+    T grad_output[1][1], distance[1][1] = {{value_in(problem.distances, at.distances)}};
+    if constexpr (Source::kIsComputed) {
+      col_terms.load(computed.other, [&](int) { return col; });
+      computed.fill(grad_output, distance, own_terms, col_terms);
+    } else {
+      grad_output[0][0] = value_in(problem.grad_output, at.grad_output);
+    }
+    terms[n] = {at.y + col * problem.y.row_stride,
+                Euclidean<T>(problem.metric).grad_coefficient(grad_output[0][0], distance[0][0])};
   }
   __syncwarp();
 }
 
-template <class T>
+template <class T, class Source>
 __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
     recompute_gradient(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
-                       const OutputView rounded, const LeftOutTerms left_out, int step_rows) {
+                       const OutputView rounded, const LeftOutTerms left_out, int step_rows,
+                       const __grid_constant__ Source source) {
   using Metric = Euclidean<T>;
   constexpr int kCount = plan::kTermBytes / sizeof(T) / kWarp;
   __shared__ int lists[kTermWarps][kListLength];
@@ -138,7 +153,8 @@ __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
   while (const int count = scanner.fill(lists[warp], step_rows)) {
 #pragma unroll 1
     for (int first = 0; first < count; first += kFullList) {
-      look_up_pairs(all_terms[warp], lists[warp] + first, count - first, vjp, kept, row, group.begin, step_rows);
+      look_up_pairs(all_terms[warp], lists[warp] + first, count - first, vjp, kept, row, group.begin, step_rows,
+                    source);
 #pragma unroll 1
       for (int n = 0; n < min(count - first, +kFullList); n += kEdgesInFlight) {
         sums.add_run(Metric(problem.metric), x, static_cast<const T*>(problem.y.data) + feature, own,
@@ -158,8 +174,10 @@ __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
 
 void launch_recompute_gradient(const Job& job) {
   const auto& config = std::get<plan::GradientGemm>(job.pass.config);
-  start(job.problem().real == Dtype::float64 ? recompute_gradient<double> : recompute_gradient<float>, job, 0,
-        job.task(), job.launch, job.output(), job.rounded(), LeftOutTerms(job, config), plan::step_rows(config.format));
+  with_grad_output(job, [&](auto real, const auto& source) {
+    start(recompute_gradient<decltype(real), std::decay_t<decltype(source)>>, job, 0, job.task(), job.launch,
+          job.output(), job.rounded(), LeftOutTerms(job, config), plan::step_rows(config.format), source);
+  });
 }
 
 }  // namespace cdist::cuda

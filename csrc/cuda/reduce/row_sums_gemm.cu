@@ -9,6 +9,10 @@
 namespace cdist::cuda {
 namespace {
 
+// Where the value of column c of lane t of a quad is staged, so that the quad reads adjacent vectors. Column c is that
+// of bit c of the lane's flags.
+__device__ __forceinline__ int staged_place(int t, int c) { return c / 4 * 16 + t * 4 + c % 4; }
+
 template <Format kFormat, int kBlocksPerSm, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
     row_sums_gemm(const __grid_constant__ PairTerms terms, const Launch launch, const TileSums<T> tile_sums,
@@ -20,7 +24,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
   __shared__ TileColumns<T> columns;
   __shared__ ProfileConstants<T> shared_profile;  // the mainloop has no registers to spare
   char* const shared = aligned_for_tiles(unaligned);
-  // The biases, or the values as [channel][column].
+  // The biases, or the values as [channel][place].
   T* const staged = reinterpret_cast<T*>(shared + stages * plan::kDistanceStageBytes);
 
   const GemmTile tile;
@@ -38,14 +42,13 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
       const T value = __ldg(row + e);
       const bool is_usable = is_bias || is_finite(value);
       if (!is_usable) stats.norm = RealTraits<T>::kNan;
-      staged[e * kGemmTile + threadIdx.x] = is_usable ? value : T(0);
+      staged[e * kGemmTile + staged_place(threadIdx.x % 8 / 2, threadIdx.x / 8 * 2 + threadIdx.x % 2)] =
+          is_usable ? value : T(0);
     }
   };
   GuardedTile<T> pairs;
   pairs.template multiply<kFormat, kBlocksPerSm>(tile, operands, terms.features, shared, stages, columns, stage_column);
 
-  // Column c of a thread is that of bit c of its flags.
-  const auto col_of = [](int c) { return FlaggedPairs::column_of(threadIdx.x % 4, c); };
   T q[2][kCols];
   uint32_t flagged[2] = {};
   pairs.take_squares(columns, guards, flagged, [&](int e, const T(&squares)[2]) {
@@ -53,7 +56,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
     q[e / 2 % 2][FlaggedPairs::bit_of_sum(e + 1)] = squares[1];
   });
   const int64_t top = tile.top + threadIdx.x / kWarp * kWarpRows;
-  const int own_cols = cols / 8 * 2 + min(max(cols % 8 - col_of(0), 0), 2);
+  const int own_cols = cols / 8 * 2 + min(max(cols % 8 - sum_col(0), 0), 2);
   const uint32_t padding = own_cols == kCols ? 0 : ~0u << own_cols;
 #pragma unroll
   for (int h = 0; h < 2; ++h) flagged[h] &= top + sum_row(2 * h) < launch.size.rows ? ~padding : 0;
@@ -64,7 +67,13 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
     for_each_pair<2, kCols>(
         [&](int h, int c) { q[h][c] = q[h][c] * profile.inverse_lengthscale * profile.inverse_lengthscale; });
   }
-  make_terms(profile, q, [&](int c) { return staged[col_of(c)]; });
+  const auto value_of = [&](int c, int e) {
+    constexpr int kWidth = kVectorWidth<T>;
+    T vector[kWidth];  // the compiler loads each one once
+    load_vector<kWidth>(vector, staged + e * kGemmTile + staged_place(threadIdx.x % 4, c - c % kWidth));
+    return vector[c % kWidth];
+  };
+  make_terms(profile, q, [&](int c) { return value_of(c, 0); });
   if (flagged[0] | flagged[1] | padding) {
     for_each_pair<2, kCols>([&](int h, int c) {
       if ((flagged[h] | padding) >> c & 1) q[h][c] = no_term(profile);
@@ -72,11 +81,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
   }
   const bool is_odd = threadIdx.x % 2;
   T* const out = tile_sums.of(tile.left / kGemmTile, top + sum_row(2 * is_odd));
-  sum_terms<4>(
-      profile, q, tile_sums.channels, [&](int c, int e) { return staged[e * kGemmTile + col_of(c)]; },
-      [&](int channel, const T(&sums)[2]) {
-        if (threadIdx.x % 4 < 2) out[channel * tile_sums.rows] = is_odd ? sums[1] : sums[0];
-      });
+  sum_terms<4>(profile, q, tile_sums.channels, value_of, [&](int channel, const T(&sums)[2]) {
+    if (threadIdx.x % 4 < 2) out[channel * tile_sums.rows] = is_odd ? sums[1] : sums[0];
+  });
 #endif
 }
 
