@@ -21,28 +21,17 @@ Guards guards_for(Format format, const Problem& problem, const Device& device) {
   return {guard, guard, guard, 0.3};
 }
 
-}  // namespace
-
-bool gemm_may_beat(const Candidate& direct) {
-  return switches.prefers_gemm || direct.expected_ns > kAllocationNs + 5 * kLaunchNs;
-}
-
-Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits) {
-  const Problem& problem = task.problem;
-  if (!is_applicable(problem, device)) return {{}, INFINITY};
-  const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
+// Sets the guards, pivots and costs of a pass of guarded_tile.cuh, and returns the time that pivots are expected to
+// add.
+double plan_guarded_tiles(Pass& pass, GuardedGemm& gemm, const Problem& problem, double epilogue_ns,
+                          double worst_epilogue_ns, const Device& device) {
+  const Format format = gemm.format;
   const Guards guards = guards_for(format, problem, device);
-  Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
-  auto& gemm = std::get<DistanceGemm>(pass.config);
-  if (gemm.stages < 2) return {{}, INFINITY};
   gemm.guard = guards.centre;
   gemm.guard_with_pivots = problem.metric.squared ? guards.pivots_if_squared : guards.pivots;
-  gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
 
   const Rates rates(device, problem.real);
   const double entries = double(pass.tile.count());
-  const double epilogue_ns =
-      entries * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
   const auto tables_ns = [&](double read_ns) {
     return table_steps(pass.element_bytes) *
            max(kDistanceStageBytes * read_ns,
@@ -55,12 +44,57 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   const double extra_ns = plan_pivots(gemm, problem, batches, pivots_ns, gemm.guard, device);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   if (problem.same_points) pass.typical.busy.per_k *= problem.rows > 16 * kGemmTile ? 0.55 : 1;
-  pass.worst = with_margin({tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns(rates.memory_ns), device),
-                            {3 * kMemoryLatencyNs, 0}});
+  pass.worst =
+      with_margin({tile_gemm_time(format, rates.memory_ns, worst_epilogue_ns + tables_ns(rates.memory_ns), device),
+                   {3 * kMemoryLatencyNs, 0}});
+  return extra_ns;
+}
+
+}  // namespace
+
+bool gemm_may_beat(const Candidate& direct) {
+  return switches.prefers_gemm || direct.expected_ns > kAllocationNs + 5 * kLaunchNs;
+}
+
+Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits) {
+  const Problem& problem = task.problem;
+  if (!is_applicable(problem, device)) return {{}, INFINITY};
+  const Format format = tile_format(problem, problem.distances.dtype == Dtype::bfloat16 && !problem.metric.squared);
+  Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
+  auto& gemm = std::get<DistanceGemm>(pass.config);
+  if (gemm.stages < 2) return {{}, INFINITY};
+  gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
+
+  const Rates rates(device, problem.real);
+  const double entries = double(pass.tile.count());
+  const double epilogue_ns =
+      entries * max(size_of(problem.distances.dtype) * rates.memory_ns, 30 * rates.instruction_ns);
+  const double extra_ns = plan_guarded_tiles(pass, gemm, problem, epilogue_ns, epilogue_ns, device);
   return slowed_by(extra_ns, with_flags(pass, device, limits));
 }
 
-Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits) {
+Candidate row_sums_gemm(const RowSumsGemm& config, double term_instructions, const Problem& problem,
+                        const Device& device, const Limits& limits) {
+  if (!is_applicable(problem, device)) return {{}, INFINITY};
+  Pass pass = tile_gemm_pass(config, tile_format(problem, false), problem, device);
+  auto& gemm = std::get<RowSumsGemm>(pass.config);
+  if (gemm.stages < 2) return {{}, INFINITY};
+
+  const Rates rates(device, problem.real);
+  const double entries = double(pass.tile.count());
+  const double sums_bytes = 2.0 * kGemmTile * gemm.channels * pass.element_bytes;
+  const auto epilogue_ns = [&](double instructions, double bytes) {
+    return (entries * (12 + instructions) + kGemmThreads * gemm.setup_instructions) * rates.instruction_ns +
+           bytes * rates.memory_ns;
+  };
+  const double extra_ns = plan_guarded_tiles(
+      pass, gemm, problem, epilogue_ns(term_instructions, sums_bytes),
+      epilogue_ns(gemm.term_instructions, 2 * sums_bytes + kGemmTile * kSectorBytes + entries / 8), device);
+  pass.worst.waiting.fixed += kSafetyFactor * (2 + gemm.staged_values / 4) * kMemoryLatencyNs;
+  return slowed_by(extra_ns, finished(with_best_splits(pass, device, limits, false), 0, device, limits));
+}
+
+Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limits, bool computes_grad_output) {
   const Problem& problem = vjp.problem;
   // The kernel holds the byte offsets within a step in an int.
   const int64_t longest_stride =
@@ -72,8 +106,10 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const bool uses_fp16 = problem.grad_output.dtype == Dtype::bfloat16;
   const Format format = problem.real == Dtype::float64 ? Format::fp64 : uses_fp16 ? Format::fp16 : Format::fp16x3;
   const int step = step_rows(format);
-  const int windows_bytes = kGemmWarps * (window_bytes(step, size_of(problem.grad_output.dtype)) +
-                                          window_bytes(step, size_of(problem.distances.dtype)));
+  const int windows_bytes =
+      kGemmWarps *
+      ((computes_grad_output ? kComputedWindowBytes : window_bytes(step, size_of(problem.grad_output.dtype))) +
+       window_bytes(step, size_of(problem.distances.dtype)));
   const auto stage_bytes = [&](int subtiles) { return kStepPadding + step_bytes(format, subtiles); };
   const auto stages_for = [&](int subtiles, int window_stages) {
     return stages_within(device, 1, stage_bytes(subtiles), kPackedTileAlignment + window_stages * windows_bytes);
@@ -83,7 +119,7 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
   const int64_t all_subtiles = ceil_div(problem.features, kSubtileFeatures);
   const int64_t feature_tiles = ceil_div(all_subtiles, widest);
   const int subtiles = int(ceil_div(all_subtiles, feature_tiles));
-  if (stages_for(subtiles, 0) < 2) return {{}, INFINITY};
+  if (stages_for(subtiles, computes_grad_output ? 2 : 0) < 2) return {{}, INFINITY};
 
   Pass pass = gemm_pass(GradientGemm{}, format, problem);
   auto& gemm = std::get<GradientGemm>(pass.config);
@@ -108,8 +144,13 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
 
   const Rates rates(device, problem.real);
   const double pairs = double(kGemmTile) * step, entries = double(pass.tile.count());
-  const double pair_bytes = size_of(problem.grad_output.dtype) + size_of(problem.distances.dtype);
-  const double weights_ns = pairs * (format == Format::fp64 ? 30 : 50) * rates.instruction_ns;
+  const double pair_bytes =
+      (computes_grad_output ? 0 : size_of(problem.grad_output.dtype)) + size_of(problem.distances.dtype);
+  const double weights_ns = pairs *
+                            (format == Format::fp64 ? 30
+                             : computes_grad_output ? 60
+                                                    : 50) *
+                            rates.instruction_ns;
   const double mma_ns = stage_ns(format, device) * subtiles / (format == Format::fp16 ? 4 : 2);
   const BlockTime typical{3 * entries * pass.element_bytes * rates.memory_ns,
                           max(mma_ns + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
@@ -123,9 +164,15 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
                            entries_per_sm * kPivots * 6 * rates.instruction_ns;
   // This guard compares a distance with one row's length, where that of the close pairs takes both.
   const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pivots_ns, gemm.guard / 2, device);
-  Candidate candidate = with_best_splits(pass, device, limits);
-  group_splits(candidate.pass, problem, max_steps, device);
-  return slowed_by(extra_ns, finished(candidate, 0, device, limits));
+  // A computed grad_output has no other kernel, so its splits shrink until they keep the limits.
+  for (;;) {
+    Candidate candidate = with_best_splits(pass, device, limits);
+    group_splits(candidate.pass, problem, max_steps, device);
+    candidate = finished(candidate, 0, device, limits);
+    pass.max_split_length = candidate.pass.split_length / 2;
+    if (!computes_grad_output || !std::isinf(candidate.expected_ns) || pass.max_split_length == 0)
+      return slowed_by(extra_ns, candidate);
+  }
 }
 
 }  // namespace cdist::plan
