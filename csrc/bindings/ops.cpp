@@ -288,6 +288,19 @@ std::tuple<Tensor, Tensor> search_backward(const Tensor& x1, const Tensor& x2, c
   }));
 }
 
+std::tuple<Tensor, Tensor> pairs_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output,
+                                          const MaybeTensor& distances, const Tensor& edge_index, double p,
+                                          bool squared, bool need1, bool need2) {
+  Call call(x1);
+  const TensorView of_distances = call.view(grad_output, "the gradient of the distances"),
+                   indices = call.view(edge_index, "edge_index");
+  return tensors_of(call.run([&](const ops::Context& context) {
+    return ops::pairs_backward(context, call.view(x1, "x1"), call.view(x2, "x2"),
+                               {&of_distances, call.view(distances, "the distances"), &indices}, p, squared,
+                               {need1, need2});
+  }));
+}
+
 Tensor rounded(const Tensor& distances, ScalarType type) {
   Call call(distances);
   return tensor_of(call.run([&](const ops::Context& context) {
@@ -350,6 +363,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_radius", TORCH_BOX(&radius));
   library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
+  library.impl("_pairs_backward", TORCH_BOX(&pairs_backward));
   library.impl("_reduce", TORCH_BOX(&reduce));
   library.impl("_reduce_backward", TORCH_BOX(&reduce_backward));
 }

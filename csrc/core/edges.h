@@ -7,11 +7,15 @@ namespace cdist {
 
 // Neighbour lists of shape [batch][list][k]. The indices and distances are contiguous, and a negative index is no edge.
 struct EdgeList {
-  Batch batch;  // x's broadcast dimensions come first; the `distances` strides also apply to the indices
-  int64_t k;    // 0 if there are no lists
+  Batch batch;    // x's broadcast dimensions come first; the `distances` strides also apply to the indices
+  int64_t lists;  // in each batch
+  int64_t k;      // 0 if there are no lists
   const int64_t* indices;
   const void *distances, *grad_output;  // in the computing type; distances is null if the gradient does not read it
   int64_t grad_list_stride, grad_slot_stride;
+  // The pairs of a radius search are incoming lists of one. Their rows of y are given here, and not by their places.
+  const int64_t* owners;
+  bool is_sorted;  // whether the indices rise, with the negative ones last
 };
 
 // The locations of one edge's inputs. The offsets count elements.
@@ -22,7 +26,10 @@ struct Edge {
 
   // The rows that the edge joins. If its slot is empty, one of them is out of range.
   CDIST_INLINE int64_t x_row() const { return is_outgoing ? list : source->indices[position]; }
-  CDIST_INLINE int64_t y_row() const { return is_outgoing ? source->indices[position] : list; }
+  CDIST_INLINE int64_t y_row() const {
+    const int64_t* const rows = is_outgoing ? source->indices : source->owners;
+    return rows ? rows[position] : list;
+  }
 };
 
 // gradient[m, i, :] sums the terms of all edges that touch row i of matrix m of x, in the `summed` batches that share
@@ -41,7 +48,7 @@ struct EdgeVjp {
 
   CDIST_INLINE int64_t out_degree() const { return summed * outgoing.k; }
   CDIST_INLINE int64_t sorted_outgoing() const { return sorts_outgoing ? rows * out_degree() : 0; }
-  CDIST_INLINE int64_t sorted_edges() const { return sorted_outgoing() + summed * cols * incoming.k; }
+  CDIST_INLINE int64_t sorted_edges() const { return sorted_outgoing() + summed * incoming.lists * incoming.k; }
 
   // The offset of a matrix of x. There must be a batch that uses it.
   CDIST_INLINE int64_t x_matrix(int64_t matrix) const { return outgoing.batch.offsets(matrix * summed).x; }

@@ -28,6 +28,7 @@ void describe_batch(Batch& batch, const Operands& operands, const TensorView* di
 int64_t describe_list(EdgeList& list, const Operands& operands, const ListViews* views, bool has_terms) {
   describe_batch(list.batch, operands, views ? &views->indices : nullptr, views ? &views->grad_output : nullptr, 2);
   if (views && has_terms) {
+    list.lists = views->indices.size(1);
     list.k = views->indices.size(0);
     list.indices = static_cast<const int64_t*>(views->indices.data);
     list.distances = views->distances.data;

@@ -90,6 +90,10 @@ struct FoundLists {
 Gradients search_backward(const Context& context, const TensorView& x1, const TensorView& x2,
                           const std::array<FoundLists, 2>& lists, double p, bool squared, Needs needs);
 
+// The backward of radius without a cell. The indices are its edge_index, whose rows rise.
+Gradients pairs_backward(const Context& context, const TensorView& x1, const TensorView& x2, const FoundLists& pairs,
+                         double p, bool squared, Needs needs);
+
 inline Array allocate_gradient(const Context& context, const TensorView& input, bool is_needed) {
   return context.allocator.allocate(is_needed ? input.sizes : Sizes{0}, input.dtype);
 }

@@ -91,4 +91,30 @@ Gradients search_backward(const Context& context, const TensorView& x1, const Te
   return gradients;
 }
 
+Gradients pairs_backward(const Context& context, const TensorView& x1, const TensorView& x2, const FoundLists& pairs,
+                         double p, bool squared, Needs needs) {
+  const MetricInType metric{checked_metric(p, squared), computing_type(x1.dtype)};
+  const TensorView& given = *pairs.indices;
+  require(pair_sizes(x1, x2).size() == 2, "pairs need 2-D inputs, but they have shapes ", x1.sizes, " and ", x2.sizes);
+  require(given.rank() == 2 && given.size(1) == 2 && given.dtype == Dtype::int64,
+          "edge_index must be int64 of shape (2, E), but is ", given.dtype_name, " of shape ", given.sizes);
+  const Sizes count{given.size(0)};
+  const Array edge_index = contiguous(context, given, given.sizes, Dtype::int64);
+  const auto rows_of = [&](int side) { return static_cast<int64_t*>(edge_index.data) + side * count[0]; };
+
+  Gradients gradients{allocate_gradient(context, x1, needs[0]), allocate_gradient(context, x2, needs[1])};
+  const ConvertedOperands operands(context, x1, x2);
+  for (int side = 0; side < 2; ++side) {
+    if (gradients[side].is_empty()) continue;
+    const TensorView own_rows{rows_of(side), Dtype::int64, count, {1}};
+    const CheckedLists lists(context, {pairs.grad_output, pairs.distances, &own_rows}, count, metric);
+    EdgeVjp vjp =
+        describe_edges(side ? operands.swapped() : Operands(operands), nullptr, &lists, metric.metric, gradients[side]);
+    vjp.incoming.owners = rows_of(1 - side);
+    vjp.incoming.is_sorted = side == 0;
+    sum_edges(context, vjp);
+  }
+  return gradients;
+}
+
 }  // namespace cdist::ops

@@ -81,7 +81,8 @@ bool fits_in_one_wave(const Cost& cost, const Limits& limits) {
 }
 
 // Returns the workspace slot of the sorted entries.
-Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& plan, const Limits& limits) {
+Slot schedule_sort(const EdgeChunk& chunk, bool is_sorted, WorkspaceLayout& workspace, Plan& plan,
+                   const Limits& limits) {
   const Device& device = plan.device;
   const int64_t blocks = min(ceil_div(chunk.edges, kSortTile), ceil_div(2 * device.num_sms, chunk.matrices));
   SortEdges config{};
@@ -89,7 +90,9 @@ Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& pla
   config.counts = workspace.take(blocks > 1 ? chunk.matrices * blocks * kDigits * sizeof(int) : 0);
 
   // Blocks that share a matrix must synchronise after each stage, so each stage is then a separate launch.
-  const int places = digit_places(chunk), stages = blocks > 1 ? 1 : 2 * places;
+  // The first stage makes the entries, which is all that sorted edges need.
+  const int places = is_sorted ? 0 : digit_places(chunk), all_stages = max(2 * places, 1);
+  const int stages = blocks > 1 ? 1 : all_stages;
   Pass pass;
   pass.size = {chunk.matrices, 1, chunk.edges};
   pass.tile = {1, 1, round_up(ceil_div(chunk.edges, blocks), kSortTile)};
@@ -101,7 +104,7 @@ Slot schedule_sort(const EdgeChunk& chunk, WorkspaceLayout& workspace, Plan& pla
   const double edge_ns = max((200.0 / stages + 40) * rates.instruction_ns, 1.5 * kSectorBytes * rates.memory_ns);
   pass.worst = with_margin({{stages * (edges + kDigits * (2 + double(blocks) / 8)) * edge_ns, 0},
                             {stages * (6 * tiles + double(blocks) / 8) * kMemoryLatencyNs, 0}});
-  for (config.first_stage = 0; config.first_stage < 2 * places; config.first_stage += stages) {
+  for (config.first_stage = 0; config.first_stage < all_stages; config.first_stage += stages) {
     config.end_stage = config.first_stage + stages;
     pass.config = config;
     schedule(pass, plan, limits);
@@ -149,7 +152,8 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
   config.run_length = runs ? run_length_for(chunk.edges) : int(kMaxChunkEdges);
 
   WorkspaceLayout workspace;
-  if (chunk.edges > 0) config.entries = schedule_sort(chunk, workspace, plan, limits);
+  const bool is_sorted = vjp.incoming.is_sorted && chunk.rows == vjp.rows;
+  if (chunk.edges > 0) config.entries = schedule_sort(chunk, is_sorted, workspace, plan, limits);
   config.run_sums = workspace.take(chunk.matrices * runs * chunk.features * size_of(vjp.real));
 
   const Rates rates(device, Dtype::float32);

@@ -109,3 +109,17 @@ def test_hessian_by_torch_func(device):
     i, j = radius(x, x, 2.0, exclude_self=True).edge_index
     ours = torch.func.hessian(lambda x: radius(x, x, 2.0, exclude_self=True).distances.pow(3).sum())(x)
     torch.testing.assert_close(ours, torch.func.hessian(lambda x: (x[i] - x[j]).norm(dim=-1).pow(3).sum())(x))
+
+
+@pytest.mark.parametrize("rows", [300, 20000])
+def test_many_pairs_without_a_cell_under_tiny_limits(device, rows):
+    """The pairs take several chunks, and the larger x1 also takes several ranges of rows."""
+    x1, x2 = leaves(*points(device, rows, 400, 3, torch.float64))
+    pairs = radius(x1, x2, 3.0 if rows < 1000 else 0.5, capacity=130_000)
+    count, grad_output = int(pairs.offsets[-1]), torch.randn_like(pairs.distances)
+    assert 50_000 < count < 130_000
+    i, j = pairs.edge_index[:, :count]
+    expected = torch.autograd.grad((x1[i] - x2[j]).norm(dim=1), (x1, x2), grad_output[:count])
+    with tiny_limits():
+        found = torch.autograd.grad(pairs.distances, (x1, x2), grad_output)
+    torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-11)

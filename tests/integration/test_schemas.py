@@ -32,6 +32,8 @@ RELEASED = [
     "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, float r, "
     "float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
     "Tensor? prepared2) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_pairs_backward(Tensor x1, Tensor x2, Tensor grad_output, Tensor? distances, Tensor edge_index, float p, "
+    "bool squared, bool need1, bool need2) -> (Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",
     "_search_backward(Tensor x1, Tensor x2, Tensor grad_output1, Tensor? distances1, Tensor indices1, Tensor? "
     "grad_output2, Tensor? distances2, Tensor? indices2, float p, bool squared, bool need1, bool need2) -> (Tensor, "

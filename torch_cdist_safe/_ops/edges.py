@@ -12,9 +12,10 @@ from torch import Tensor
 from .._higher_order import calculus, kernels
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site
-from .batching import Dims, aligned, mapped_gradients, repeated
+from .batching import Dims, aligned, looped, mapped_gradients, repeated
 from .define import Op, Saved, define
 from .pairwise import PairwiseJvp
+from .rows import gather_rows, sum_rows
 
 T = TypeVar("T")
 
@@ -133,6 +134,40 @@ class SearchBackward:
         return mapped_gradients(op(*aligned((x1, x2)), *rest), (x1, x2), rest[-2:])
 
 
+class PairsBackward:
+    """SearchBackward for the pairs of radius. Its derivatives take each pair as a list of one."""
+
+    schema = (
+        "_pairs_backward(Tensor x1, Tensor x2, Tensor grad_output, Tensor? distances, Tensor edge_index, float p, "
+        "bool squared, bool need1, bool need2) -> (Tensor, Tensor)"
+    )
+    fake = staticmethod(EdgeVjp.fake)
+    save = staticmethod(EdgeVjp.save)
+    vmap = staticmethod(looped)
+
+    @staticmethod
+    def _as_for_edge_vjp(tensors: Changes, edge_index: Tensor) -> Changes:
+        x1, x2, *of_pairs = tensors[:4]
+        own = None if x1 is None else gather_rows(x1, edge_index[0])
+        return own, x2, None, None, *with_slots((*of_pairs, edge_index[1])), None, None, None
+
+    @staticmethod
+    def backward(ctx: Any, cotangent1: Tensor | None, cotangent2: Tensor | None) -> Gradients:
+        saved = ctx.saved_tensors
+        rows, needs = saved[4][0], (*ctx.needs_input_grad[:2], False, False, *ctx.needs_input_grad[2:4], *(False,) * 4)
+        of_pairs = None if cotangent1 is None or not ctx.sides[0] else gather_rows(cotangent1, rows)
+        own, other, _, _, *of_lists = _gradients(
+            ctx, PairsBackward._as_for_edge_vjp(saved, saved[4]), needs, (of_pairs, cotangent2)
+        )
+        of_x1 = None if own is None else sum_rows(own, rows, saved[0].shape[0])
+        return of_x1, other, *(part if part is None else part.squeeze(-1) for part in of_lists[:2]), *(None,) * 5
+
+    @staticmethod
+    def jvp(ctx: Any, saved: Saved, tangents: Changes) -> tuple[Tensor, ...]:
+        own, other = _tangents(ctx, *(PairsBackward._as_for_edge_vjp(x, saved[4]) for x in (saved, tangents)))
+        return sum_rows(own, saved[4][0], saved[0].shape[0]) if ctx.sides[0] else own, other
+
+
 class EdgeJvp:
     """The jvp of _higher_order/terms.py."""
 
@@ -170,5 +205,6 @@ class EdgeJvp:
 
 
 search_backward = define(SearchBackward)
+pairs_backward = define(PairsBackward)
 edge_vjp = define(EdgeVjp)
 edge_jvp = define(EdgeJvp)

@@ -2,6 +2,7 @@
 
 A pair's vector is linear in the points and the cell, and its distance is that of the vector from the origin. So the
 derivatives of every order are those of a search in which each vector chose the origin, between two linear maps.
+Without a cell, backward needs no vectors, and reads the pairs' rows as the backward of knn does.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._higher_order.calculus import Gradients
+from .._higher_order.calculus import Gradients, needed
 from .._higher_order.site import Changes
-from .._native import computing_type, gradient_reads_distances, limits_in_force, widened
+from .._native import COSINE, computing_type, gradient_reads_distances, limits_in_force, widened
 from .batching import Dims, looped
 from .define import Op, Saved, define
+from .edges import pairs_backward
 from .rows import gather_rows, sum_rows
 from .search import gradients_of, tangent_of
 
@@ -72,6 +74,24 @@ def _chunks(saved: Saved) -> Iterator[tuple[slice, _Edges]]:
         )
 
 
+def _periodic_gradients(
+    saved: Saved, x1: Tensor, x2: Tensor, grad_output: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    cell = saved[2]
+    totals: list[Any] = []
+    for part, edges in _chunks(saved):
+        vectors, origin, *found = edges.as_search(edges.vectors(x1, x2, cell))
+        lists = grad_output[part].unsqueeze(-1), *found, None, None, None
+        of_vectors: Any = gradients_of(vectors, origin, lists, (2.0, False), (True, False))[0]
+        terms = [
+            -sum_rows(of_vectors, edges.rows, x1.shape[0]) if needs[0] else None,
+            sum_rows(of_vectors, edges.cols, x2.shape[0]) if needs[1] else None,
+            edges.cell_gradient(of_vectors, cell) if needs[2] else None,
+        ]
+        totals = [a if a is None else a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
+    return totals
+
+
 class Radius:
     schema = (
         "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, "
@@ -104,18 +124,13 @@ class Radius:
             return (None,) * 16
         saved = ctx.saved_tensors
         x1, x2, cell = widened(saved[0]), widened(saved[1]), saved[2]
-        need1, need2, needs_cell = ctx.needs_input_grad[:3]
-        totals: list[Any] = []
-        for part, edges in _chunks(saved):
-            vectors, origin, *found = edges.as_search(edges.vectors(x1, x2, cell))
-            lists = grad_output[part].unsqueeze(-1), *found, None, None, None
-            of_vectors: Any = gradients_of(vectors, origin, lists, ctx.metric, (True, False), ctx.form)[0]
-            terms = [
-                -sum_rows(of_vectors, edges.rows, x1.shape[0]) if need1 else None,
-                sum_rows(of_vectors, edges.cols, x2.shape[0]) if need2 else None,
-                edges.cell_gradient(of_vectors, cell) if needs_cell else None,
-            ]
-            totals = [a if a is None else a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
+        needs = ctx.needs_input_grad[:3]
+        if cell is None:
+            weights = 0.5 * grad_output if ctx.form == COSINE else grad_output
+            sides = pairs_backward(x1, x2, weights, saved[5], saved[4], *ctx.metric, *needs[:2])
+            totals = [*needed(sides, needs[:2]), None]
+        else:
+            totals = _periodic_gradients(saved, x1, x2, grad_output, needs)
         return *(x if x is None else x.to(like.dtype) for x, like in zip(totals, saved, strict=False)), *(None,) * 13
 
     @staticmethod
