@@ -211,6 +211,12 @@ Tensor prepare_search(const Tensor& x2, const MaybeTensor& ptr2, double p, bool 
   }));
 }
 
+Tensor prepare_scalings(const Tensor& x2, bool centres) {
+  Call call(x2);
+  return tensor_of(call.run(
+      [&](const ops::Context& context) { return ops::prepare_scalings(context, call.view(x2, "x2"), centres); }));
+}
+
 std::tuple<Tensor, Tensor> pairwise_backward(const Tensor& grad_output, const Tensor& x1, const MaybeTensor& x2,
                                              const MaybeTensor& distances, double p, bool allow_mm, bool squared,
                                              bool need1, bool need2, bool are_added) {
@@ -231,14 +237,15 @@ std::tuple<Tensor, Tensor> cdist_backward(const Tensor& grad_output, const Tenso
 std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTensor& lengths1,
                                const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self,
                                const MaybeTensor& ptr1, const MaybeTensor& ptr2, int64_t form,
-                               const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& prepared2) {
+                               const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& prepared2,
+                               bool normalizes2, bool centres2) {
   Call call(x1);
   return tensors_of(call.run([&](const ops::Context& context) {
     return ops::knn(
         context,
         {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"), call.view(lengths2, "lengths2"), p,
          squared, form, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"), call.view(labels1, "labels1"),
-         call.view(labels2, "labels2"), call.view(prepared2, "the prepared rows")},
+         call.view(labels2, "labels2"), call.view(prepared2, "the prepared rows"), normalizes2, centres2},
         k, exclude_self);
   }));
 }
@@ -362,6 +369,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(li
 // For the kernels of higher derivatives, which are written in Python, and for Index. No traced graph holds these.
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
   library.def("prepare_search(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
+  library.def("prepare_scalings(Tensor x2, bool centres) -> Tensor");
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
       "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
@@ -370,6 +378,7 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
   library.impl("prepare_search", TORCH_BOX(&prepare_search));
+  library.impl("prepare_scalings", TORCH_BOX(&prepare_scalings));
   library.impl("allocate", TORCH_BOX(&allocate));
   library.impl("pairwise_backward", TORCH_BOX(&pairwise_backward));
 }

@@ -50,20 +50,24 @@ struct Finishing {
   Problem problem;
 };
 
-// Scales contiguous rows to unit length, after subtracting their means if `centres`. Sums are in float64, and in an
-// order that depends only on the width, so that equal rows stay equal. A row that is not finite becomes NaN.
+// Scales rows to unit length, after subtracting their means if `centres`. Sums are in float64, and in an order that
+// depends only on the width, so that equal rows stay equal, in any type. A row that is not finite becomes NaN.
 struct Normalization {
   Dtype real;
   int64_t rows, features;
   bool centres;
-  const void* source;
+  Points source;
+  // The results are contiguous. They are either the first two, or the scalings alone, which float64 rows do not have.
   void* unit_rows;      // may be the source
   void* inverse_norms;  // 0 for a row that is zero or not finite
+  RowScaling* scalings;
 
-  // A power of two that brings a row's largest coordinate near 1. The squares of float32 need none.
-  static CDIST_INLINE double scale_for(double largest) {
-    if (!(largest > 0 && is_finite(largest))) return 1;
-    return power_of_two(-min(max(unpack(largest).exponent, -1022), 1022), 0.0);
+  // A power of two that brings a size near 1.
+  template <class T>
+  static CDIST_INLINE double scale_for(double size) {
+    constexpr int kMax = RealTraits<T>::kMaxExponent;
+    if (!(size > 0 && is_finite(size))) return 1;
+    return power_of_two(-min(max(unpack(size).exponent, -kMax), +kMax), 0.0);
   }
 
   // Stores a row's inverse norm, from the squares of its scaled coordinates. Returns the factor for those coordinates.
@@ -71,8 +75,21 @@ struct Normalization {
   CDIST_INLINE double factor_for(int64_t row, double squares, double scale, bool stores) const {
     const double factor = !is_finite(squares) ? RealTraits<double>::kNan : squares > 0 ? 1 / sqrt(squares) : 0;
     const double inverse = factor > 0 ? min(factor * scale, double(RealTraits<T>::kMax)) : 0;
-    if (stores) static_cast<T*>(inverse_norms)[row] = T(inverse);
+    if (stores && inverse_norms) static_cast<T*>(inverse_norms)[row] = T(inverse);
     return factor;
+  }
+
+  // Stores what is wanted of a row that is computed in float32. The sums are of the coordinates less `mean`, which is
+  // the float32 nearest to their mean, or 0. No coordinate is nearer, so taking out the rest cancels at most one bit.
+  CDIST_INLINE RowScaling scaling_for(int64_t row, float mean, double sum, double squares, bool stores) const {
+    const double rest = centres ? sum / double(features) : 0;
+    const double factor = factor_for<float>(row, squares - sum * rest, 1, stores);
+    const double inverse_scale = scale_for<float>(factor), scale = scale_for<double>(inverse_scale);
+    const RowScaling scaling = factor == 0 ? RowScaling{-0.0f, 0, 0, 0}
+                                           : RowScaling{float(scale), float(0 - mean * scale),
+                                                        float(factor * inverse_scale), float(0 - rest * factor)};
+    if (stores && scalings) scalings[row] = scaling;
+    return scaling;
   }
 
   template <class T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/compiler.h"
+#include "core/row_scaling.h"
 #include "core/segments.h"
 
 namespace cdist {
@@ -28,12 +29,13 @@ struct MetricSpec {
 };
 
 // Rows of coordinates, with adjacent features. They are in the computing type, except that a search over all pairs
-// reads y in a half type as it is.
+// reads y in a half type as it is. If that search is by cosine, y also has a scaling for each row.
 struct Points {
   const void* data;
   int64_t row_stride;
   Segments segments{};
   Dtype dtype = Dtype::other;  // need be set only for a half type
+  const RowScaling* scalings = nullptr;
 
   CDIST_INLINE bool is_half() const { return cdist::is_half(dtype); }
 };
@@ -57,6 +59,9 @@ struct PairMatrix {
 
 struct BatchOffsets {
   int64_t x, y, distances, grad_output;
+
+  // No job has both a grad_output and scalings. A fifth stride would take kernel arguments near their limit in size.
+  CDIST_INLINE int64_t y_scalings() const { return grad_output / kScalingFloats; }
 };
 
 struct BatchDim {
@@ -104,6 +109,11 @@ struct Problem {
   PairMatrix distances;    // contiguous output of forward; backward reads it if the metric needs it
   PairMatrix grad_output;  // backward only
   Batch batch;
+
+  // Null if y has no scalings.
+  CDIST_INLINE const RowScaling* y_scaling(const BatchOffsets& at, int64_t col) const {
+    return y.scalings ? y.scalings + at.y_scalings() + col : nullptr;
+  }
 };
 
 // A contiguous array in the shape of its input. Null data means that the gradient is not needed.

@@ -70,6 +70,10 @@ class CandidateFilter {
     is_zero_ = is_zero_row(static_cast<const T*>(problem.x.data) + at.x + row * problem.x.row_stride);
     unit_rows_ = static_cast<const T*>(problem.y.data) + at.y;
     stride_ = problem.y.row_stride;
+    if (sizeof(T) == 4 && problem.y.scalings) {
+      unit_rows_ = reinterpret_cast<const T*>(problem.y_scaling(at, 0));
+      stride_ = kScalingFloats;
+    }
   }
 
   CDIST_INLINE bool skips(int64_t col) const { return labels_ && labels_[col] == label_; }
@@ -79,7 +83,7 @@ class CandidateFilter {
 
  private:
   const int64_t* labels_ = nullptr;
-  const T* unit_rows_ = nullptr;
+  const T* unit_rows_ = nullptr;  // or their scalings, which mark a zero row in the same way
   int64_t label_ = 0, stride_ = 0;
   bool is_zero_ = false;
 };

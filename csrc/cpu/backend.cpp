@@ -140,7 +140,7 @@ bool CpuBackend::backward(const Problem& problem, Gradient of_x, Gradient of_y, 
 }
 
 void CpuBackend::normalize(const Normalization& job, const Limits& limits) {
-  advise_huge_pages(job.unit_rows, job.rows * job.features * size_of(job.real));
+  if (job.unit_rows) advise_huge_pages(job.unit_rows, job.rows * job.features * size_of(job.real));
   run(kernels().normalize, schedule_normalization(job), limits);
 }
 

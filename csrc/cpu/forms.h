@@ -7,19 +7,6 @@
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
-// The coordinates from k on, in float64, with zeros past the end of the row.
-template <class T>
-CDIST_INLINE Doubles load_doubles(const T* row, int64_t k, int64_t features) {
-  typedef T Narrow __attribute__((vector_size(kLanes<double> * sizeof(T))));
-  Narrow values{};
-  if (CDIST_LIKELY(k + kLanes<double> <= features)) {
-    memcpy(&values, row + k, sizeof values);
-  } else {
-    for (int lane = 0; k + lane < features; ++lane) values[lane] = row[k + lane];
-  }
-  return CDIST_CONVERT_LANES(values, Doubles);
-}
-
 // The compensated sum of term(k) over a row. The lanes past its end are left out.
 template <class Term>
 CDIST_INLINE double sum_over_row(int64_t features, const Term& term) {
@@ -36,37 +23,81 @@ CDIST_INLINE double sum_over_row(int64_t features, const Term& term) {
   return sum;
 }
 
-template <class T>
-CDIST_NOINLINE void normalize_rows(const Normalization& job, Range rows) {
-  typedef T Narrow __attribute__((vector_size(kLanes<double> * sizeof(T))));
+CDIST_NOINLINE void normalize_doubles(const Normalization& job, Range rows) {
   const int64_t features = job.features;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const T* const from = static_cast<const T*>(job.source) + row * features;
-    T* const to = static_cast<T*>(job.unit_rows) + row * features;
+    const double* const from = static_cast<const double*>(job.source.data) + row * job.source.row_stride;
+    double* const to = static_cast<double*>(job.unit_rows) + row * features;
     Doubles largest{};
-    for (int64_t k = 0; sizeof(T) == 8 && k < features; k += kLanes<double>)
-      largest = max(largest, absolute(load_doubles(from, k, features)));
-    const double scale = Normalization::scale_for(-min_of_lanes(-largest));
+    for (int64_t k = 0; k < features; k += kLanes<double>)
+      largest = max(largest, absolute(load_up_to(from + k, features - k)));
+    const double scale = Normalization::scale_for<double>(-min_of_lanes(-largest));
 
     // The second mean is the rounding error of the first.
     double means[2] = {};
     const auto centred = [&](int64_t k) CDIST_INLINE_LAMBDA {
-      return load_doubles(from, k, features) * scale - means[0] - means[1];
+      return load_up_to(from + k, features - k) * scale - means[0] - means[1];
     };
     for (int pass = 0; job.centres && pass < 2; ++pass)
       means[pass] = sum_over_row(features, centred) / double(features);
     const double squares =
         sum_over_row(features, [&](int64_t k) CDIST_INLINE_LAMBDA { return centred(k) * centred(k); });
-    const double factor = job.factor_for<T>(row, squares, scale, true);
-    for (int64_t k = 0; k < features; k += kLanes<double>) {
-      const Narrow values = CDIST_CONVERT_LANES(centred(k) * factor, Narrow);
-      if (k + kLanes<double> <= features) {
-        memcpy(to + k, &values, sizeof values);
-      } else {
-        for (int lane = 0; k + lane < features; ++lane) to[k + lane] = values[lane];
-      }
-    }
+    const double factor = job.factor_for<double>(row, squares, scale, true);
+    for (int64_t k = 0; k < features; k += kLanes<double>) store_up_to(to + k, centred(k) * factor, features - k);
     to[0] = Normalization::first_coordinate(to[0], factor);
+  }
+}
+
+struct Moments {
+  double sum, squares;
+};
+
+// Of the coordinates less `origin`. Unless kCentres, that must be 0, and only the squares are summed.
+template <bool kCentres, class Source>
+CDIST_INLINE Moments moments_of(const Source* row, Dtype dtype, int64_t features, float origin) {
+  constexpr int kWidth = kLanes<float>, kChains = 4;
+  Doubles sums[kChains] = {}, squares[kChains] = {};
+  const auto add = [&](Floats coordinates, int first_chain) CDIST_INLINE_LAMBDA {
+    Doubles parts[2];
+    to_doubles(coordinates, parts);
+    CDIST_UNROLL
+    for (int n = 0; n < 2; ++n) {
+      const Doubles difference = kCentres ? parts[n] - double(origin) : parts[n];
+      if (kCentres) sums[first_chain + n] += difference;
+      squares[first_chain + n] = multiply_add(difference, difference, squares[first_chain + n]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + 2 * kWidth <= features; k += 2 * kWidth) {
+    add(load_widened(row + k, kWidth, dtype), 0);
+    add(load_widened(row + k + kWidth, kWidth, dtype), 2);
+  }
+  for (; k < features; k += kWidth)
+    add(first_lanes<Floats>(int(features - k)) ? load_widened(row + k, features - k, dtype) : splat(origin), 0);
+  const auto total = [](const Doubles(&chains)[kChains]) CDIST_INLINE_LAMBDA {
+    const Doubles lanes = (chains[0] + chains[1]) + (chains[2] + chains[3]);
+    double sum = 0;
+    for (int lane = 0; lane < kLanes<double>; ++lane) sum += lanes[lane];
+    return sum;
+  };
+  return {kCentres ? total(sums) : 0, total(squares)};
+}
+
+template <class Source>
+CDIST_NOINLINE void normalize_floats(const Normalization& job, Range rows) {
+  const int64_t features = job.features;
+  const Dtype dtype = job.source.dtype;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Source* const from = static_cast<const Source*>(job.source.data) + row * job.source.row_stride;
+    const float mean = job.centres ? float(moments_of<true>(from, dtype, features, 0).sum / double(features)) : 0;
+    const Moments moments =
+        job.centres ? moments_of<true>(from, dtype, features, mean) : moments_of<false>(from, dtype, features, 0);
+    const RowScaling scaling = job.scaling_for(row, mean, moments.sum, moments.squares, true);
+    if (!job.unit_rows) continue;
+    float* const to = static_cast<float*>(job.unit_rows) + row * features;
+    for (int64_t k = 0; k < features; k += kLanes<float>)
+      store_up_to(to + k, scaled(load_widened(from + k, features - k, dtype), scaling), features - k);
+    to[0] = Normalization::first_coordinate(to[0], scaling.factor);
   }
 }
 

@@ -97,16 +97,23 @@ CDIST_NOINLINE void convert_from(Line line, T* to) {
   }
 }
 
-// A block of rows as an array of the computing type: in place, or widened into `buffer`, whose rows are `pitch` apart.
-template <class T>
-CDIST_INLINE Rows<T> read(const Points& points, int64_t batch_offset, Range rows, int64_t features, T* buffer,
-                          int64_t pitch) {
-  if (!points.is_half()) return {points, batch_offset, rows, {0, features}};
-  for (int64_t i = 0; i < rows.size(); ++i) {
-    const int64_t offset = batch_offset + (rows.begin + i) * points.row_stride;
-    convert_from(Line{const_cast<void*>(points.data), points.dtype, offset, 1, features}, buffer + i * pitch);
+// The next coordinates of a row of float32 or of a half type, with zeros past its end.
+CDIST_INLINE Floats load_widened(const float* from, int64_t available, Dtype) { return load_up_to(from, available); }
+CDIST_INLINE Floats load_widened(const uint16_t* from, int64_t available, Dtype dtype) {
+  Halves halves{};
+  if (CDIST_LIKELY(available >= kLanes<float>)) {
+    memcpy(&halves, from, sizeof halves);
+    return widen(halves, dtype);
   }
-  return {{buffer, pitch}, 0, {0, rows.size()}, {0, features}};
+  Halves last{};
+  for (int lane = 0; lane < available; ++lane) last[lane] = from[lane];
+  return widen(last, dtype);
+}
+
+// The vector form of a RowScaling. Its first product is exact.
+CDIST_INLINE Floats scaled(Floats coordinates, const RowScaling& by) {
+  return fused_multiply_add(multiply_add(coordinates, splat(by.scale), splat(by.shift)), splat(by.factor),
+                            splat(by.offset));
 }
 
 template <class T>

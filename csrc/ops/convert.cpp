@@ -6,17 +6,13 @@
 #include "ops/checks.h"
 
 namespace cdist::ops {
-namespace {
 
-// The part of a tensor that it does not merely repeat.
 TensorView distinct_part(TensorView tensor) {
   for (size_t d = 0; d + 1 < tensor.rank(); ++d) {
     if (tensor.strides[d] == 0) tensor.sizes[d] = min<int64_t>(tensor.sizes[d], 1);
   }
   return tensor;
 }
-
-}  // namespace
 
 std::optional<TensorView> kernel_layout(const TensorView& points) {
   const Dtype real = computing_type(points.dtype);

@@ -8,6 +8,9 @@
 
 namespace cdist::ops {
 
+// The part of a tensor that it does not merely repeat.
+TensorView distinct_part(TensorView tensor);
+
 // The layout of the copy that points need, if they need one: the computing type, with adjacent features. The copy does
 // not repeat what the points only repeat by a stride of 0.
 std::optional<TensorView> kernel_layout(const TensorView& points);

@@ -60,7 +60,9 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   };
   problem.distances = matrix_of(distances);
   problem.grad_output = matrix_of(grad_output);
-  describe_batch(problem.batch, operands, distances, grad_output, options.condensed ? 1 : 2);
+  if (operands.scalings2) problem.y.scalings = static_cast<const RowScaling*>(operands.scalings2->data);
+  describe_batch(problem.batch, operands, distances, grad_output ? grad_output : operands.scalings2,
+                 options.condensed ? 1 : 2);
   return problem;
 }
 

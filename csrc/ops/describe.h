@@ -16,6 +16,7 @@ struct Options {
 struct Operands {
   TensorView x1, x2;
   Segments segments1{}, segments2{};
+  const TensorView* scalings2 = nullptr;  // from row_scalings, for a search
 
   bool are_same() const {
     return x1.data == x2.data && x1.dtype == x2.dtype && x1.sizes == x2.sizes && x1.strides == x2.strides;

@@ -48,7 +48,9 @@ struct SearchInputs {
   bool squared;
   int64_t form;
   const TensorView *ptr1 = nullptr, *ptr2 = nullptr, *labels1 = nullptr, *labels2 = nullptr;
-  const TensorView* prepared2 = nullptr;  // from prepare_search
+  const TensorView* prepared2 = nullptr;  // from prepare_search, or from prepare_scalings with `normalizes2`
+  // For knn by cosine: x2 is not yet unit rows, and its means are to be subtracted.
+  bool normalizes2 = false, centres2 = false;
 };
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
@@ -58,6 +60,9 @@ std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInput
 // The bytes that searches of a 2-D x2 can reuse: a tree of narrow rows, or wide rows packed for the GEMM, or none.
 Array prepare_search(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
                      int64_t form);
+
+// What dense searches with `normalizes2` can reuse. It is empty if they would make unit rows of this x2 instead.
+Array prepare_scalings(const Context& context, const TensorView& x2, bool centres);
 
 struct RadiusInputs {
   const TensorView &x1, &x2;

@@ -15,9 +15,10 @@ Sizes searched_pairs(const TensorView& x1, const TensorView& x2) {
   return pair_sizes(x1, {x2.data, x1.dtype, x2.sizes, x2.strides});
 }
 
-// Trees and unit rows are always in the computing type.
+// Trees and stored unit rows are always in the computing type.
 bool keeps_x2(const Context& context, const SearchInputs& inputs) {
-  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 && inputs.form != int(Form::cosine) &&
+  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 &&
+         (inputs.form != int(Form::cosine) || inputs.normalizes2) &&
          is_searched_in_place({inputs.x1, inputs.x2}, context.backend.traits().max_half_features);
 }
 
@@ -29,8 +30,9 @@ class Searcher {
         options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false},
         pairs_(searches_x1 ? pair_sizes(inputs.x1, inputs.x2) : searched_pairs(inputs.x1, inputs.x2)),
         operands_(context, inputs.x1, inputs.x2, !searches_x1 && keeps_x2(context, inputs)),
-        prepared2_(inputs.prepared2) {
+        prepared2_(inputs.normalizes2 ? nullptr : inputs.prepared2) {
     check_unit_rows(options_.metric, inputs.x1);
+    if (inputs.normalizes2) operands_.scalings2 = scalings_of_x2(inputs);
     if (inputs.labels1 || inputs.labels2) {
       require<std::invalid_argument>(inputs.labels1 && inputs.labels2, "labels1 and labels2 come together, but ",
                                      inputs.labels1 ? "labels2" : "labels1", " is None");
@@ -78,6 +80,16 @@ class Searcher {
   }
 
  private:
+  const TensorView* scalings_of_x2(const SearchInputs& inputs) {
+    const TensorView* const given = inputs.prepared2;
+    if (!given) return &(scalings_ = row_scalings(context_, inputs.x2, inputs.centres2));
+    const Sizes sizes = scaling_sizes(inputs.x2);
+    require(given->dtype == Dtype::float32 && given->sizes == sizes && given->strides == contiguous_strides(sizes) &&
+                reinterpret_cast<uintptr_t>(given->data) % alignof(RowScaling) == 0,
+            "the prepared rows of shape ", given->sizes, " are not those of an x2 of shape ", inputs.x2.sizes);
+    return given;
+  }
+
   const int64_t* lengths_for_batch(const TensorView* lengths, const char* name, Array& storage) const {
     if (!lengths) return nullptr;
     check_lengths(*lengths, pairs_, name);
@@ -155,7 +167,7 @@ class Searcher {
   const Sizes pairs_;
   ConvertedOperands operands_;
   const TensorView* const prepared2_;
-  Array lengths_[2], label_storage_[2];
+  Array lengths_[2], label_storage_[2], scalings_;
   Labels labels_[2];
   std::optional<CloudPair> ragged_;
 };
@@ -164,7 +176,15 @@ class Searcher {
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self) {
   require<std::invalid_argument>(k >= 0, "k must not be negative, but is ", k);
-  return Searcher(context, inputs, false).nearest(k, exclude_self);
+  if (!inputs.normalizes2) return Searcher(context, inputs, false).nearest(k, exclude_self);
+  require<std::invalid_argument>(inputs.form == int(Form::cosine), "form ", inputs.form, " has no unit rows");
+  searched_pairs(inputs.x1, inputs.x2);
+  if (keeps_x2(context, inputs)) return Searcher(context, inputs, false).nearest(k, exclude_self);
+  const UnitRows unit = unit_rows(context, inputs.x2, inputs.centres2);
+  return knn(context,
+             {inputs.x1, unit.rows, inputs.lengths1, inputs.lengths2, inputs.p, inputs.squared, inputs.form,
+              inputs.ptr1, inputs.ptr2, inputs.labels1, inputs.labels2},
+             k, exclude_self);
 }
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs) {
@@ -183,6 +203,13 @@ Array prepare_search(const Context& context, const TensorView& x2, const TensorV
   search.packed_y = packed.data;
   if (!packed.is_empty()) context.backend.pack_rows(search, context.limits);
   return packed;
+}
+
+Array prepare_scalings(const Context& context, const TensorView& x2, bool centres) {
+  pair_sizes(x2, x2);
+  if (!is_searched_in_place({{}, x2}, context.backend.traits().max_half_features))
+    return context.allocator.allocate({0}, Dtype::float32);
+  return row_scalings(context, x2, centres);
 }
 
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype) {

@@ -14,9 +14,11 @@ Plan normalize(const Normalization& job, const Device& device, const Limits& lim
   pass.tile = {1, 1, 1};
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
-  // The lanes set the order of the sums, so they may depend on nothing but the width.
+  // The lanes set the order of the sums, so they may depend on nothing but the width and the computing type. In float32
+  // a lane takes a vector at least, and four once its row has enough lanes to fill a cache line.
   pass.lanes = job.features > kLongRow ? kFlatThreads : 1;
-  while (pass.lanes < kWarp && pass.lanes * 4 <= job.features) pass.lanes *= 2;
+  const auto lane_features = [&] { return job.real == Dtype::float64 ? 2 : pass.lanes < 8 ? 4 : 16; };
+  while (pass.lanes < kWarp && 2 * pass.lanes * lane_features() <= job.features) pass.lanes *= 2;
 
   const Rates rates(device, Dtype::float64);
   const double steps = kPasses * double(ceil_div(job.features, pass.lanes));

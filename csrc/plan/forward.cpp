@@ -72,9 +72,10 @@ Pass skinny(const Problem& problem, const Device& device) {
   Pass pass = distance_pass(DistanceSkinny{{}, has_tiny_rows}, problem, device);
   pass.tile = {1, 1, kSkinnyCols};
   pass.threads = kFlatThreads;
-  pass.blocks_per_sm = 4;
+  pass.blocks_per_sm = skinny_blocks_per_sm(problem.y.scalings != nullptr);
   pass.lanes = 1;
-  while (pass.lanes < kWarp && pass.lanes * 8 <= problem.features) pass.lanes *= 2;
+  const int vector_features = problem.y.is_half() ? 8 : 4;  // each lane gets at least these
+  while (pass.lanes < kWarp && 2 * pass.lanes * vector_features <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
   // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
 

@@ -46,6 +46,8 @@ inline constexpr int kHalfRowsTileShape = 2;
 // distance_skinny: the adjacent entries of a row that one group of lanes computes.
 inline constexpr int kSkinnyCols = 4;
 inline constexpr int kSkinnyTinyFeatures = 4;
+// The scalings of a span's rows need registers of their own.
+CDIST_INLINE constexpr int skinny_blocks_per_sm(bool has_scalings) { return has_scalings ? 3 : 4; }
 
 // gradient_tiles: a thread owns this many rows, and one vector of features.
 inline constexpr int kGradientRows = 8;

@@ -206,6 +206,24 @@ CDIST_INLINE void store_up_to(T* to, Vector<T> vector, int64_t room) {
   }
 }
 
+// The lower lanes, and then the upper ones.
+CDIST_INLINE void to_doubles(Floats values, Doubles (&parts)[2]) {
+  using Wide = Vector<double, 2 * kVectorBytes>;
+  const Wide wide = CDIST_CONVERT_LANES(values, Wide);
+  memcpy(parts, &wide, sizeof wide);
+}
+
+// multiply_add, without a rounding of the product even where there is no instruction for that.
+CDIST_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  return multiply_add(a, b, c);
+#else
+  using Wide = Vector<double, 2 * kVectorBytes>;
+  return CDIST_CONVERT_LANES(CDIST_CONVERT_LANES(a, Wide) * CDIST_CONVERT_LANES(b, Wide) + CDIST_CONVERT_LANES(c, Wide),
+                             Floats);
+#endif
+}
+
 template <class V>
 CDIST_INLINE Bits<V> sign_bit() {
   return Bits<V>(-V{});

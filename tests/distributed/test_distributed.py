@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from support import formula
+from support.allocations import recorded_allocations
 from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, points, tiny_limits
 from support.devices import cpu_without_kernels, native_ops_called
 from support.neighbours import assert_edge_gradients, assert_neighbours
@@ -71,6 +72,25 @@ def case_named_metrics(device):
         torch.testing.assert_close(gradients, expected)
 
 
+def case_half_shards_are_not_copied(device):
+    x1, x2 = (x.requires_grad_() for x in points(device, 3, 12000, 96, torch.bfloat16))
+    shard = x2[own_rows(12000, 6000)]
+    for metric in ("euclidean", "cosine", "correlation", "inner_product"):
+        with tiny_limits(), recorded_allocations() as made, torch.profiler.profile(record_shapes=True) as profile:
+            found = distributed.knn(x1, shard, 4, metric=metric)
+        assert max(math.prod(sizes) * kind.itemsize for sizes, kind in made) < shard.nbytes
+        readers = {event.name for event in profile.events() if list(shard.shape) in event.input_shapes}
+        assert "torch_cdist_safe::_knn" in readers and "aten::copy_" not in readers
+        if metric == "euclidean":
+            assert_neighbours(found, x1, x2, 4)
+        else:
+            assert_best(found, x1, x2, 4, metric)
+        gradients = torch.autograd.grad(found.distances.sum(), (x1, x2))
+        dist.all_reduce(gradients[1])
+        expected = torch.autograd.grad(knn(x1, x2, 4, metric=metric).distances.sum(), (x1, x2))
+        torch.testing.assert_close(gradients, expected)
+
+
 def case_batches_and_blocks(device):
     check_search(torch.randn(2, 1, 9, 5, device=device), torch.randn(3, 5, 23, device=device).mT, 8, 4)
     with tiny_limits():
@@ -126,6 +146,7 @@ def case_second_derivatives(device):
         case_every_metric_and_type,
         case_batches_and_blocks,
         case_named_metrics,
+        case_half_shards_are_not_copied,
         case_ties,
         case_half_types_are_ordered_before_rounding,
         case_nan_and_inf,

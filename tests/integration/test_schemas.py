@@ -44,7 +44,7 @@ RELEASED = [
 GAINED = {
     "_cdist_backward": ", bool are_added=False",
     "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, Tensor? labels2=None, "
-    "Tensor? prepared2=None",
+    "Tensor? prepared2=None, bool normalizes2=False, bool centres2=False",
     "_nearest_both": ", int form=0",
 }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
-from .._native import COSINE, UNTRACED_OPS, widened
+from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, widened
 from .._ops.define import is_plain_eager, version_of
 from . import arguments, fallback, metrics
 from .radius import Pairs, pairs_within
@@ -20,6 +20,7 @@ class _Prepared(NamedTuple):
     sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
     stamp: tuple[Any, ...]
     unit_rows: Tensor | None
+    scalings: Tensor | None  # in place of the unit rows, where knn reads a half type as it is
     layout: Tensor | None  # a tree, or packed rows
     made_on: tuple[torch.cuda.Stream, torch.cuda.Event] | None
 
@@ -32,7 +33,7 @@ class _Prepared(NamedTuple):
         if stream == maker:
             return
         stream.wait_event(finished)
-        for tensor in (self.unit_rows, self.layout):
+        for tensor in (self.unit_rows, self.scalings, self.layout):
             if tensor is not None:
                 tensor.record_stream(stream)
 
@@ -124,31 +125,40 @@ class Index(nn.Module):
         metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
         # What is made in inference mode could not be used in a later search with gradients.
         with torch.inference_mode(False), torch.no_grad():
-            rows, layout = metrics.rows_for(metric, x2.detach()), None
-            if rows.dim() == 2 and not fallback.is_needed(x2):
-                layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3])
-        unit_rows = rows if metric.form == COSINE else None
-        layout = layout if layout is not None and len(layout) else None
+            parts = self._parts(metric, x2.detach())
         made_on = None
-        if x2.is_cuda and (unit_rows is not None or layout is not None):
+        if x2.is_cuda and any(part is not None for part in parts):
             stream = torch.cuda.current_stream(x2.device)
             made_on = stream, stream.record_event()
-        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, unit_rows, layout, made_on)
+        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, *parts, made_on)
         return prepared
 
-    def _rows(
-        self, metric: metrics.Metric, x1: Tensor, takes_mixed_types: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Both sides as the ops take them, and the prepared layout of x2."""
+    def _parts(self, metric: metrics.Metric, x2: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The unit rows, scalings and layout of _Prepared."""
+        has_kernels = not fallback.is_needed(x2)
+        if metric.form == COSINE and x2.dtype in HALF_TYPES and self.ptr2 is None and has_kernels:
+            scalings = UNTRACED_OPS.prepare_scalings(x2, metric.centres)
+            if scalings.numel():
+                return None, scalings, None
+        rows, layout = metrics.rows_for(metric, x2), None
+        if rows.dim() == 2 and has_kernels:
+            layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3])
+        return rows if metric.form == COSINE else None, None, layout if layout is not None and len(layout) else None
+
+    def _rows(self, metric: metrics.Metric, x1: Tensor, takes_half_rows: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Both sides as the ops take them, and what they can reuse of x2."""
         x2, prepared = self.x2, self._prepare()
-        layout = None if prepared is None else prepared.layout
-        if takes_mixed_types and metric.form != COSINE:
-            return x1, x2, layout
-        if prepared is None or prepared.unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
-            return *metrics.both_rows_for(metric, x1, widened(x2) if x1.dtype == torch.float32 else x2), layout
+        unit_rows, scalings, layout = (None, None, None) if prepared is None else prepared[2:5]
+        if metric.form != COSINE:
+            return x1, widened(x2) if x1.dtype == torch.float32 and not takes_half_rows else x2, layout
         like = x2.new_empty(0, x2.shape[-1])
         metrics.check_together(x1, widened(like) if x1.dtype == torch.float32 else like)
-        return metrics.rows_for(metric, x1), prepared.unit_rows, layout
+        rows1 = metrics.rows_for(metric, x1)
+        if takes_half_rows and unit_rows is None and x2.dtype in HALF_TYPES and x2.shape[-1] > 0:
+            return rows1, x2, scalings
+        if unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
+            unit_rows = rows1 if x2 is x1 else metrics.rows_for(metric, x2)
+        return rows1, unit_rows, layout
 
     def knn(
         self,
@@ -164,7 +174,7 @@ class Index(nn.Module):
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
-        rows1, rows2, layout = self._rows(metric, x1, takes_mixed_types=not fallback.is_needed(x1))
+        rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=not fallback.is_needed(x1))
         batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
         return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, layout)
 
@@ -183,7 +193,7 @@ class Index(nn.Module):
         """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
-        rows1, rows2, layout = self._rows(metric, x1, takes_mixed_types=False)
+        rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=False)
         return pairs_within(
             rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, layout
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._native import COSINE, FRACTION, NORM, PRODUCT, widened
+from .._native import COSINE, FRACTION, HALF_TYPES, NORM, PRODUCT, widened
 from .._ops.unit_rows import unit_rows
 from . import arguments, fallback
 
@@ -73,3 +73,17 @@ def both_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tenso
     check_together(x1, x2)
     rows = rows_for(metric, x1)
     return rows, rows if x2 is x1 else rows_for(metric, x2)
+
+
+def knn_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """both_rows_for, except that an x2 of a half type stays as it is where the op of knn can normalise it."""
+    if metric.form != COSINE or x2.dtype not in HALF_TYPES or x2 is x1 or fallback.is_needed(x1):
+        return both_rows_for(metric, x1, x2)
+    check_together(x1, x2)
+    return rows_for(metric, x1), rows_for(metric, x2) if x2.shape[-1] == 0 else x2
+
+
+def normalization_left(metric: Metric, rows: Tensor) -> tuple[bool, bool]:
+    """Whether rows from knn_rows_for are still to be normalised, and centred. Unit rows are never of a half type."""
+    normalizes = metric.form == COSINE and rows.dtype in HALF_TYPES
+    return normalizes, normalizes and metric.centres

@@ -12,7 +12,7 @@ from .._api.pairwise import matrix_of
 from .._api.search import Neighbours
 from .._higher_order.blocks import block_of, blocks
 from .._native import PRODUCT, allocate, limits_in_force, widened
-from .._ops.search import gradients_of
+from .._ops.search import knn_gradients
 
 Group: TypeAlias = "dist.ProcessGroup | None"  # a torch without distributed support has no such type
 
@@ -58,8 +58,9 @@ class _OfEdges(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, *lists = ctx.saved_tensors
-        lists = [grad_output, *lists, None, None, None]
-        return gradients_of(x1, x2, lists, ctx.metric[:2], ctx.needs_input_grad[:2], ctx.metric[2]) + (None,) * 5
+        p, squared, form, *normalization2 = ctx.metric
+        needs = ctx.needs_input_grad[:2]
+        return knn_gradients(x1, x2, (grad_output, *lists), (p, squared), needs, form, normalization2) + (None,) * 7
 
 
 def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
@@ -69,14 +70,17 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metri
     """
     distances = x1.new_empty(indices.shape) if fallback.is_needed(x1) else allocate(x1, indices.shape)
     k, features = indices.shape[-1], x1.shape[-1]
+    normalizes = metrics.normalization_left(metric, x2)[0]
+    gathered_bytes = x1.element_size() + (x2.element_size() if x2.dtype != x1.dtype else 0)
     if x2.shape[-2] > 0:
-        capacity = limits_in_force().workspace_bytes // (k * (features * x1.element_size() + 16))
+        capacity = limits_in_force().workspace_bytes // (k * (features * gathered_bytes + 16))
         for *batch, rows in blocks(indices.shape[:-1], capacity):
             neighbours = indices[(*batch, rows)].clamp(min=0)
             source = block_of(x2, (*batch, slice(None), slice(None))).expand(*neighbours.shape[:-2], -1, -1)
             others = source.gather(-2, neighbours.flatten(-2).unsqueeze(-1).expand(*source.shape[:-2], -1, features))
             own = block_of(x1, (*batch, rows, slice(None))).unsqueeze(-2)
             others = others.view(*neighbours.shape, features)
+            others = metrics.rows_for(metric, others) if normalizes else widened(others)
             if metric.form == PRODUCT:
                 distances[(*batch, rows)] = (own * others).sum(-1)
             else:
@@ -127,12 +131,12 @@ def knn(
         raise RuntimeError(f"rank {dist.get_rank()} is not in the group that it gave to knn")
     arguments.check_tensors(x1, x2_shard)
     chosen, dtype = metrics.chosen(metric, p, squared, takes_products=True), x1.dtype
-    x1, x2_shard = metrics.both_rows_for(chosen, x1, x2_shard)
+    x1, x2_shard = metrics.knn_rows_for(chosen, x1, x2_shard)
     found = search.nearest_rows(x1, x2_shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype, None)
     if found.indices.numel() == 0:
         return found
     k = found.indices.shape[-1]
-    x1, x2_shard = widened(x1), widened(x2_shard)
+    x1 = widened(x1)
 
     # Stable sorts of lists that start in order of index, and are joined in order of rank, give ties to the lowest.
     indices = found.indices.sort().values
@@ -146,7 +150,10 @@ def knn(
     # This rank's winners are the first few of its list. It alone supplies their distances, and takes their gradients.
     is_own = winners // k == rank
     has_lost = torch.arange(k, device=indices.device) >= is_own.sum(-1, keepdim=True)
-    differentiable: Any = fallback.differentiable_lists if fallback.is_needed(x1) else _OfEdges.apply
-    own = differentiable(_Shared.apply(x1, group), x2_shard, distances, indices.masked_fill(has_lost, -1), *chosen[:3])
+    shared, lists = _Shared.apply(x1, group), (distances, indices.masked_fill(has_lost, -1))
+    if fallback.is_needed(x1):
+        own = fallback.differentiable_lists(shared, widened(x2_shard), *lists, *chosen[:3])
+    else:
+        own = _OfEdges.apply(shared, x2_shard, *lists, *chosen[:3], *metrics.normalization_left(chosen, x2_shard))
     merged = _Summed.apply(own.gather(-1, winners % k).where(is_own, 0), group)
     return Neighbours(merged.to(found.distances.dtype), all_indices.gather(-1, winners))

@@ -17,6 +17,7 @@ from .._native import COSINE, NORM, PRODUCT, computing_type, gradient_reads_dist
 from .batching import Dims, aligned, looped, mapped_first, with_rank
 from .define import Op, Saved, define
 from .edges import search_backward, with_slots
+from .unit_rows import unit_rows, unit_rows_jvp, unit_rows_vjp
 
 
 def _origins(x: Tensor) -> Tensor:
@@ -57,6 +58,24 @@ def _in_type_of(x1: Tensor, x2: Tensor) -> Tensor:
     return widened(x2) if x1.dtype == torch.float32 else x2
 
 
+def knn_gradients(
+    x1: Tensor,
+    x2: Tensor,
+    lists: Sequence[Tensor | None],
+    metric: Sequence[Any],
+    needs: Sequence[bool],
+    form: int,
+    normalization2: Sequence[bool],
+) -> tuple[Tensor | None, Tensor | None]:
+    """`lists` holds the grad_output, distances and indices, and `normalization2` the last two arguments of Knn."""
+    lists, (normalizes, centres) = (*lists, None, None, None), normalization2
+    if not normalizes:
+        return gradients_of(x1, _in_type_of(x1, x2), lists, metric, needs, form)
+    rows, inverse = unit_rows(x2, centres)
+    grad1, of_rows = gradients_of(x1, rows, lists, metric, needs, form)
+    return grad1, None if of_rows is None else unit_rows_vjp(rows, inverse, centres, of_rows)
+
+
 def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
 
@@ -94,10 +113,12 @@ class Search:
 
 
 class Knn(Search):
+    """By cosine, both sides are unit rows, unless `normalizes2` leaves x2 to the op, which may read it in place."""
+
     schema = (
         "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
         "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, "
-        "Tensor? labels2=None, Tensor? prepared2=None) -> (Tensor, Tensor)"
+        "Tensor? labels2=None, Tensor? prepared2=None, bool normalizes2=False, bool centres2=False) -> (Tensor, Tensor)"
     )
 
     @staticmethod
@@ -125,22 +146,25 @@ class Knn(Search):
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
+        ctx.normalization2 = args[14:]
         return _save(ctx, args, output, args[5], args[6], args[10])
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 14
-        x1, x2, distances, indices = ctx.saved_tensors
-        lists = grad_output, distances, indices, None, None, None
-        return (
-            gradients_of(x1, _in_type_of(x1, x2), lists, ctx.metric, ctx.needs_input_grad[:2], ctx.form) + (None,) * 12
-        )
+            return (None,) * 16
+        x1, x2, *found = ctx.saved_tensors
+        lists, needs = (grad_output, *found), ctx.needs_input_grad[:2]
+        return knn_gradients(x1, x2, lists, ctx.metric, needs, ctx.form, ctx.normalization2) + (None,) * 14
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
         x1, x2, *found = saved
-        tangents = tangents[0], None if tangents[1] is None else _in_type_of(x1, tangents[1])
+        tangent2, (normalizes, centres) = tangents[1], ctx.normalization2
+        if normalizes:
+            x2, inverse = unit_rows(x2, centres)
+            tangent2 = None if tangent2 is None else unit_rows_jvp(x2, inverse, centres, tangent2)[0]
+        tangents = tangents[0], None if tangent2 is None else _in_type_of(x1, tangent2)
         return tangent_of(x1, _in_type_of(x1, x2), found, ctx.metric, tangents, ctx.form), None
 
 

@@ -17,6 +17,22 @@ def _centred(values: Tensor, centres: bool) -> Tensor:
     return values - values.mean(-1, keepdim=True) if centres else values
 
 
+def unit_rows_vjp(
+    rows: Tensor, inverse: Tensor, centres: bool, of_rows: Tensor, of_inverse: Tensor | None = None
+) -> Tensor:
+    rows = rows.nan_to_num(0)  # a row of padding may be NaN
+    radial = (rows * of_rows).sum(-1, keepdim=True)
+    radial = radial if of_inverse is None else radial + of_inverse * inverse
+    return _centred(torch.addcmul(of_rows, rows, radial, value=-1), centres) * inverse
+
+
+def unit_rows_jvp(rows: Tensor, inverse: Tensor, centres: bool, tangent: Tensor) -> tuple[Tensor, Tensor]:
+    rows = rows.nan_to_num(0)
+    change = _centred(widened(tangent), centres) * inverse
+    radial = (rows * change).sum(-1, keepdim=True)
+    return change - rows * radial, -inverse * radial
+
+
 class UnitRows:
     """Gives the rows at unit length, and their inverse norms, which are 0 for a row that is zero or not finite.
 
@@ -40,18 +56,12 @@ class UnitRows:
     @staticmethod
     def backward(ctx: Any, of_rows: Tensor | None, of_inverse: Tensor | None) -> Gradients:
         rows, inverse = ctx.saved_tensors
-        rows = rows.nan_to_num(0)  # a row of padding may be NaN
         of_rows = torch.zeros_like(rows) if of_rows is None else of_rows
-        radial = (rows * of_rows).sum(-1, keepdim=True)
-        radial = radial if of_inverse is None else radial + of_inverse * inverse
-        return (_centred(torch.addcmul(of_rows, rows, radial, value=-1), ctx.centres) * inverse).to(ctx.dtype), None
+        return unit_rows_vjp(rows, inverse, ctx.centres, of_rows, of_inverse).to(ctx.dtype), None
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        rows, inverse = saved[0].nan_to_num(0), saved[1]
-        change = _centred(widened(tangents[0]), ctx.centres) * inverse
-        radial = (rows * change).sum(-1, keepdim=True)
-        return change - rows * radial, -inverse * radial
+        return unit_rows_jvp(saved[0], saved[1], ctx.centres, tangents[0])
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, x: Tensor, centres: bool) -> tuple[tuple[Tensor, Tensor], Dims]:

@@ -91,6 +91,12 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
 // The storage of both half types. Kernels tell them apart at run time, so that they are compiled once for the two.
 using HalfBits = uint16_t;
 
+// The same for rows that have scalings. It is another type only so that other kernels do not pay for those.
+using ScaledHalfBits = int16_t;
+
+template <class Stored>
+inline constexpr bool kIsScaled = std::is_same_v<Stored, ScaledHalfBits>;
+
 template <class T>
 __device__ __forceinline__ T widened(T coordinate, Dtype) {
   return coordinate;
@@ -99,11 +105,26 @@ __device__ __forceinline__ float widened(HalfBits bits, Dtype dtype) {
   return dtype == Dtype::bfloat16 ? __uint_as_float(uint32_t{bits} << 16) : __half2float(__ushort_as_half(bits));
 }
 
+// A coordinate as the kernels use it. Only ScaledHalfBits reads the scaling of its row.
+template <class Stored>
+__device__ __forceinline__ auto widened(Stored coordinate, Dtype dtype, [[maybe_unused]] const RowScaling& scaling) {
+  if constexpr (kIsScaled<Stored>) {
+    return scaling(widened(HalfBits(coordinate), dtype));
+  } else {
+    return widened(coordinate, dtype);
+  }
+}
+
+__device__ __forceinline__ RowScaling load_scaling(const RowScaling* scaling) {
+  return bit_cast<RowScaling>(__ldg(reinterpret_cast<const int4*>(scaling)));
+}
+
+// For rows of any type. The scaling is that of the coordinate's row, or null.
 template <class T>
-__device__ __forceinline__ T coordinate_of(const Points& points, int64_t offset) {
-  if (sizeof(T) == 4 && points.is_half())
-    return widened(static_cast<const HalfBits*>(points.data)[offset], points.dtype);
-  return static_cast<const T*>(points.data)[offset];
+__device__ __forceinline__ T coordinate_of(const Points& points, int64_t offset, const RowScaling* scaling) {
+  if (sizeof(T) == 8 || !points.is_half()) return static_cast<const T*>(points.data)[offset];
+  const float coordinate = widened(static_cast<const HalfBits*>(points.data)[offset], points.dtype);
+  return scaling ? load_scaling(scaling)(coordinate) : coordinate;
 }
 
 // Keeps a pointer in registers. Under register pressure the compiler would otherwise recompute it at every use.

@@ -52,8 +52,8 @@ struct Portion {
 
   // Out-of-bounds features are 0.
   template <class Source>
-  __device__ __forceinline__ Portion(const Source* row, Dtype dtype, const T* centre, int first, int apart,
-                                     int features) {
+  __device__ __forceinline__ Portion(const Source* row, Dtype dtype, const RowScaling& scaling, const T* centre,
+                                     int first, int apart, int features) {
     const auto address_bits =
         reinterpret_cast<uintptr_t>(row) * (sizeof(T) / sizeof(Source)) | reinterpret_cast<uintptr_t>(centre);
     if (address_bits % plan::kVectorBytes == 0 && features % kWidth == 0) {
@@ -61,19 +61,21 @@ struct Portion {
       for (int v = 0; v < kVectors; ++v) {
         Source own[kWidth] = {};
         T middle[kWidth] = {};
-        if (const int k = first + v * apart; k < features) {
+        const int k = first + v * apart;
+        if (k < features) {
           load_vector<kWidth>(own, row + k);
           load_vector<kWidth>(middle, centre + k);
         }
 #pragma unroll
-        for (int e = 0; e < kWidth; ++e) centred[v][e] = widened(own[e], dtype) - middle[e];
+        for (int e = 0; e < kWidth; ++e)
+          centred[v][e] = kIsScaled<Source> && k >= features ? T(0) : widened(own[e], dtype, scaling) - middle[e];
       }
     } else {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
         for (int e = 0, k = first + v * apart; e < kWidth; ++e, ++k)
-          centred[v][e] = (k < features ? widened(row[k], dtype) : T(0)) - (k < features ? centre[k] : T(0));
+          centred[v][e] = (k < features ? widened(row[k], dtype, scaling) : T(0)) - (k < features ? centre[k] : T(0));
       }
     }
   }
@@ -94,11 +96,16 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   const int pivot = centres.uses_pivots(blockIdx.z) ? operand.cells[blockIdx.z * operand.slots + slot] : 0;
   const T* centre = centres.row(blockIdx.z, pivot);
   const int present = row ? features : 0;
+  RowScaling scaling{};
+  if (kIsScaled<Source> && row) {
+    const BatchOffsets at = problem.batch.offsets(launch.origin.batches + blockIdx.z);
+    scaling = load_scaling(problem.y_scaling(at, launch.origin.cols + slot));
+  }
 
   T largest[1] = {};
 #pragma unroll 1
   for (int first = lane * kWidth; first < present; first += span) {
-    const Portion<T> portion(row, problem.y.dtype, centre, first, apart, present);
+    const Portion<T> portion(row, problem.y.dtype, scaling, centre, first, apart, present);
 #pragma unroll
     for (const auto& vector : portion.centred) {
 #pragma unroll
@@ -121,7 +128,7 @@ __global__ void __launch_bounds__(plan::kPackThreads)
   };
 #pragma unroll 1
   for (int first = lane * kWidth; first < packed_rows * kRowFeatures; first += span) {
-    const Portion<T> portion(row, problem.y.dtype, centre, first, apart, present);
+    const Portion<T> portion(row, problem.y.dtype, scaling, centre, first, apart, present);
 #pragma unroll
     for (int v = 0, k = first; v < Portion<T>::kVectors; ++v, k += apart) {
       Number high[kWidth], low[kWidth];
@@ -222,6 +229,7 @@ void launch_packing(const Job& job) {
       auto kernel = pack_rows<kFormat, T>;
       if constexpr (kFormat != Format::fp64) {
         if (side == Side::y && job.problem().y.is_half()) kernel = pack_rows<kFormat, T, HalfBits>;
+        if (side == Side::y && job.problem().y.scalings) kernel = pack_rows<kFormat, T, ScaledHalfBits>;
       }
       start(kernel, job, 0, job.task(), job.launch, operands.centres, side == Side::x ? operands.x : operands.y, side,
             std::holds_alternative<Search>(job.plan.job));

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads)
     const bool is_of_y = lane % 2 || !samples_x;
     const Points& side = is_of_y ? problem.y : problem.x;
     const int64_t row = (is_of_y ? cols : rows) * numerator / denominator;
-    const T value = coordinate_of<T>(side, (is_of_y ? at.y : at.x) + row * side.row_stride + feature);
+    const T value = coordinate_of<T>(side, (is_of_y ? at.y : at.x) + row * side.row_stride + feature,
+                                     is_of_y ? problem.y_scaling(at, row) : nullptr);
     return is_finite(value) ? value : otherwise;
   };
 

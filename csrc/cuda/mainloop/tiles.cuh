@@ -18,11 +18,15 @@ struct TileRows {
   const T* first;
   int64_t stride;
   int begin, end;
-  Dtype dtype = Dtype::other;  // of HalfBits
+  Dtype dtype = Dtype::other;            // of a half type
+  const RowScaling* scalings = nullptr;  // of ScaledHalfBits
 
   __device__ __forceinline__ bool has(int row) const { return row >= begin && row < end; }
   __device__ __forceinline__ TileRows from(int row) const {
-    return {first + row * stride, stride, begin - row, end - row, dtype};
+    return {first + row * stride, stride, begin - row, end - row, dtype, kIsScaled<T> ? scalings + row : nullptr};
+  }
+  __device__ __forceinline__ RowScaling scaling(int row) const {
+    return kIsScaled<T> && has(row) ? load_scaling(scalings + row) : RowScaling{};
   }
 };
 
@@ -77,13 +81,13 @@ __device__ __forceinline__ void stage_rows(T (&shared)[kStep][kPitch], const Til
 }
 
 // Rows in a half type are widened on the way, so they pass through registers.
-template <int kThreads, int kRows, int kStep, int kPitch>
-__device__ __forceinline__ void stage_rows(float (&shared)[kStep][kPitch], const TileRows<HalfBits>& rows, int begin,
+template <int kThreads, int kRows, class Bits, int kStep, int kPitch, std::enable_if_t<sizeof(Bits) == 2, int> = 0>
+__device__ __forceinline__ void stage_rows(float (&shared)[kStep][kPitch], const TileRows<Bits>& rows, int begin,
                                            int count) {
   constexpr int kLanes = 8, kRowsAtOnce = kThreads / kLanes;
   const int lane = threadIdx.x % kLanes, first_row = threadIdx.x / kLanes;
-  const HalfBits* source = rows.first + first_row * rows.stride + begin + lane;
-  HalfBits bits[kRows / kRowsAtOnce][kStep / kLanes];
+  const Bits* source = rows.first + first_row * rows.stride + begin + lane;
+  Bits bits[kRows / kRowsAtOnce][kStep / kLanes];
 #pragma unroll
   for (int r = 0; r < kRows; r += kRowsAtOnce, source += kRowsAtOnce * rows.stride) {
     const int wanted = rows.has(first_row + r) ? count - lane : 0;
@@ -92,13 +96,14 @@ __device__ __forceinline__ void stage_rows(float (&shared)[kStep][kPitch], const
   }
 #pragma unroll
   for (int r = 0; r < kRows; r += kRowsAtOnce) {
+    const RowScaling scaling = rows.scaling(first_row + r);
 #pragma unroll
     for (int k = 0; k < kStep; k += kLanes)
-      shared[k + lane][first_row + r] = widened(bits[r / kRowsAtOnce][k / kLanes], rows.dtype);
+      shared[k + lane][first_row + r] = widened(bits[r / kRowsAtOnce][k / kLanes], rows.dtype, scaling);
   }
 }
 
-// Y is the type in which y is stored: T or HalfBits.
+// Y is the type in which y is stored: T, HalfBits or ScaledHalfBits.
 template <class Tile, class T, class Y>
 __device__ __forceinline__ void stage_tile(typename Tile::Stage& into, const TileRows<T>& x, const TileRows<Y>& y,
                                            int begin, int features) {

@@ -13,7 +13,7 @@ namespace cdist::cuda {
 namespace {
 
 using plan::kSkinnyCols;
-constexpr int kTinyFeatures = plan::kSkinnyTinyFeatures;
+constexpr int kTinyFeatures = plan::kSkinnyTinyFeatures, kHalfWidth = kVectorWidth<HalfBits>;
 
 // Y is the type in which y is stored.
 template <class T, class Y>
@@ -21,14 +21,42 @@ struct Span {
   const T* x;
   const Y* y[kSkinnyCols];
   Dtype y_dtype;
+  RowScaling scalings[kSkinnyCols];  // of ScaledHalfBits
   int features, lane, lanes;
+  bool is_aligned;  // for vectors of kHalfWidth
 };
 
-// accumulate(sum, x, y, c) returns the new sum of entry c. The whole warp must call this.
-template <bool kAdds, int kUnroll, class T, class Y, class Accumulate>
-__device__ __forceinline__ void mainloop(const Span<T, Y>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
+// Sums a lane's part of each entry in runs. It takes kAdjacent features at a time, and advance(k, count) adds that many
+// such steps to the sums.
+template <bool kAdds, int kUnroll, int kAdjacent, class T, class Y, class Advance>
+__device__ __forceinline__ void sum_in_lane(const Span<T, Y>& span, T (&sums)[kSkinnyCols], Advance advance) {
   constexpr int kRun = 64;
-  const auto advance = [&](int k, auto count) {
+  const int apart = kAdjacent * span.lanes;
+  T totals[kSkinnyCols] = {};
+#pragma unroll
+  for (T& sum : sums) sum = 0;
+#pragma unroll 1
+  for (int k = kAdjacent * span.lane;;) {
+    const int end = min(k + kRun * span.lanes, span.features);
+    if constexpr (kUnroll > 1) {
+#pragma unroll 1
+      for (; k + (kUnroll - 1) * apart < end; k += kUnroll * apart) advance(k, std::integral_constant<int, kUnroll>());
+    }
+#pragma unroll 1
+    for (; k < end; k += apart) advance(k, std::integral_constant<int, 1>());
+    if (k >= span.features) break;
+    if constexpr (kAdds) {
+#pragma unroll
+      for (int c = 0; c < kSkinnyCols; ++c) compensated_add(totals[c], sums[c]);
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kSkinnyCols; ++c) sums[c] += totals[c];
+}
+
+template <bool kAdds, int kUnroll, class T, class Y, class Accumulate>
+__device__ __forceinline__ void sum_elements(const Span<T, Y>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
+  sum_in_lane<kAdds, kUnroll, 1>(span, sums, [&](int k, auto count) {
     constexpr int kCount = decltype(count)::value;
     T x[kCount];
     Y y[kCount][kSkinnyCols];
@@ -41,31 +69,48 @@ __device__ __forceinline__ void mainloop(const Span<T, Y>& span, T (&sums)[kSkin
 #pragma unroll
     for (int u = 0; u < kCount; ++u) {
 #pragma unroll
-      for (int c = 0; c < kSkinnyCols; ++c) sums[c] = accumulate(sums[c], x[u], widened(y[u][c], span.y_dtype), c);
+      for (int c = 0; c < kSkinnyCols; ++c)
+        sums[c] = accumulate(sums[c], x[u], widened(y[u][c], span.y_dtype, span.scalings[c]), c);
     }
-  };
+  });
+}
 
-  T totals[kSkinnyCols] = {};
+// For aligned rows of a half type, whose single elements keep too few bytes in flight to use the memory's bandwidth.
+template <bool kAdds, Dtype kDtype, class Y, class Accumulate>
+__device__ __forceinline__ void sum_vectors(const Span<float, Y>& span, float (&sums)[kSkinnyCols],
+                                            Accumulate accumulate) {
+  sum_in_lane<kAdds, 1, kHalfWidth>(span, sums, [&](int k, auto) {
+    uint32_t pairs[kSkinnyCols][kHalfWidth / 2];
 #pragma unroll
-  for (T& sum : sums) sum = 0;
-#pragma unroll 1
-  for (int k = span.lane;;) {
-    const int end = min(k + kRun * span.lanes, span.features);
-    if constexpr (kUnroll > 1) {
-#pragma unroll 1
-      for (; k + (kUnroll - 1) * span.lanes < end; k += kUnroll * span.lanes)
-        advance(k, std::integral_constant<int, kUnroll>());
-    }
-#pragma unroll 1
-    for (; k < end; k += span.lanes) advance(k, std::integral_constant<int, 1>());
-    if (k >= span.features) break;
-    if constexpr (kAdds) {
+    for (int c = 0; c < kSkinnyCols; ++c)
+      load_vector<kHalfWidth / 2>(pairs[c], reinterpret_cast<const uint32_t*>(span.y[c] + k));
+    float x[kHalfWidth];
 #pragma unroll
-      for (int c = 0; c < kSkinnyCols; ++c) compensated_add(totals[c], sums[c]);
+    for (int e = 0; e < kHalfWidth; e += kVectorWidth<float>) load_vector<kVectorWidth<float>>(x + e, span.x + k + e);
+#pragma unroll
+    for (int e = 0; e < kHalfWidth; ++e) {
+#pragma unroll
+      for (int c = 0; c < kSkinnyCols; ++c)
+        sums[c] = accumulate(sums[c], x[e], widened(Y(pairs[c][e / 2] >> (e % 2 * 16)), kDtype, span.scalings[c]), c);
     }
+  });
+}
+
+// accumulate(sum, x, y, c) returns the new sum of entry c. The whole warp must call this.
+template <bool kAdds, int kUnroll, class T, class Y, class Accumulate>
+__device__ __forceinline__ void mainloop(const Span<T, Y>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
+  // The loops that recompute a pair are seldom run, and are unrolled less.
+  if constexpr (sizeof(Y) == 2 && kUnroll == kVectorWidth<T>) {
+    if (!span.is_aligned) {
+      sum_elements<kAdds, kUnroll>(span, sums, accumulate);
+    } else if (span.y_dtype == Dtype::bfloat16) {
+      sum_vectors<kAdds, Dtype::bfloat16>(span, sums, accumulate);
+    } else {
+      sum_vectors<kAdds, Dtype::float16>(span, sums, accumulate);
+    }
+  } else {
+    sum_elements<kAdds, kUnroll>(span, sums, accumulate);
   }
-#pragma unroll
-  for (int c = 0; c < kSkinnyCols; ++c) sums[c] += totals[c];
   merge_lanes<kAdds>(sums, span.lanes);
 }
 
@@ -137,7 +182,7 @@ __device__ __forceinline__ void store_span(const OutputView& output, int64_t bas
 
 // With kTiny, rows have at most kSkinnyTinyFeatures features, and one lane keeps the span's rows of y in registers.
 template <class Metric, bool kTiny, class Y = typename Metric::Real>
-__global__ void __launch_bounds__(plan::kFlatThreads, 4)
+__global__ void __launch_bounds__(plan::kFlatThreads, plan::skinny_blocks_per_sm(kIsScaled<Y>))
     distance_skinny(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                     const Metric metric, int item_rows) {
   using T = typename Metric::Real;
@@ -160,7 +205,13 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 #pragma unroll
   for (int c = 1; c < kSkinnyCols; ++c)
     span.y[c] = span.y[c - 1] + (c < cols.count ? cols.step * problem.y.row_stride : 0);
+#pragma unroll
+  for (int c = 0; kIsScaled<Y> && c < kSkinnyCols; ++c)
+    span.scalings[c] = load_scaling(problem.y_scaling(at, cols.first + min(c, cols.count - 1) * cols.step));
   span.features = split.length;
+  span.is_aligned =
+      (reinterpret_cast<uintptr_t>(span.x) | reinterpret_cast<uintptr_t>(span.y[0])) % plan::kVectorBytes == 0 &&
+      (problem.y.row_stride | span.features) % kHalfWidth == 0;
   span.lanes = kTiny ? 1 : launch.lanes;
   span.lane = threadIdx.x & (span.lanes - 1);
 
@@ -169,7 +220,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
   for (int k = 0; kTiny && k < kTinyFeatures; ++k) {
 #pragma unroll
     for (int c = 0; c < kSkinnyCols; ++c)
-      y[k][c] = k < span.features ? widened(__ldg(span.y[c] + k), span.y_dtype) : T(0);
+      y[k][c] = k < span.features ? widened(__ldg(span.y[c] + k), span.y_dtype, span.scalings[c]) : T(0);
   }
 
   const int64_t base = output.base(split.index, item.batch);
@@ -198,7 +249,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
     }
 #pragma unroll
     for (int c = 0; c < kSkinnyCols; ++c) distances[c] = metric.finalize(sums[c]);
-    if constexpr (Metric::kRescales) recompute_rescaled(metric, span, sums, distances);
+    // Unit rows have squared distances, which are never computed again.
+    if constexpr (Metric::kRescales && !kIsScaled<Y>) recompute_rescaled(metric, span, sums, distances);
     if (exists) store_span(output, base, row, cols, distances);
 
     // A thread that has run out of rows repeats its last one without storing it.
@@ -220,6 +272,9 @@ void launch_kernel(const Job& job, const plan::DistanceSkinny& config) {
     auto kernel = config.has_tiny_rows ? distance_skinny<Metric, true> : distance_skinny<Metric, false>;
     if constexpr (!Metric::kIsDouble) {
       if (job.problem().y.is_half()) kernel = distance_skinny<Metric, false, HalfBits>;
+      if constexpr (Metric::kIsEuclidean) {
+        if (job.problem().y.scalings) kernel = distance_skinny<Metric, false, ScaledHalfBits>;
+      }
     }
     start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, int(job.pass.tile.rows));
   });

@@ -54,8 +54,12 @@ __device__ __forceinline__ TileView<T, Y> locate(const Problem& problem, const L
   const int64_t rows = (launch.size.rows - top + phases - 1) >> phase_bits;
   view.x = {row_of<T>(problem.x, at.x, view.first_row) + place.split.begin, problem.x.row_stride * phases, 0,
             int(min<int64_t>(rows, Tile::kRows))};
-  view.y = {row_of<Y>(problem.y, at.y, view.first_col) + place.split.begin, problem.y.row_stride, left < 0 ? shift : 0,
-            int(min<int64_t>(launch.size.cols - left, Tile::kCols)), problem.y.dtype};
+  view.y = {row_of<Y>(problem.y, at.y, view.first_col) + place.split.begin,
+            problem.y.row_stride,
+            left < 0 ? shift : 0,
+            int(min<int64_t>(launch.size.cols - left, Tile::kCols)),
+            problem.y.dtype,
+            kIsScaled<Y> ? problem.y_scaling(at, view.first_col) : nullptr};
   if (!problem.x.segments.is_dense() || !problem.y.segments.is_dense()) {
     // Only searches have padding, and they use no row phases.
     view.x.end = int(max<int64_t>(problem.x.segments.real_rows(place.batch, view.first_row, view.x.end), 0));
@@ -267,8 +271,10 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   });
 
   wait_for_previous_grid(launch);
+  // Unit rows have squared distances, which are never computed again.
+  constexpr bool kRescales = Metric::kRescales && !kIsScaled<Y>;
   RangeFlags flagged_pairs;
-  if constexpr (Metric::kRescales) flagged_pairs = check_range<Whole>(metric, sums, view, problem.same_points);
+  if constexpr (kRescales) flagged_pairs = check_range<Whole>(metric, sums, view, problem.same_points);
   finalize_all(metric, sums);
   if (is_whole_and_aligned<Whole>(view, output)) {
     store_from_registers<Whole>(sums, view, output);
@@ -276,7 +282,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
     store_through_shared<Whole>(sums, view, output, stages);
   }
 
-  if constexpr (Metric::kRescales) {
+  if constexpr (kRescales) {
     if (!__syncthreads_or(flagged_pairs.out_of_range != 0)) return;
     // Padding and duplicate rows often give sums of 0, which are exact unless tiny inputs could have underflowed.
     const bool needed = (flagged_pairs.out_of_range & ~flagged_pairs.zero) != 0 ||
@@ -301,6 +307,9 @@ void launch_kernel(const Job& job, const plan::DistanceTiles& config) {
         auto kernel = distance_tiles<Metric, kShape>;
         if constexpr (kShape == plan::kHalfRowsTileShape && !Metric::kIsDouble) {
           if (job.problem().y.is_half()) kernel = distance_tiles<Metric, kShape, HalfBits>;
+          if constexpr (Metric::kIsEuclidean) {
+            if (job.problem().y.scalings) kernel = distance_tiles<Metric, kShape, ScaledHalfBits>;
+          }
         }
         start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, job.pass.row_phases, job.flags());
       }

@@ -16,15 +16,17 @@ class Refiner {
   static constexpr int kWidth = kVectorWidth<T>, kStep = plan::kRefineStepBytes / sizeof(T), kUnstaged = 4;
 
  public:
-  // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks.
+  // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks, and holds
+  // the row's scaling, if it has one.
   struct alignas(plan::kVectorBytes) Stage {
     T rows[plan::kWarp + 1][kStep + kWidth];
     const void* sources[plan::kWarp];
   };
 
-  // Column 0 starts `y_offset` elements into y.
-  __device__ __forceinline__ Refiner(const T* x, const Points& y, int64_t y_offset, int features, Stage& stage)
-      : x_(x), y_dtype_(y.dtype), features_(features), stage_(stage) {
+  // Column 0 starts `y_offset` elements into y, and its scaling is the first, if there are any.
+  __device__ __forceinline__ Refiner(const T* x, const Points& y, int64_t y_offset, const RowScaling* scalings,
+                                     int features, Stage& stage)
+      : x_(x), scalings_(scalings), y_dtype_(y.dtype), features_(features), stage_(stage) {
     const int element_bytes = is_half() ? sizeof(HalfBits) : sizeof(T);
     y_ = opaque(static_cast<const char*>(y.data) + y_offset * element_bytes);
     y_stride_bytes_ = y.row_stride * element_bytes;
@@ -34,7 +36,9 @@ class Refiner {
 
   template <class Metric>
   __device__ __forceinline__ T distance(const Metric& metric, int col) const {
-    const T sum = mainloop<Metric::kRun>(col, [&](T sum, T a, T b) { return metric.accumulate(sum, a, b); });
+    // Only the squared distances of unit rows have scalings, and those are never computed again.
+    const T sum = mainloop<Metric::kRun, Metric::kIsEuclidean>(
+        col, [&](T sum, T a, T b) { return metric.accumulate(sum, a, b); });
     if constexpr (Metric::kRescales) {
       if (!(sum < metric.lowest || sum > metric.highest)) col = -1;
       if (__any_sync(kAllLanes, col >= 0)) {
@@ -54,6 +58,7 @@ class Refiner {
  private:
   // Only rows of more than kMaxTreeFeatures can be.
   __device__ __forceinline__ bool is_half() const { return sizeof(T) == 4 && cdist::is_half(y_dtype_); }
+  __device__ __forceinline__ bool is_scaled() const { return sizeof(T) == 4 && scalings_; }
 
   template <class Accumulate>
   __device__ __forceinline__ T low_dim_mainloop(const T* own, Accumulate accumulate) const {
@@ -63,13 +68,14 @@ class Refiner {
     return sum;
   }
 
-  template <int kRun, class Accumulate>
+  template <int kRun, bool kMayScale = false, class Accumulate>
   __device__ __forceinline__ T mainloop(int col, Accumulate accumulate) const {
     const void* own = opaque(y_ + max(col, 0) * y_stride_bytes_);
     if (features_ <= kUnstaged) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;
+    if (kMayScale && is_scaled()) copy_scaling(max(col, 0));
     __syncwarp();
 #pragma unroll 1
     for (int begin = 0; begin < features_; begin += kStep) {
@@ -78,6 +84,7 @@ class Refiner {
       if (begin > 0 && begin % kRun == 0) compensated_add(total, run);
       wait_for_copies();
       __syncwarp();
+      if (kMayScale && is_scaled()) scale_own_row();
       int k = 0;
 #pragma unroll 4
       for (; k + kWidth <= count; k += kWidth) {
@@ -126,7 +133,32 @@ class Refiner {
     }
   }
 
+  __device__ __forceinline__ void copy_scaling(int col) const {
+    const uint32_t padding = shared_address(&stage_.rows[threadIdx.x % plan::kWarp][kStep]);
+#pragma unroll
+    for (int n = 0; n < kScalingFloats; ++n)
+      copy_async(padding + n * sizeof(float), reinterpret_cast<const float*>(scalings_ + col) + n);
+  }
+
+  // This is a step of its own, so that the loop over the features is the same for rows of every type.
+  __device__ __forceinline__ void scale_own_row() const {
+    static_assert(sizeof(RowScaling) == sizeof(T) * kWidth);
+    T* const row = stage_.rows[threadIdx.x % plan::kWarp];
+    T values[kWidth];
+    load_vector<kWidth>(values, row + kStep);
+    RowScaling scaling;
+    memcpy(&scaling, values, sizeof scaling);
+#pragma unroll 2
+    for (int k = 0; k < kStep; k += kWidth) {
+      load_vector<kWidth>(values, row + k);
+#pragma unroll
+      for (T& value : values) value = scaling(value);
+      store_vector<kWidth>(row + k, values);
+    }
+  }
+
   const T* x_;
+  const RowScaling* scalings_;
   const char* y_;
   int64_t y_stride_bytes_;
   Dtype y_dtype_;
