@@ -30,7 +30,8 @@ struct TileStream {
 
   template <class Accumulate>
   __device__ __forceinline__ void next(typename Tile::Sums& sums, Accumulate accumulate) {
-    const TileRows<Y> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols, y.dtype};
+    const TileRows<Y> following{y.first + Tile::kCols * y.stride, y.stride, 0, y.end - Tile::kCols, y.dtype,
+                                y.from(Tile::kCols).scalings};
     pipelined_mainloop<Tile, Metric::kRun, Metric::kMainloopUnroll>(
         x, y, features, stages, current, sums, accumulate, [&](auto& into) {
           if (features > Tile::kStep && following.end > 0)
@@ -150,7 +151,8 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   const BatchOffsets at = problem.batch.offsets(batch);
   std::conditional_t<kFeatures == 0, TileStream<Whole, Metric, Y>, LowDimTileStream<Whole, kFeatures>> tiles{
       {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
-      {row_of<Y>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols), problem.y.dtype},
+      {row_of<Y>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols), problem.y.dtype,
+       problem.y_scaling(at, first_col)},
       int(problem.features),
       stages};
   tiles.start();
@@ -195,6 +197,9 @@ void launch_kernel(const Job& job, const plan::GroupMinTiles&) {
     }
     if constexpr (!Metric::kIsDouble) {
       if (job.problem().y.is_half()) kernel = group_min_tiles<Metric, kShape, 0, HalfBits>;
+      if constexpr (Metric::kIsEuclidean) {
+        if (job.problem().y.scalings) kernel = group_min_tiles<Metric, kShape, 0, ScaledHalfBits>;
+      }
     }
     start(kernel, job, 0, job.search(), job.launch, job.output(), metric, int(job.pass.tile.cols),
           job.pass.selection->group, job.flags());

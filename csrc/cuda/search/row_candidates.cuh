@@ -117,8 +117,9 @@ struct RowCandidates {
 
   __device__ __forceinline__ Refiner<T> refiner(const Problem& problem, const RowPlace& place,
                                                 typename Refiner<T>::Stage& stage) const {
-    return {row_of<T>(problem.x, at.x, place.row), problem.y, at.y + first_col * problem.y.row_stride,
-            cols > 0 ? int(problem.features) : 0, stage};
+    return {row_of<T>(problem.x, at.x, place.row),   problem.y,
+            at.y + first_col * problem.y.row_stride, problem.y_scaling(at, first_col),
+            cols > 0 ? int(problem.features) : 0,    stage};
   }
 
   // A group can contain a neighbour only if it comes before this limit (see place_of_group).
