@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from support import oracle
+from support.allocations import recorded_allocations
 from support.checks import GIB, MODES, points, require_gpu_memory, sample_of
-from torch_cdist_safe import cdist_chunks
+from support.retrieval import assert_values, reference
+from torch_cdist_safe import cdist, cdist_chunks
 
 
 def joined(chunks, max_bytes=math.inf):
@@ -56,6 +58,66 @@ def test_host_inputs_and_a_backward_for_each_block(device):
         oracle.assert_values(block, x1[rows], x2)
         block.backward(grad_output[rows])
     oracle.assert_gradients((x1.grad, x2.grad), x1, x2, grad_output)
+
+
+def transposed(x):
+    return x.mT.contiguous().mT
+
+
+NEEDS_PREPARING = {
+    "cast": (torch.float16, torch.clone, "cityblock"),
+    "cast, with saved distances": (torch.bfloat16, torch.clone, "euclidean"),
+    "layout": (torch.float32, transposed, "euclidean"),
+    "cosine": (torch.float32, torch.clone, "cosine"),
+    "all three": (torch.bfloat16, transposed, "correlation"),
+}
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("case", NEEDS_PREPARING)
+def test_x2_is_prepared_once(device, case, needs_gradient):
+    dtype, laid_out, metric = NEEDS_PREPARING[case]
+    x1, x2 = points(device, 6, 9000, 60, dtype)
+    x2 = laid_out(x2).requires_grad_(needs_gradient)
+    with recorded_allocations() as made, torch.profiler.profile(record_shapes=True) as profile:
+        assert len(list(cdist_chunks(x1, x2, max_bytes=1, metric=metric))) == 6
+    ours = sum(math.prod(sizes) * kind.itemsize >= 4 * x2.numel() for sizes, kind in made)
+    theirs = sum(event.name == "aten::copy_" and list(x2.shape) in event.input_shapes for event in profile.events())
+    assert ours + theirs == 1
+
+
+@pytest.mark.parametrize("case", NEEDS_PREPARING)
+def test_prepared_rows_give_right_blocks_that_each_run_backward(device, case):
+    dtype, laid_out, metric = NEEDS_PREPARING[case]
+    x1, x2 = points(device, 6, 9, 20, dtype)
+    x1, x2 = x1.requires_grad_(), laid_out(x2).expand(2, -1, -1).requires_grad_()
+    for rows, block in cdist_chunks(x1, x2, max_bytes=150, metric=metric):
+        grad_output = torch.randn_like(block)
+        grad1, grad2 = torch.autograd.grad(block, (x1, x2), grad_output)
+        if p := {"cityblock": 1, "euclidean": 2}.get(metric):
+            oracle.assert_values(block, x1[rows], x2, p)
+            oracle.assert_gradients((grad1[rows], grad2), x1[rows], x2, grad_output, p)
+        else:
+            assert_values(block, *reference(x1[rows], x2, metric))
+            expected = torch.autograd.grad(cdist(x1[rows], x2, metric=metric), (x1, x2), grad_output)
+            assert torch.equal(grad1, expected[0]) and torch.equal(grad2, expected[1])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "correlation"])
+def test_prepared_rows_have_higher_derivatives(device, metric):
+    def matrix(a, b):
+        return joined(cdist_chunks(a, b.mT, max_bytes=1, metric=metric))
+
+    leaves = [x.requires_grad_() for x in points(device, 3, 4, 4, torch.float64)]
+    assert torch.autograd.gradcheck(matrix, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(matrix, leaves, fast_mode=True)
+
+
+def test_a_change_of_x2_reaches_the_next_block(device):
+    x1, x2 = points(device, 3, 9, 20, torch.float16)
+    for rows, block in cdist_chunks(x1, x2, max_bytes=1):
+        oracle.assert_values(block, x1[rows], x2)
+        x2.add_(1)
 
 
 def test_inputs_on_two_devices(gpu):

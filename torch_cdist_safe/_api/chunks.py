@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._native import COSINE, computing_type
+from .._native import computing_type
 from . import arguments, metrics
-from .pairwise import cdist, matrix_of
+from .pairwise import cdist
+from .reused_rows import ReusedRows, can_reuse
 from .transfer import moved
 
 _WHOLE_TILES = 128
@@ -96,10 +97,8 @@ def cdist_chunks(
         rows -= rows % _WHOLE_TILES
 
     def distances_to(b: Tensor) -> Callable[[Tensor], Tensor]:
-        # Blocks must share no graph, so that each can run backward by itself.
-        if chosen.form != COSINE or b.requires_grad:
-            return lambda a: cdist(a, b, p, compute_mode, squared=squared, metric=metric)
-        unit_rows = metrics.rows_for(chosen, b)
-        return lambda a: matrix_of(metrics.rows_for(chosen, a), unit_rows, chosen, compute_mode, a.dtype)
+        if rows < m and can_reuse(x1, b, chosen):
+            return ReusedRows(b, chosen, compute_mode).distances_from
+        return lambda a: cdist(a, b, p, compute_mode, squared=squared, metric=metric)
 
     return Chunks(x1, x2, distances_to, rows, device)

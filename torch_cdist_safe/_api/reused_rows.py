@@ -1,0 +1,78 @@
+"""Casts, lays out and normalises the x2 of cdist_chunks once, where each block's cdist would do so again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_variadic
+
+from .._native import COSINE, HALF_TYPES, computing_type, widened
+from .._ops import pairwise as ops
+from .._ops.define import is_plain_eager, version_of
+from .._ops.unit_rows import UnitRows, unit_rows
+from . import arguments, fallback, metrics
+
+
+def can_reuse(x1: Tensor, x2: Tensor, metric: metrics.Metric) -> bool:
+    """Whether x2 needs preparing, and the result can be kept without hiding a call of cdist from anything."""
+    if not is_plain_eager() or has_torch_function_variadic(x1, x2) or fallback.is_needed(x2):
+        return False
+    needs_copy = x2.dtype in HALF_TYPES or (x2.shape[-1] > 1 and x2.stride(-1) != 1)
+    return x2.numel() > 0 and (needs_copy or metric.form == COSINE)
+
+
+class _KnownUnitRows(torch.autograd.Function):
+    """unit_rows with known results. Backward frees what its node saved, so each block needs a node of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, centres: bool, rows: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+        output = rows.detach(), inverse.detach()
+        ctx.save_for_backward(*UnitRows.save(ctx, (x, centres), output))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, of_rows: Tensor | None, of_inverse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *UnitRows.backward(ctx, of_rows, of_inverse), None, None
+
+
+def _in_kernel_layout(x: Tensor) -> Tensor:
+    """The computing type, with adjacent features. What x repeats by a stride of 0 is copied once."""
+    distinct = x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-1])]
+    return distinct.to(computing_type(x.dtype), memory_format=torch.contiguous_format, copy=True).expand(x.shape)
+
+
+class _KnownCopy(torch.autograd.Function):
+    """_in_kernel_layout with a known result. Each repeat of a row keeps its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, copy: Tensor) -> Tensor:
+        ctx.dtype = x.dtype
+        return copy.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.to(ctx.dtype), None
+
+
+class ReusedRows:
+    def __init__(self, x2: Tensor, metric: metrics.Metric, compute_mode: str) -> None:
+        self._x2, self._metric, self._allow_mm = x2, metric, arguments.allows_mm(compute_mode)
+        self._version: int | None = None
+        self._parts: tuple[Tensor, ...] = ()
+
+    def _rows(self) -> Tensor:
+        x2, is_cosine, centres = self._x2, self._metric.form == COSINE, self._metric.centres
+        # An optimiser may change x2 between two blocks.
+        if not self._parts or self._version != version_of(x2):
+            self._parts, self._version = (), version_of(x2)
+            # What is made in inference mode could not be used in a later block with gradients.
+            with torch.inference_mode(False), torch.no_grad():
+                self._parts = unit_rows(x2, centres) if is_cosine else (_in_kernel_layout(x2),)
+        if not (x2.requires_grad and torch.is_grad_enabled()):
+            return self._parts[0]
+        return _KnownUnitRows.apply(x2, centres, *self._parts)[0] if is_cosine else _KnownCopy.apply(x2, *self._parts)
+
+    def distances_from(self, x1: Tensor) -> Tensor:
+        p, squared, form, _ = self._metric
+        rows1 = widened(metrics.rows_for(self._metric, x1))
+        return ops.pairwise(rows1, self._rows(), p, self._allow_mm, squared, form, x1.dtype)
