@@ -17,8 +17,10 @@ def can_reuse(x1: Tensor, x2: Tensor, metric: metrics.Metric) -> bool:
     """Whether x2 needs preparing, and the result can be kept without hiding a call of cdist from anything."""
     if not is_plain_eager() or has_torch_function_variadic(x1, x2) or fallback.is_needed(x2):
         return False
+    if x2.layout != torch.strided or x2.numel() == 0:
+        return False
     needs_copy = x2.dtype in HALF_TYPES or (x2.shape[-1] > 1 and x2.stride(-1) != 1)
-    return x2.numel() > 0 and (needs_copy or metric.form == COSINE)
+    return needs_copy or metric.form == COSINE
 
 
 class _KnownUnitRows(torch.autograd.Function):
