@@ -4,15 +4,18 @@ import argparse
 import functools
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from torch_cdist_safe import Index, knn
 
-from .datasets import DATASETS, pair
-from .timer import median_time
+from . import embeddings
+from .datasets import DATASETS, Dataset, clusters, pair
+from .timer import median_time, milliseconds
 
 _CHECKED_QUERIES = 32
 _CHUNK_BYTES = 2**30
@@ -33,18 +36,33 @@ class Case(NamedTuple):
         return f"{self.queries} x {self.rows:,} x {self.features}, k={self.k}, {', '.join(notes)}"
 
 
-def _cases(queries: int, rows: int) -> list[Case]:
+def _cases(queries: int, rows: int, with_tokens: bool) -> list[Case]:
+    tokens = Case(
+        queries, min(rows, embeddings.TOKENS - queries), embeddings.FEATURES, 10, "cosine", "token embeddings"
+    )
     return [
-        *(Case(queries, rows, 128, k, metric) for k in (10, 1000) for metric in ("cosine", "inner_product")),
+        *(
+            Case(queries, rows, 128, k, metric)
+            for k in (10, 1000)
+            for metric in ("euclidean", "cosine", "inner_product")
+        ),
+        *(Case(max(queries // 4, 1), rows, 128, k, "euclidean") for k in (100, 129)),
         Case(queries, rows, 128, 10, "inner_product", "uneven lengths"),
+        Case(queries, rows // 5, 128, 10, "euclidean", "100 tight clusters"),
         Case(queries, rows, 256, 10, "cosine", "classifier features"),
         Case(queries, rows, 192, 10, "cosine", "photo patches"),
-        *(Case(1, rows, 768, 10, "cosine", dtype=dtype) for dtype in (torch.float32, torch.bfloat16)),
+        *[tokens] * with_tokens,
+        *(
+            Case(1, rows, 768, 10, metric, dtype=dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+            for metric in ("euclidean", "cosine")
+        ),
     ]
 
 
-def _inputs(case: Case, device: str) -> tuple[Tensor, Tensor]:
-    x1, x2 = pair(DATASETS.get(case.data, DATASETS["normal"]), case.queries, case.rows, case.features, device)
+def _inputs(case: Case, device: str, tokens: Dataset) -> tuple[Tensor, Tensor]:
+    datasets = {**DATASETS, "100 tight clusters": clusters(100, 0.005), "token embeddings": tokens}
+    x1, x2 = pair(datasets.get(case.data, DATASETS["normal"]), case.queries, case.rows, case.features, device)
     if case.data == "uneven lengths":
         x2 = x2 * torch.logspace(-2, 2, case.rows, device=device)[torch.randperm(case.rows), None]
     return x1.to(case.dtype), x2.to(case.dtype)
@@ -55,13 +73,17 @@ def _contenders(case: Case, x1: Tensor, x2: Tensor) -> dict[str, Callable[[], Te
     k, index = min(case.k, case.rows), Index(x2, metric=case.metric)
     prepare = functools.partial(torch.nn.functional.normalize, dim=-1) if case.metric == "cosine" else torch.clone
     rows, step = prepare(x2), max(1, _CHUNK_BYTES // (case.rows * x2.element_size()))
+    # The nearest row has the largest a.b - |b|^2 / 2.
+    bias = rows.square().sum(-1) / -2 if case.metric == "euclidean" else None
     found: dict[str, Callable[[], Tensor]] = {
         "knn": lambda: knn(x1, x2, k, metric=case.metric).indices,
         "Index": lambda: index.knn(x1, k).indices,
-        "matmul and topk": lambda: torch.cat([(part @ rows.T).topk(k).indices for part in prepare(x1).split(step)]),
+        "matmul and topk": lambda: torch.cat(
+            [linear(part, rows, bias).topk(k).indices for part in prepare(x1).split(step)]
+        ),
     }
     if x1.is_cpu:
-        flat = import_module("faiss").IndexFlatIP(case.features)
+        flat = getattr(import_module("faiss"), "IndexFlatIP" if bias is None else "IndexFlatL2")(case.features)
         flat.add(rows.float().numpy())
         found["Faiss"] = lambda: torch.from_numpy(flat.search(prepare(x1).float().numpy(), k)[1])
     return found
@@ -74,6 +96,9 @@ def _share_wrong(case: Case, x1: Tensor, x2: Tensor, indices: Tensor) -> float:
         a, b = (torch.nn.functional.normalize(x, dim=-1) for x in (a, b))
         distances = (1 - a @ b.T).clamp(min=0)
         allowed = 2e-5 * distances + 4e-7 * distances.sqrt() + 1e-13
+    elif case.metric == "euclidean":
+        distances = torch.cdist(a, b)
+        allowed = 1e-5 * distances
     else:
         distances, allowed = -a @ b.T, 1e-5 * a.abs() @ b.abs().T
     last = distances.kthvalue(indices.shape[1], keepdim=True).values
@@ -85,17 +110,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--sizes", type=int, nargs=2, metavar=("QUERIES", "ROWS"))
     parser.add_argument("--budget", type=float, default=1.0, help="seconds for each timing")
+    tokens = parser.add_mutually_exclusive_group().add_argument
+    tokens("--tokens", type=Path, metavar="FILE", help="from python -m bench.embeddings (default: download the model)")
+    tokens("--no-tokens", action="store_true", help="leave out the trained token embeddings")
     options = parser.parse_args(arguments)
     sizes = options.sizes or ((1024, 10**5) if options.device == "cpu" else (4096, 10**6))
     print(f"On {options.device}, in ms, with the share of wrong neighbours where there are any.\n")
-    for number, case in enumerate(_cases(*sizes)):
-        x1, x2 = _inputs(case, options.device)
+    for number, case in enumerate(_cases(sizes[0], sizes[1], not options.no_tokens)):
+        x1, x2 = _inputs(case, options.device, embeddings.token_embeddings(options.tokens))
         contenders, cells = _contenders(case, x1, x2), []
         if number == 0:
             print(f"| Queries x rows x D | {' | '.join(contenders)} |\n{'|---' * (len(contenders) + 1)}|")
         for call in contenders.values():
             wrong, ms = _share_wrong(case, x1, x2, call()), median_time(call, options.device, options.budget)
-            cells.append(f"{ms:.1f}" + (f", {100 * wrong:.2g}% wrong" if wrong else ""))
+            cells.append(milliseconds(ms) + (f", {100 * wrong:.2g}% wrong" if wrong else ""))
         print(f"| {case.name()} | {' | '.join(cells)} |", flush=True)
 
 

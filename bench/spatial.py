@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch_cdist_safe import knn, radius
 
 from . import clouds
-from .timer import median_time
+from .timer import median_time, milliseconds
 
 
 class Case(NamedTuple):
@@ -82,15 +83,24 @@ def _cases(sizes: Sequence[int], device: str) -> Iterator[Case]:
     )
 
 
-def _row(case: Case, device: str, budget: float) -> str:
-    forward = functools.partial(case.ours, case.points)
+def _derivatives(case: Case) -> Iterator[Callable[[], Any]]:
+    """Backward, and then the backward of that gradient."""
     leaf = case.points.detach().requires_grad_()
     distances = case.ours(leaf).distances
     backward = functools.partial(torch.autograd.grad, distances, leaf, torch.ones_like(distances), retain_graph=True)
-    ours, of_backward = (median_time(call, device, budget) for call in (forward, backward))
-    times = {name: median_time(peer, "cpu", budget) for name, peer in case.peers.items()}
-    peers = "; ".join(f"{name} {ms:.0f} ({ms / ours:.1f}x)" for name, ms in times.items())
-    return f"| {case.name} | {ours:.1f} | {of_backward:.1f} | {peers} |"
+    yield backward
+    (gradient,) = backward(create_graph=True)
+    yield functools.partial(torch.autograd.grad, gradient, leaf, torch.randn_like(gradient), retain_graph=True)
+
+
+def _row(case: Case, device: str, budget: float, with_peers: bool) -> str:
+    ours = []
+    for call in itertools.chain([functools.partial(case.ours, case.points)], _derivatives(case)):
+        call()
+        ours.append(median_time(call, device, budget))
+    times = {name: median_time(peer, "cpu", budget) for name, peer in case.peers.items() if with_peers}
+    peers = "; ".join(f"{name} {ms:.0f} ({ms / ours[0]:.1f}x)" for name, ms in times.items())
+    return f"| {case.name} | {' | '.join(map(milliseconds, ours))} | {peers or '-'} |"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -99,12 +109,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[10**5, 10**6], help="points in a cloud")
     parser.add_argument("--rows", default="", help="only the rows whose names hold this text")
     parser.add_argument("--budget", type=float, default=1.0, help="seconds for each timing")
+    parser.add_argument("--no-peers", action="store_true", help="leave out SciPy and vesin")
     options = parser.parse_args(arguments)
     print(f"On {options.device}, in ms. The peers run on the CPU, with {torch.get_num_threads()} threads.\n")
-    print("| Search | Forward | Backward | Peers, forward |\n|---|---|---|---|")
+    print("| Search | Forward | Backward | Second backward | Peers, forward |\n|---|---|---|---|---|")
     for case in _cases(options.sizes, options.device):
         if options.rows in case.name:
-            print(_row(case, options.device, options.budget), flush=True)
+            print(_row(case, options.device, options.budget, not options.no_peers), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .timer import milliseconds
+
 Row = dict[str, Any]
 
 _HEADING = "\n## Results\n"
@@ -40,12 +42,8 @@ def _problem(row: Row) -> str:
     return ", ".join(parts)
 
 
-def _milliseconds(ms: float) -> str:
-    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
-
-
 def _time(row: Row, passes: str, found: dict[str, Any]) -> str:
-    return found["failure"] or ("-" if found["ms"] is None else _milliseconds(found["ms"]))
+    return found["failure"] or ("-" if found["ms"] is None else milliseconds(found["ms"]))
 
 
 def _error(row: Row, passes: str, found: dict[str, Any]) -> str:
@@ -90,7 +88,7 @@ def _losses(run: dict[str, Any]) -> Iterator[tuple[str, ...]]:
             ms, label, found = min(faster)
             errors = _error(row, passes, ours), _error(row, passes, found)
             device = run["machine"]["CPU" if ours["peak_mib"] is None else "GPU"]
-            yield _name(row), words, _milliseconds(ours["ms"]), errors[0], label, _milliseconds(ms), errors[1], device
+            yield _name(row), words, milliseconds(ours["ms"]), errors[0], label, milliseconds(ms), errors[1], device
 
 
 def markdown(runs: list[dict[str, Any]]) -> str:

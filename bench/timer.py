@@ -9,6 +9,10 @@ import torch
 _MOST_REPETITIONS = 200
 
 
+def milliseconds(ms: float) -> str:
+    return f"{ms:.0f}" if ms >= 100 else f"{ms:#.3g}"
+
+
 def time_once(call: Callable[[], object], device: str) -> float:
     """Milliseconds."""
     if device == "cpu":

@@ -133,7 +133,7 @@ def test_retrieval_report(device, capsys, monkeypatch):
         "_contenders",
         lambda case, x1, x2: {**contenders(case, x1, x2), "mirrored": contenders(case, -x1, x2)["knn"]},
     )
-    retrieval.main([f"--device={device}", "--sizes", "5", "1200", "--budget=0.001"])
+    retrieval.main([f"--device={device}", "--sizes", "5", "1200", "--budget=0.001", "--no-tokens"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "k=" in line]
-    assert len(rows) == 9
+    assert len(rows) == 16
     assert all("wrong" not in row[1] + row[2] and "wrong" in row[-1] for row in rows)

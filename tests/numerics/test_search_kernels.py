@@ -112,6 +112,7 @@ def test_tight_clusters(gemm, clusters, pivots, dtype):
     switch_planner(prefers_gemm=True, pivots=pivots)
     for squared in (False, True):
         assert_neighbours(knn(x1, x2, 2, squared=squared), x1, x2, 2, squared=squared)
+    assert_best(knn(x1, 7 * x2, 2, metric="cosine"), x1, 7 * x2, 2, "cosine")
 
 
 @pytest.mark.parametrize("d", [3, 64])

@@ -41,7 +41,9 @@ class Screen {
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
         cols[n] = row_.column(queue, queued, first + n * kColsInLoad + lane / kFeatures);
-        others[n] = coordinate_of<T>(problem_.y, y_offset + max(cols[n], 0) * problem_.y.row_stride);
+        const int col = max(cols[n], 0);
+        others[n] = coordinate_of<T>(problem_.y, y_offset + col * problem_.y.row_stride,
+                                     problem_.y_scaling(row_.at, row_.first_col + col));
       }
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
