@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -83,8 +82,9 @@ def _cases(sizes: Sequence[int], device: str) -> Iterator[Case]:
     )
 
 
-def _derivatives(case: Case) -> Iterator[Callable[[], Any]]:
-    """Backward, and then the backward of that gradient."""
+def _passes(case: Case) -> Iterator[Callable[[], Any]]:
+    """Forward, backward, and then the backward of that gradient."""
+    yield functools.partial(case.ours, case.points)
     leaf = case.points.detach().requires_grad_()
     distances = case.ours(leaf).distances
     backward = functools.partial(torch.autograd.grad, distances, leaf, torch.ones_like(distances), retain_graph=True)
@@ -95,7 +95,7 @@ def _derivatives(case: Case) -> Iterator[Callable[[], Any]]:
 
 def _row(case: Case, device: str, budget: float, with_peers: bool) -> str:
     ours = []
-    for call in itertools.chain([functools.partial(case.ours, case.points)], _derivatives(case)):
+    for call in _passes(case):
         call()
         ours.append(median_time(call, device, budget))
     times = {name: median_time(peer, "cpu", budget) for name, peer in case.peers.items() if with_peers}
