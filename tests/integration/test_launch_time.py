@@ -79,7 +79,8 @@ def test_profiler_sees_no_long_kernel_in_a_search(gpu, shape, k, p, ever_nearer)
         found.distances.sum().backward()
         return found
 
-    assert_sampled_neighbours(in_short_launches(search_and_backward), x1, x2, k, p)
+    with tree(False):
+        assert_sampled_neighbours(in_short_launches(search_and_backward), x1, x2, k, p)
 
 
 @pytest.mark.huge

@@ -91,7 +91,6 @@ def test_hard_data(group_min, dtype, d, p):
 @pytest.mark.parametrize("d", [17, 200, 2100])
 def test_hard_data_with_pivots(gemm, dtype, d):
     switch_planner(prefers_gemm=True, pivots=True)
-    assert ("assign_rows" in kernels_of(lambda: knn(*points(gemm, 130, 2100, d, dtype)))) == has_gemm()
     for name, (x1, x2) in hard_cases(gemm, d, dtype, n=2100 if d < 1000 else 500):
         for k in (1, 9, 150):
             try:
@@ -217,6 +216,11 @@ def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
     x1, x2 = points(gpu, 2, 40000, 2)
     assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
+
+
+def test_the_switch_gives_a_search_pivots(gemm):
+    switch_planner(prefers_gemm=True, pivots=True)
+    assert "assign_rows" in kernels_of(lambda: knn(*points(gemm, 130, 2100, 40)))
 
 
 @pytest.mark.parametrize(("d", "k"), [(3, 1), (3, 5), (40, 5), (40, 140)])
