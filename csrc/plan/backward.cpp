@@ -1,10 +1,11 @@
 // Chooses the backward kernels: one fused pass for low-dimensional Euclidean rows, or else one pass for each gradient.
+#include "plan/backward.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
 #include "plan/gemm.h"
-#include "plan/schedule.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
@@ -98,16 +99,7 @@ Pass small(const Vjp& vjp, int lanes, const Device& device) {
 }
 
 Candidate best_one_sided(const Vjp& vjp, const Device& device, const Limits& limits) {
-  Candidate best = no_candidate();
-  for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_splits(small(vjp, lanes, device), device, limits));
-  const int64_t all_vectors = ceil_div(vjp.problem.features * size_of(vjp.problem.real), kVectorBytes);
-  int64_t tried = 0;
-  for (const int max_vectors : {64, 42, 32, 21, 16}) {
-    const int64_t vectors = ceil_div(all_vectors, ceil_div(all_vectors, max_vectors));
-    if (vectors == tried) continue;
-    tried = vectors;
-    keep_faster(best, with_best_splits(tiles(vjp, int(vectors), kGradientThreads, device), device, limits));
-  }
+  const Candidate best = direct_gradient(vjp, device, limits);
   if (!gemm_may_beat(best)) return best;
   // The direct kernels' costs take their reads of the pairs to overlap their arithmetic. About one float a pair does
   // not.
@@ -191,6 +183,20 @@ Fused fused(const Problem& problem, const Gradient (&gradients)[2], const Device
 }
 
 }  // namespace
+
+Candidate direct_gradient(const Vjp& vjp, const Device& device, const Limits& limits) {
+  Candidate best = no_candidate();
+  for (const int lanes : {kWarp, 4, 1}) keep_faster(best, with_best_splits(small(vjp, lanes, device), device, limits));
+  const int64_t all_vectors = ceil_div(vjp.problem.features * size_of(vjp.problem.real), kVectorBytes);
+  int64_t tried = 0;
+  for (const int max_vectors : {64, 42, 32, 21, 16}) {
+    const int64_t vectors = ceil_div(all_vectors, ceil_div(all_vectors, max_vectors));
+    if (vectors == tried) continue;
+    tried = vectors;
+    keep_faster(best, with_best_splits(tiles(vjp, int(vectors), kGradientThreads, device), device, limits));
+  }
+  return best;
+}
 
 std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_y, const Device& device,
                              const Limits& limits) {
