@@ -4,6 +4,7 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "plan/backward.h"
 #include "plan/forward.h"
 #include "plan/gemm.h"
 #include "plan/reduction_shapes.h"
@@ -77,6 +78,10 @@ bool needs_gradient_gemm(const RowSums& job) {
 
 bool needs_gemm(const RowSums& job) { return !job.terms.matrix.data && job.terms.features > kMaxFusedFeatures; }
 
+double matrix_bytes(const PairTerms& terms) {
+  return double(terms.batches) * double(terms.rows) * double(terms.cols) * size_of(terms.real);
+}
+
 // The job's distances, as they would be written to a contiguous matrix.
 Problem distances_of(const PairTerms& terms) {
   Problem problem{};
@@ -113,13 +118,15 @@ Vjp gradient_of(const RowSums& job) {
   return {problem, terms.batches, 1, {job.output, terms.real}};
 }
 
-// It computes grad_output from the distances, and is worth that wherever cdist's backward would take it.
+// The direct kernels would need map_pairs to write the weights, and would read them.
 bool prefers_gradient_gemm(const RowSums& job, const Device& device, const Limits& limits) {
   if (job.terms.real != Dtype::float32 || job.terms.values != 1 || job.terms.cols > kMaxInLaunch) return false;
   const Vjp vjp = gradient_of(job);
-  const Plan stored = backward(vjp.problem, vjp.gradient, {}, device, limits).value();
-  return stored.passes[0].kernel() == Kernel::gradient_gemm &&
-         !std::isinf(gradient_gemm(vjp, device, limits, true).expected_ns);
+  const Candidate direct = direct_gradient(vjp, device, limits);
+  if (!gemm_may_beat(direct)) return false;
+  const double weights_ns = 3 * matrix_bytes(job.terms) / device.bytes_per_ns + kAllocationNs + kLaunchNs;
+  const double gemm_ns = gradient_gemm(vjp, device, limits, true).expected_ns;
+  return gemm_ns < direct.expected_ns + weights_ns;
 }
 
 Candidate gemm_with_splits(const RowSums& job, int64_t split_tiles, const Device& device, const Limits& limits) {
@@ -164,9 +171,8 @@ bool fuses_wide_rows(const RowSums& job, const Device& device, const Limits& lim
   Candidate matrix = direct_distances(problem, Summation::any, device, limits);
   if (!gemm_may_beat(matrix)) return false;
   keep_faster(matrix, distance_gemm({problem, problem.batch.count, 1, {}}, device, limits));
-  const double bytes = double(terms.batches) * double(terms.rows) * double(terms.cols) * size_of(terms.real);
   return best_gemm(job, device, limits).expected_ns <
-         matrix.expected_ns + 2 * bytes / device.bytes_per_ns + kAllocationNs + kLaunchNs;
+         matrix.expected_ns + 2 * matrix_bytes(terms) / device.bytes_per_ns + kAllocationNs + kLaunchNs;
 }
 
 int64_t split_length(const RowSums& job, const Device& device, const Limits& limits) {
