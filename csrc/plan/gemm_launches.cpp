@@ -120,17 +120,19 @@ class RowSumLaunches {
   int64_t count_;
 };
 
-Launch pivot_terms(const GradientGemm& gemm, const Launch& whole, const Device& device) {
+Launch pivot_terms(const Pass& pass, const GradientGemm& gemm, const Launch& whole, const Device& device) {
   constexpr int kWarpBytes = kWarp * kPivots * sizeof(double), kThreadCols = 256, kWarpsInPlenty = 6;
   const int rows = max(gemm.warp_rows, +kTermRows);
   const int64_t cols = whole.split_length * gemm.pivot_splits * step_rows(gemm.format);
   Launch launch = with_grid(whole, Kernel::pivot_terms, ceil_div(whole.size.rows, rows),
                             ceil_div(whole.splits, gemm.pivot_splits), 0);
+  // A larger block takes longer at worst, so a smaller chunk gets the blocks of the first, whose time was checked.
+  const int64_t blocks =
+      pass.chunk.batches * ceil_div(pass.chunk.rows, rows) * ceil_div(pass.chunk_splits, gemm.pivot_splits);
   // Where there are plenty of blocks, several share an SM, so that one's arithmetic overlaps another's loads.
   const int fitting = min((device.shared_bytes_per_sm - 1024) / kWarpBytes, +kMaxWeightWarps);
-  const int most = blocks_of(launch) >= 8 * device.num_sms ? min(fitting, +kWarpsInPlenty) : fitting;
-  const int64_t wanted =
-      max(cols * rows / (kWarp * kThreadCols), ceil_div(fitting * device.num_sms, blocks_of(launch)));
+  const int most = blocks >= 8 * device.num_sms ? min(fitting, +kWarpsInPlenty) : fitting;
+  const int64_t wanted = max(cols * rows / (kWarp * kThreadCols), ceil_div(fitting * device.num_sms, blocks));
   const int warps = int(std::clamp<int64_t>(wanted, 2, most)) / 2 * 2;
   launch.threads = warps * kWarp;
 
@@ -268,7 +270,7 @@ bool for_each_recompute(const Pass& pass, const Launch& launch, const Device& de
     return RowSumLaunches(pass, *gemm, device).for_each(launch, visit);
   const auto* gemm = std::get_if<GradientGemm>(&pass.config);
   if (!gemm) return true;
-  if (gemm->pivots && !visit(pivot_terms(*gemm, launch, device))) return false;
+  if (gemm->pivots && !visit(pivot_terms(pass, *gemm, launch, device))) return false;
 
   const int64_t launches = recompute_gradient_launches(pass, *gemm, device);
   const int64_t blocks = ceil_div(recompute_gradient_blocks(*gemm, launch.size, launch.splits), launches);
