@@ -46,10 +46,12 @@ class Sweeps {
 
   // All sweeps cut the pairs alike, so each sees the same bits of a distance.
   void run_chunked(Outputs outputs) {
-    Sizes chunk_sizes = choose_chunks(outputs, 1);
+    // The gradient GEMMs pack the rows of both sides for each chunk, and a square has the fewest for its size.
+    const bool has_gradients = std::any_of(outputs.begin(), outputs.end(), reads_weights);
+    Sizes chunk_sizes = choose_chunks(outputs, 1, has_gradients && outputs[0].summand != Summand::logsumexp);
     maps_weights_ = std::any_of(outputs.begin(), outputs.end(),
                                 [&](const ReductionOutput& output) { return needs_weights(output, chunk_sizes); });
-    if (maps_weights_) chunk_sizes = choose_chunks(outputs, 2);
+    if (maps_weights_) chunk_sizes = choose_chunks(outputs, 2, false);
     const Block all = whole(tensors_.pairs);
     const auto run_alone = [&](const ReductionOutput& output) {
       for_each_region(output, chunk_sizes,
@@ -114,8 +116,9 @@ class Sweeps {
     });
   }
 
-  // Whole rows if enough of them fit to keep a GEMM busy, or else squares. Neither side may outgrow its totals.
-  Sizes choose_chunks(const Outputs& outputs, int matrices) const {
+  // Whole rows if enough of them fit to keep a GEMM busy, or else squares. Neither side may outgrow its totals. Squares
+  // need totals for both sides, and are not preferred if that would take a second sweep.
+  Sizes choose_chunks(const Outputs& outputs, int matrices, bool prefers_squares) const {
     constexpr int64_t kMinWholeRows = 512;
     int64_t channels[2] = {1, 1}, totals = 0;
     for (const ReductionOutput& output : outputs) {
@@ -128,7 +131,8 @@ class Sweeps {
     const int64_t max_rows = max(totals_capacity_ / channels[0], kMinSide);
     const int64_t max_cols = max(totals_capacity_ / channels[1], kMinSide);
     const int64_t m = tensors_.pairs[rank_ - 2], n = tensors_.pairs[rank_ - 1];
-    const int64_t wanted_cols = n <= capacity / kMinWholeRows ? n : max(int64_t(std::sqrt(capacity)), capacity / m);
+    const bool has_whole_rows = n <= capacity / kMinWholeRows && !(prefers_squares && totals < totals_capacity_);
+    const int64_t wanted_cols = has_whole_rows ? n : max(int64_t(std::sqrt(capacity)), capacity / m);
     const int64_t cols = even_piece(n, min(wanted_cols, max_cols));
     const int64_t rows = even_piece(m, min(capacity / cols, max_rows));
     const int64_t batches = min(capacity / (rows * cols), min(max_rows / rows, max_cols / cols));
