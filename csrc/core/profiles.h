@@ -115,7 +115,8 @@ struct ProfileConstants {
   template <class Math, class V>
   CDIST_INLINE V matern_over_s(V q) const {
     const V s = Math::root(q) * Math::splat(rate);
-    return q < Math::splat(RealTraits<T>::kMinNormal) ? V{} : Math::divide(natural_exp<Math>(-s), s);
+    const V slope = Math::divide(natural_exp<Math>(-s), s);  // before the choice, which then takes no branch
+    return q < Math::splat(RealTraits<T>::kMinNormal) ? V{} : slope;
   }
 
   // Backward must get the same bits as forward, since a large scale amplifies any difference without bound.

@@ -10,8 +10,11 @@ struct ScalarMath {
   static CDIST_INLINE T splat(T a) { return a; }
   static CDIST_INLINE T multiply_add(T a, T b, T c) { return fma(a, b, c); }
   static CDIST_INLINE T root(T a) { return cdist::root(a); }
-  static CDIST_INLINE T divide(T a, T b) { return is_finite(b) ? fast_divide(a, b) : a; }  // a is then 0 or NaN
-  static CDIST_INLINE T at_most(T a, T bound) { return min(a, bound); }                    // keeps a NaN
+  static CDIST_INLINE T divide(T a, T b) {
+    const T quotient = fast_divide(a, b);
+    return is_finite(b) ? quotient : a;  // a is then 0 or NaN
+  }
+  static CDIST_INLINE T at_most(T a, T bound) { return min(a, bound); }  // keeps a NaN
   static CDIST_INLINE T exp_two(T a) { return cdist::exp_two(a); }
 };
 
