@@ -65,8 +65,8 @@ class GuardedTile {
                                          uses_pivots_ ? kTableSteps<T> : 0, add_tables);
   }
 
-  // Calls take(e, squares) with the squared distances of pairs e and e + 1, for each even e. It sets a bit in
-  // flagged[h] for each pair in row h that fails the guard.
+  // Calls take(e, square) with the squared distance of each pair e, in order. It sets a bit in flagged[h] for each pair
+  // in row h that fails the guard.
   template <class Take>
   __device__ __forceinline__ void take_squares(const TileColumns<T>& columns, GuardThresholds<T> guards,
                                                uint32_t (&flagged)[2], Take take) const {
@@ -85,16 +85,11 @@ class GuardedTile {
   __device__ __forceinline__ void guard_squares(const RowStats<T>* y, T guard, uint32_t (&flagged)[2],
                                                 Take take) const {
 #pragma unroll
-    for (int first = 0; first < kWarpSums; first += 2) {
-      T squares[2];
-#pragma unroll
-      for (int e = first; e < first + 2; ++e) {
-        const RowStats<T> a = x_stats[e / 2 % 2], b = y[sum_col(e)];
-        const T norms = a.norm + b.norm, square = kHasSquares ? sums_[e] : norms - (2 * a.unit) * (b.unit * sums_[e]);
-        if (!(square >= guard * norms)) flagged[e / 2 % 2] |= 1u << FlaggedPairs::bit_of_sum(e);
-        squares[e - first] = square;
-      }
-      take(first, squares);
+    for (int e = 0; e < kWarpSums; ++e) {
+      const RowStats<T> a = x_stats[e / 2 % 2], b = y[sum_col(e)];
+      const T norms = a.norm + b.norm, square = kHasSquares ? sums_[e] : norms - (2 * a.unit) * (b.unit * sums_[e]);
+      if (!(square >= guard * norms)) flagged[e / 2 % 2] |= 1u << FlaggedPairs::bit_of_sum(e);
+      take(e, square);
     }
   }
 

@@ -117,9 +117,10 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
                      problem.same_points && first_row == first_col ? warp * kWarpRows : -kGemmTile};
   uint32_t flagged[2] = {};
   const bool squared = problem.metric.squared;
-  pairs.take_squares(columns, guards, flagged, [&](int e, const T(&squares)[2]) {
-    const T distances[2] = {squared ? squares[0] : root(squares[0]), squared ? squares[1] : root(squares[1])};
-    store_vector<2>(&band.at(sum_row(e), sum_col(e)), distances);
+  T distances[2];
+  pairs.take_squares(columns, guards, flagged, [&](int e, T square) {
+    distances[e % 2] = squared ? square : root(square);
+    if (e % 2) store_vector<2>(&band.at(sum_row(e - 1), sum_col(e - 1)), distances);
   });
   if (!band.is_whole()) trim_band(band, pairs.x_stats, flagged);
   store_flags(flagged_pairs, flag_index, flagged);

@@ -51,10 +51,8 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
 
   T q[2][kCols];
   uint32_t flagged[2] = {};
-  pairs.take_squares(columns, guards, flagged, [&](int e, const T(&squares)[2]) {
-    q[e / 2 % 2][FlaggedPairs::bit_of_sum(e)] = squares[0];
-    q[e / 2 % 2][FlaggedPairs::bit_of_sum(e + 1)] = squares[1];
-  });
+  pairs.take_squares(columns, guards, flagged,
+                     [&](int e, T square) { q[e / 2 % 2][FlaggedPairs::bit_of_sum(e)] = square; });
   const int64_t top = tile.top + threadIdx.x / kWarp * kWarpRows;
   const int own_cols = cols / 8 * 2 + min(max(cols % 8 - sum_col(0), 0), 2);
   const uint32_t padding = own_cols == kCols ? 0 : ~0u << own_cols;
