@@ -426,3 +426,36 @@ def test_the_backward_of_a_search_takes_few_launches(sizes, k, launches):
 
 def test_a_batch_of_queries_against_one_set_is_one_matrix():
     assert Call(200, 1, 1, 2000, 128).passes()[0]["size"] == (1, 200, 2000)
+
+
+def steps_of_a_reduction(call, profile, columns=1):
+    plans = call.planner(LISTED).reduction(profile, columns)
+    return [step for plan in plans for step in plan["passes"]]
+
+
+@pytest.mark.parametrize("profile", [0, 4], ids=["rbf", "logsumexp"])
+@pytest.mark.parametrize("features", [64, 512])
+def test_wide_reductions_get_the_gemms_where_there_are_any(features, profile):
+    for card in (H100, A100, RTX_4090, GTX_1650):
+        steps = steps_of_a_reduction(Call(1, 1, 8192, 8192, features, card=card), profile)
+        gemms = {step["kernel"] for step in steps if step["kernel"].endswith("gemm")}
+        assert gemms == (set() if card == GTX_1650 else {"row_sums_gemm", "gradient_gemm"})
+
+
+@settings(seeded, max_examples=150)
+@given(st.integers(1, 6), st.integers(2000, 9000), st.integers(2000, 9000), st.integers(64, 900), st.integers(23, 28))
+def test_each_split_of_a_wide_reduction_is_added_up(batch, rows, cols, features, workspace_bits):
+    call = Call(batch, batch, rows, cols, features, workspace_bytes=2**workspace_bits, launch_ms=5)
+    for step in steps_of_a_reduction(call, 0, 3):
+        launches = step["launches"]
+        assert len(launches) == min(step["launch_count"], LISTED)
+        if step["kernel"] != "row_sums_gemm" or step["launch_count"] > LISTED:
+            continue
+        gemms = [launch for launch in launches if launch["kernel"] == "row_sums_gemm"]
+        whole = corners([[(0, size) for size in (*step["size"], 1)]])
+        assert corners([box for launch in gemms for box in boxes_computed(step, launch)]) == whole
+        for gemm in gemms:
+            parts = [x for x in launches if x["kernel"] == "recompute_row_sums" and x["origin"] == gemm["origin"]]
+            assert [part["first_block"] for part in parts] == [0] + [part["end_block"] for part in parts[:-1]]
+            _, m, n = gemm["size"]
+            assert parts[-1]["end_block"] >= math.ceil(m / 32) * math.ceil(n / 2048)
