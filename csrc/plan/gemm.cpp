@@ -134,6 +134,13 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
 
   constexpr int kMaxStagedBytes = 100 * 1024;  // leaves the rest to the L1 cache
   gemm.stages = std::min({stages_for(subtiles, gemm.window_stages), kMaxStagedBytes / stage_bytes(subtiles), 5});
+  // With one matrix to read, memory no longer hides the latency of a step, but a second block on the SM does.
+  constexpr int kSharingStages = 3;
+  if (computes_grad_output && subtiles == 1 &&
+      stages_within(device, 2, stage_bytes(1), kPackedTileAlignment + 2 * windows_bytes) >= kSharingStages) {
+    pass.blocks_per_sm = 2;
+    gemm.stages = kSharingStages;
+  }
   pass.shared_bytes = gemm.stages * stage_bytes(subtiles) + gemm.window_stages * windows_bytes;
   pass.reduce_worst = reduce_time(device, 4);
   const int64_t bytes_per_step = feature_tiles * step_bytes(format, subtiles) + kGemmTile * sizeof(uint32_t) + 288;

@@ -21,14 +21,15 @@ namespace {
 
 using plan::kWarpRows;
 
-template <Format kFormat, class Layout, class DistanceLayout, class T, class Source = StoredGradOutput>
-__global__ void __launch_bounds__(plan::kGemmThreads, 1)
+template <Format kFormat, class Layout, class DistanceLayout, class T, class Source = StoredGradOutput,
+          int kSubtiles = plan::max_subtiles(kFormat)>
+__global__ void __launch_bounds__(plan::kGemmThreads, kSubtiles == 1 ? 2 : 1)
     gradient_gemm(const __grid_constant__ Vjp vjp, const Launch launch, const OutputView output,
                   const OutputView rounded, const Operands<T> operands, const LeftOutTerms left_out, int tile_subtiles,
                   int stages, int planned_window_stages, const __grid_constant__ Source source) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kStep = plan::step_rows(kFormat), kOwn = kStep / 4;
-  constexpr int kRun = WeightedSums<kFormat>::kStepsInRun, kSubtiles = plan::max_subtiles(kFormat);
+  constexpr int kRun = WeightedSums<kFormat, kSubtiles>::kStepsInRun;
   extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
   __shared__ PipelineBarriers barriers;
 
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     commit_copies();
   };
 
-  WeightedSums<kFormat> weighted_sums;
+  WeightedSums<kFormat, kSubtiles> weighted_sums;
   [[maybe_unused]] Totals<T, kSubtiles, kRun ? kSubtileSums : 1> totals;
   std::conditional_t<kFormat == Format::fp16, float, double> weight_sums[2] = {};
   const auto take_step = [&](int step) {
@@ -130,11 +131,11 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     pipeline.release();
   };
 
-  // The inner loop stops at the end of a summation run or of a matrix.
+  // The inner loop stops at the end of a summation run or of a matrix. A computed grad_output has only one matrix.
 #pragma unroll 1
   for (int step = 0; step < steps;) {
-    if (step == 0 || window.first_col >= problem.cols) {
-      if (step > 0) {
+    if (step == 0 || (!Source::kIsComputed && window.first_col >= problem.cols)) {
+      if (!Source::kIsComputed && step > 0) {
         window.first_col = 0;
         window.at = problem.batch.offsets(++at.batch);
       }
@@ -189,7 +190,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, 1)
     for_each_sum([&](T sum, int k) {
       if (k < features) out[k] = sum;
     });
-    if (!rounded.matrix.data) continue;
+    if (Source::kIsComputed || !rounded.matrix.data) continue;
     with_elements<T>(rounded.matrix, [&](auto* result) {
       result += rounded.offset(0, place.batch, row, first_feature);
       for_each_sum([&](T sum, int k) {
@@ -224,6 +225,15 @@ auto kernel_for(const Job& job, const plan::GradientGemm& config) {
   return is_known ? kernel : gradient_gemm<kFormat, AnyLayout, AnyLayout, T>;
 }
 
+// For a grad_output that is computed from dense distances.
+template <int kSubtiles>
+auto computing_kernel(bool along_cols) {
+  using AlongCols = KnownLayout<float, true>;
+  using AlongRows = KnownLayout<float, false>;
+  return along_cols ? gradient_gemm<Format::fp16x3, AlongCols, AlongCols, float, GradOutputTerms, kSubtiles>
+                    : gradient_gemm<Format::fp16x3, AlongRows, AlongRows, float, GradOutputTerms, kSubtiles>;
+}
+
 }  // namespace
 
 template <>
@@ -233,11 +243,9 @@ void launch_kernel(const Job& job, const plan::GradientGemm& config) {
           LeftOutTerms(job, config), config.subtiles, config.stages, config.window_stages, source);
   };
   if (const PairTerms* terms = grad_output_terms(job)) {
-    using AlongCols = KnownLayout<float, true>;
-    using AlongRows = KnownLayout<float, false>;
-    return start_with(job.problem().distances.col_stride == 1
-                          ? gradient_gemm<Format::fp16x3, AlongCols, AlongCols, float, GradOutputTerms>
-                          : gradient_gemm<Format::fp16x3, AlongRows, AlongRows, float, GradOutputTerms>,
+    const bool along_cols = job.problem().distances.col_stride == 1;
+    return start_with(job.pass.blocks_per_sm == 2 ? computing_kernel<1>(along_cols)
+                                                  : computing_kernel<plan::max_subtiles(Format::fp16x3)>(along_cols),
                       operands_of<float>(job), GradOutputTerms(*terms));
   }
   with_format(job, [&](auto format) {

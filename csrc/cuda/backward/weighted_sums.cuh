@@ -36,14 +36,13 @@ __device__ __forceinline__ void pack(uint32_t (&high)[2][4], uint32_t (&low)[2][
 
 // One specialization for each format. take() converts a step's weights. add() issues the MMAs of the first
 // `subtiles` subtiles, and calls `meanwhile` while the tensor cores work.
-template <Format kFormat>
+template <Format kFormat, int kSubtiles>
 struct WeightedSums;
 
 // Each step has its own scale, and its result is added outside the tensor cores, which would truncate.
-template <>
-struct WeightedSums<Format::fp16x3> {
+template <int kSubtiles>
+struct WeightedSums<Format::fp16x3, kSubtiles> {
   static constexpr int kStepsInRun = 16;
-  static constexpr int kSubtiles = plan::max_subtiles(Format::fp16x3);
   float sums[kSubtiles][kSubtileSums] = {}, units[2];
   uint32_t high[2][4], low[2][4];
 
@@ -57,9 +56,13 @@ struct WeightedSums<Format::fp16x3> {
   }
   template <class Work>
   __device__ __forceinline__ void add(uint32_t packed_tile, int subtiles, Work meanwhile) {
-    subtiles > 1 ? add_subtiles<0, 2>(packed_tile, meanwhile) : add_subtiles<0, 1>(packed_tile, meanwhile);
-    if (subtiles == 3) add_subtiles<2, 1>(packed_tile, [] {});
-    if (subtiles == 4) add_subtiles<2, 2>(packed_tile, [] {});
+    if constexpr (kSubtiles == 1) {
+      add_subtiles<0, 1>(packed_tile, meanwhile);
+    } else {
+      subtiles > 1 ? add_subtiles<0, 2>(packed_tile, meanwhile) : add_subtiles<0, 1>(packed_tile, meanwhile);
+      if (subtiles == 3) add_subtiles<2, 1>(packed_tile, [] {});
+      if (subtiles == 4) add_subtiles<2, 2>(packed_tile, [] {});
+    }
   }
   __device__ __forceinline__ void finalize() {}
 
@@ -92,10 +95,9 @@ struct WeightedSums<Format::fp16x3> {
 };
 
 // The sums stay in the MMA accumulators, scaled for the row's largest weight so far.
-template <>
-struct WeightedSums<Format::fp16> {
+template <int kSubtiles>
+struct WeightedSums<Format::fp16, kSubtiles> {
   static constexpr int kStepsInRun = 0;
-  static constexpr int kSubtiles = plan::max_subtiles(Format::fp16);
   float sums[kSubtiles][kSubtileSums] = {};
   int exponents[2] = {-126, -126};
   uint32_t high[2][4];
@@ -142,10 +144,9 @@ struct WeightedSums<Format::fp16> {
   }
 };
 
-template <>
-struct WeightedSums<Format::fp64> {
+template <int kSubtiles>
+struct WeightedSums<Format::fp64, kSubtiles> {
   static constexpr int kStepsInRun = 0;
-  static constexpr int kSubtiles = plan::max_subtiles(Format::fp64);
   double sums[kSubtiles][kSubtileSums] = {}, rows[2][4];
 
   __device__ __forceinline__ void take(const OwnPairs<double, 4>& weights) { memcpy(rows, weights, sizeof(rows)); }
