@@ -9,9 +9,11 @@
 namespace cdist::cuda {
 namespace {
 
+#if __CUDA_ARCH__ >= 800
 // Where the value of column c of lane t of a quad is staged, so that the quad reads adjacent vectors. Column c is that
 // of bit c of the lane's flags.
 __device__ __forceinline__ int staged_place(int t, int c) { return c / 4 * 16 + t * 4 + c % 4; }
+#endif
 
 template <Format kFormat, int kBlocksPerSm, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
