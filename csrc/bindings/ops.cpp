@@ -189,12 +189,18 @@ Tensor pdist(const Tensor& x, double p) {
 }
 
 Tensor pairwise(const Tensor& x1, const MaybeTensor& x2, double p, bool allow_mm, bool squared, int64_t form,
-                ScalarType type) {
+                ScalarType type, const MaybeTensor& prepared2) {
   Call call(x1);
   return tensor_of(call.run([&](const ops::Context& context) {
     return ops::pairwise(context, call.view(x1, "x1"), call.view(x2, "x2"), p, allow_mm, squared, form,
-                         row_of(type).dtype);
+                         row_of(type).dtype, call.view(prepared2, "the prepared rows"));
   }));
+}
+
+Tensor prepare_distances(const Tensor& x2, double p) {
+  Call call(x2);
+  return tensor_of(
+      call.run([&](const ops::Context& context) { return ops::prepare_distances(context, call.view(x2, "x2"), p); }));
 }
 
 std::tuple<Tensor, Tensor> unit_rows(const Tensor& x, bool centres) {
@@ -384,6 +390,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(li
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
   library.def("prepare_search(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
   library.def("prepare_scalings(Tensor x2, bool centres) -> Tensor");
+  library.def("prepare_distances(Tensor x2, float p) -> Tensor");
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");
   library.def(
       "pairwise_backward(Tensor grad_output, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, "
@@ -393,6 +400,7 @@ STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
 STABLE_TORCH_LIBRARY_IMPL(_torch_cdist_safe_native, CompositeExplicitAutograd, library) {
   library.impl("prepare_search", TORCH_BOX(&prepare_search));
   library.impl("prepare_scalings", TORCH_BOX(&prepare_scalings));
+  library.impl("prepare_distances", TORCH_BOX(&prepare_distances));
   library.impl("allocate", TORCH_BOX(&allocate));
   library.impl("pairwise_backward", TORCH_BOX(&pairwise_backward));
 }

@@ -27,10 +27,10 @@ class Backend : public SpatialStages {
   virtual bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) = 0;
   virtual void normalize(const Normalization& job, const Limits& limits) = 0;
   virtual void finish(const Finishing& job, const Limits& limits) = 0;
-  // The size of Search::packed_y, or 0 if the searches of this y do without one.
-  virtual int64_t packed_bytes(const Problem& problem) const = 0;
-  // Fills search.packed_y, for one matrix that is both x and y.
-  virtual void pack_rows(const Search& search, const Limits& limits) = 0;
+  // The size of Problem::packed_y, or 0 if this y does without one.
+  virtual int64_t packed_bytes(const Problem& problem, PackedFor use) const = 0;
+  // Fills problem.packed_y, for one matrix that is both x and y.
+  virtual void pack_rows(const Problem& problem, PackedFor use, const Limits& limits) = 0;
   virtual void search(const Search& search, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;

@@ -51,6 +51,7 @@ Problem transposed(const Problem& problem) {
   Problem result = problem;
   std::swap(result.rows, result.cols);
   std::swap(result.x, result.y);
+  result.packed_y = nullptr;
   for (PairMatrix* matrix : {&result.distances, &result.grad_output}) {
     if (matrix->condensed_rows == 0) std::swap(matrix->row_stride, matrix->col_stride);
   }

@@ -109,12 +109,16 @@ struct Problem {
   PairMatrix distances;    // contiguous output of forward; backward reads it if the metric needs it
   PairMatrix grad_output;  // backward only
   Batch batch;
+  void* packed_y = nullptr;  // from Backend::pack_rows, for a y that all matrices share
 
   // Null if y has no scalings.
   CDIST_INLINE const RowScaling* y_scaling(const BatchOffsets& at, int64_t col) const {
     return y.scalings ? y.scalings + at.y_scalings() + col : nullptr;
   }
 };
+
+// Distances need more precise packed rows than the bounds of a search do.
+enum class PackedFor { distances, search };
 
 // A contiguous array in the shape of its input. Null data means that the gradient is not needed.
 struct Gradient {

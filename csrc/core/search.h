@@ -24,7 +24,6 @@ struct Search {
   void* distances;   // contiguous [batch][row][k], in the computing type
   int64_t* indices;  // likewise
   Labels x_labels{}, y_labels{};
-  void* packed_y = nullptr;  // from Backend::pack_rows, for a y that all matrices share
 
   // Whether a pair may be skipped, or may be farther than its sum says.
   CDIST_INLINE bool has_filter() const { return x_labels.data || problem.metric.form == Form::cosine; }

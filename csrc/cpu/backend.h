@@ -16,8 +16,8 @@ class CpuBackend final : public Backend {
   bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override;
   void normalize(const Normalization& job, const Limits& limits) override;
   void finish(const Finishing& job, const Limits& limits) override;
-  int64_t packed_bytes(const Problem&) const override { return 0; }
-  void pack_rows(const Search&, const Limits&) override {}
+  int64_t packed_bytes(const Problem&, PackedFor) const override { return 0; }
+  void pack_rows(const Problem&, PackedFor, const Limits&) override {}
   void search(const Search& search, const Limits& limits) override;
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override;

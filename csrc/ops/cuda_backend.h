@@ -27,10 +27,12 @@ class CudaBackend final : public Backend {
     run(plan::normalize(job, device_, limits));
   }
   void finish(const Finishing& job, const Limits& limits) override { run(plan::finish(job, device_, limits)); }
-  int64_t packed_bytes(const Problem& problem) const override {
-    return plan::packed_rows_of(problem, device_).value_or(plan::PackedRows{}).bytes;
+  int64_t packed_bytes(const Problem& problem, PackedFor use) const override {
+    return plan::packed_rows_of(problem, use, device_).value_or(plan::PackedRows{}).bytes;
   }
-  void pack_rows(const Search& search, const Limits& limits) override { run(plan::pack_rows(search, device_, limits)); }
+  void pack_rows(const Problem& problem, PackedFor use, const Limits& limits) override {
+    run(plan::pack_rows(problem, use, device_, limits));
+  }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override {
     return plan::edge_capacity(vjp, device_, limits);

@@ -17,7 +17,10 @@ Array pdist(const Context& context, const TensorView& x, double p);
 
 // cdist, or pdist without x2, in any form but the inner product. The result has this type.
 Array pairwise(const Context& context, const TensorView& x1, const TensorView* x2, double p, bool allow_mm,
-               bool squared, int64_t form, Dtype dtype);
+               bool squared, int64_t form, Dtype dtype, const TensorView* prepared2);
+
+// The `prepared2` of pairwise, which is empty if it would not help.
+Array prepare_distances(const Context& context, const TensorView& x2, double p);
 
 // Both are in the computing type. See Normalization.
 struct UnitRows {

@@ -2,14 +2,16 @@
 #include "ops/checks.h"
 #include "ops/convert.h"
 #include "ops/ops.h"
+#include "ops/packed_rows.h"
 
 namespace cdist::ops {
 namespace {
 
 void fill(const Context& context, const TensorView& result, const TensorView& x1, const TensorView& x2,
-          const Options& options) {
+          const Options& options, const TensorView* prepared2 = nullptr) {
   const ConvertedOperands operands(context, x1, x2);
   Problem problem = simplified(describe(operands, &result, nullptr, options));
+  if (prepared2) attach_packed_rows(context, problem, x2, *prepared2, PackedFor::distances);
   context.backend.forward(problem, context.limits);
   if (options.metric.form == Form::norm || result.is_empty()) return;
   if (options.metric.form != Form::cosine) problem.x.data = problem.y.data = nullptr;
@@ -34,7 +36,7 @@ Array pdist(const Context& context, const TensorView& x, double p) {
 }
 
 Array pairwise(const Context& context, const TensorView& x1, const TensorView* x2, double p, bool allow_mm,
-               bool squared, int64_t form, Dtype dtype) {
+               bool squared, int64_t form, Dtype dtype, const TensorView* prepared2) {
   constexpr int64_t kLargestFloat16 = 65504;
   const Options options{checked_metric(p, squared, form), allow_mm, !x2};
   const Sizes sizes = x2 ? pair_sizes(x1, *x2) : condensed_sizes(x1);
@@ -46,8 +48,12 @@ Array pairwise(const Context& context, const TensorView& x1, const TensorView* x
   const bool overflows =
       options.metric.form == Form::fraction && dtype == Dtype::float16 && x1.size(0) > kLargestFloat16;
   Array result = context.allocator.allocate(sizes, overflows ? Dtype::float32 : dtype);
-  fill(context, result, x1, x2 ? *x2 : x1, options);
+  fill(context, result, x1, x2 ? *x2 : x1, options, x2 ? prepared2 : nullptr);
   return overflows ? rounded(context, result, dtype) : std::move(result);
+}
+
+Array prepare_distances(const Context& context, const TensorView& x2, double p) {
+  return pack_rows(context, x2, checked_metric(p, false), PackedFor::distances);
 }
 
 }  // namespace cdist::ops

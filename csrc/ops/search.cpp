@@ -4,6 +4,7 @@
 #include "ops/convert.h"
 #include "ops/forms.h"
 #include "ops/ops.h"
+#include "ops/packed_rows.h"
 #include "ops/trees.h"
 
 namespace cdist::ops {
@@ -152,13 +153,8 @@ class Searcher {
                   static_cast<int64_t*>(found.indices.data),      labels_[0], labels_[1]};
     // Merging the batch into the rows would lose each row's own number.
     if (!exclude_self && !labels_[0].data) search.problem = simplified(search.problem);
-    if (prepared2_ && operands.x2.size(0) > kMaxTreeFeatures) {
-      const int64_t bytes = context_.backend.packed_bytes(search.problem);
-      require(operands.x2.rank() == 2 && prepared2_->dtype == Dtype::uint8 && prepared2_->sizes == Sizes{bytes} &&
-                  prepared2_->stride(0) == 1,
-              "the prepared rows of shape ", prepared2_->sizes, " are not those of an x2 of shape ", operands.x2.sizes);
-      search.packed_y = prepared2_->data;
-    }
+    if (prepared2_ && operands.x2.size(0) > kMaxTreeFeatures)
+      attach_packed_rows(context_, search.problem, operands.x2, *prepared2_, PackedFor::search);
     context_.backend.search(search, context_.limits);
   }
 
@@ -196,13 +192,7 @@ Array prepare_search(const Context& context, const TensorView& x2, const TensorV
   require(pair_sizes(x2, x2).size() == 2, "only 2-D rows can be prepared, but these have shape ", x2.sizes);
   const MetricSpec metric = checked_metric(p, squared, form);
   if (ptr2 || x2.size(0) <= kMaxTreeFeatures) return prepare_tree(context, x2, ptr2, metric);
-  // Rows that each search would copy gain little from being packed as well.
-  if (kernel_layout(x2)) return context.allocator.allocate({0}, Dtype::uint8);
-  Search search{describe({x2, x2}, nullptr, nullptr, {metric, true, false}), 0, false, nullptr, nullptr};
-  Array packed = context.allocator.allocate({context.backend.packed_bytes(search.problem)}, Dtype::uint8);
-  search.packed_y = packed.data;
-  if (!packed.is_empty()) context.backend.pack_rows(search, context.limits);
-  return packed;
+  return pack_rows(context, x2, metric, PackedFor::search);
 }
 
 Array prepare_scalings(const Context& context, const TensorView& x2, bool centres) {

@@ -6,20 +6,13 @@
 #include "core/switches.h"
 #include "plan/gemm_launches.h"
 #include "plan/gemm_pass.h"
+#include "plan/packed_rows.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
 namespace {
 
 constexpr int64_t kMaxFp16Pairs = 32768, kMaxFp64Pairs = 2048;
-
-Guards guards_for(Format format, const Problem& problem, const Device& device) {
-  if (switches.unguarded) return {-1, -1, -1, 0};
-  if (format == Format::fp16x3) return arch_of(device).fp16x3_guards;
-  if (format == Format::fp16) return kHopperGuards;
-  const double guard = (1.25 * double(problem.features) + 256) * 0x1p-53 / 1e-12;
-  return {guard, guard, guard, 0.3};
-}
 
 // Sets the guards, pivots and costs of a pass of guarded_tile.cuh, and returns the time that pivots are expected to
 // add.
@@ -39,9 +32,10 @@ double plan_guarded_tiles(Pass& pass, GuardedGemm& gemm, const Problem& problem,
   };
   const int64_t batches = problem.batch.count;
   const double pivots_ns = assign_rows_ns(gemm, batches, problem.rows, device) +
-                           assign_rows_ns(gemm, batches, problem.cols, device) +
+                           (gemm.prepared ? 0 : assign_rows_ns(gemm, batches, problem.cols, device)) +
                            pairs_per_sm(problem, device) * tables_ns(rates.cache_ns) / entries;
   const double extra_ns = plan_pivots(gemm, problem, batches, pivots_ns, gemm.guard, device);
+  if (gemm.prepared) gemm.pivots = gemm.prepared->pivots;
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   if (problem.same_points) pass.typical.busy.per_k *= problem.rows > 16 * kGemmTile ? 0.55 : 1;
   pass.worst =
@@ -63,6 +57,8 @@ Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& lim
   Pass pass = tile_gemm_pass(DistanceGemm{}, format, problem, device);
   auto& gemm = std::get<DistanceGemm>(pass.config);
   if (gemm.stages < 2) return {{}, INFINITY};
+  if (problem.packed_y && problem.batch.count == 1 && format != Format::fp16)
+    gemm.prepared = packed_rows_of(problem, PackedFor::distances, device);
   gemm.max_recomputed = max_recomputed_pairs(gemm, device, limits);
 
   const Rates rates(device, problem.real);

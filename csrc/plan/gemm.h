@@ -8,9 +8,6 @@ namespace cdist::plan {
 // False if a direct pass ends before the launches of a GEMM are made, which saves planning one.
 bool gemm_may_beat(const Candidate& direct);
 
-// None if the GEMM cannot give this search its group bounds.
-std::optional<Format> search_format(const Problem& problem, const Device& device);
-
 // Each returns a candidate whose chunks are already chosen, or one with an infinite time if the GEMM cannot be used.
 Candidate distance_gemm(const Vjp& task, const Device& device, const Limits& limits);
 // `config` has the members that are its own, and `term_instructions` is the typical value of that member.

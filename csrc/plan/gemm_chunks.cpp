@@ -10,8 +10,8 @@ void place_operands(Pass& pass) {
   Gemm& gemm = *pass.gemm();
   const Format format = gemm.format;
   const auto take = [&](int64_t bytes_per_batch) { return pass.workspace.take(pass.chunk.batches * bytes_per_batch); };
-  gemm.centres = take((gemm.pivots ? kPivots : gemm.prepared ? 0 : 1) * gemm.features * pass.element_bytes);
-  if (gemm.pivots) {
+  gemm.centres = take((gemm.prepared ? 0 : gemm.pivots ? kPivots : 1) * gemm.features * pass.element_bytes);
+  if (gemm.pivots && !gemm.prepared) {
     gemm.pivots->squares = take(kPivots * kPivots * sizeof(double));
     gemm.pivots->close_pairs = take(sizeof(int));
   }
@@ -31,13 +31,13 @@ void place_operands(Pass& pass) {
     backward->first_flagged = take(items * sizeof(int));
     return;
   }
-  gemm.y.slots = gemm.prepared ? 0 : round_up(pass.chunk.cols, kGemmTile);
-  gemm.tile_steps =
-      int(ceil_div(gemm.features, packed_row_features(format))) + (gemm.pivots ? table_steps(pass.element_bytes) : 0);
+  const int64_t cols = round_up(pass.chunk.cols, kGemmTile);
+  gemm.y.slots = gemm.prepared ? 0 : cols;
+  gemm.tile_steps = tile_steps(format, gemm.features, gemm.pivots.has_value());
   for (PackedOperand* side : {&gemm.x, &gemm.y}) place_rows(*side, side->slots * gemm.tile_steps * kPackedRowBytes);
   const auto place_flags = [&](GuardedGemm& guarded) {
-    guarded.flag_counts = take(gemm.x.slots / kWarpRows * (gemm.y.slots / kGemmTile) * sizeof(uint16_t));
-    guarded.flag_masks = take(gemm.x.slots * gemm.y.slots / 8);
+    guarded.flag_counts = take(gemm.x.slots / kWarpRows * (cols / kGemmTile) * sizeof(uint16_t));
+    guarded.flag_masks = take(gemm.x.slots * cols / 8);
   };
   if (auto* distances = std::get_if<DistanceGemm>(&pass.config)) place_flags(*distances);
   if (auto* sums = std::get_if<RowSumsGemm>(&pass.config)) {

@@ -296,11 +296,11 @@ int64_t count_packing_and_recompute(const Pass& pass, const Device& device) {
     return chunks.batches * (1 + pivots + y_packings * (2 + pivots) +
                              gemms * (pivots + recompute_gradient_launches(pass, *gemm, device)));
   }
-  if (pass.gemm()->prepared) return pass.kernel() == Kernel::pack_y ? 1 : chunks.batches * chunks.rows;
+  if (pass.kernel() == Kernel::pack_y) return 1 + pivots * (1 + chunks.cols);
   const auto* sums = std::get_if<RowSumsGemm>(&pass.config);
   const int64_t recomputes =
       gemms * (sums ? RowSumLaunches(pass, *sums, device).count() : pass.kernel() == Kernel::distance_gemm);
-  return chunks.batches * ((1 + pivots) * (1 + chunks.rows + y_packings) + recomputes);
+  return chunks.batches * ((1 + pivots) * (chunks.rows + (pass.gemm()->prepared ? 0 : 1 + y_packings)) + recomputes);
 }
 
 }  // namespace cdist::plan

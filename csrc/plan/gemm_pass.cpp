@@ -28,6 +28,14 @@ bool is_applicable(const Problem& problem, const Device& device, bool is_search)
          problem.features >= kMinFeatures && problem.features <= maximum && arch_of(device).fp16_rate > 0;
 }
 
+Guards guards_for(Format format, const Problem& problem, const Device& device) {
+  if (switches.unguarded) return {-1, -1, -1, 0};
+  if (format == Format::fp16x3) return arch_of(device).fp16x3_guards;
+  if (format == Format::fp16) return kHopperGuards;
+  const double guard = (1.25 * double(problem.features) + 256) * 0x1p-53 / 1e-12;
+  return {guard, guard, guard, 0.3};
+}
+
 double pairs_per_sm(const Problem& problem, const Device& device) {
   return double(problem.batch.count) * double(problem.rows) * double(problem.cols) / device.num_sms;
 }

@@ -7,6 +7,8 @@ namespace cdist::plan {
 
 bool is_applicable(const Problem& problem, const Device& device, bool is_search = false);
 
+Guards guards_for(Format format, const Problem& problem, const Device& device);
+
 double pairs_per_sm(const Problem& problem, const Device& device);
 
 // The time of one launch of assign_rows, for so many rows in each batch.

@@ -38,6 +38,9 @@ inline constexpr int kPackThreads = 128, kPackVectors = 4;
 CDIST_INLINE constexpr int packed_row_features(Format format) {
   return format == Format::fp16x3 ? 32 : format == Format::fp16 ? 64 : 16;
 }
+CDIST_INLINE int tile_steps(Format format, int64_t features, bool has_pivots) {
+  return int(ceil_div(features, packed_row_features(format))) + (has_pivots ? table_steps(real_bytes(format)) : 0);
+}
 inline constexpr int kDistanceStageBytes = 2 * kPackedTileBytes;
 inline constexpr int kResultPitch = kGemmTile + 8;
 

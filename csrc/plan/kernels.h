@@ -83,9 +83,12 @@ struct Pivots {
   Slot squares{}, close_pairs{};
 };
 
-// A centre and a whole operand y that are kept between searches, in Search::packed_y.
+// The centres and a whole operand y that are kept between calls. These slots and those of the pivots are in
+// Problem::packed_y.
 struct PackedRows {
-  Slot centre, stats, packed_tiles;
+  Format format;
+  std::optional<Pivots> pivots;
+  Slot centres, stats, cells, packed_tiles;
   int64_t bytes;
 };
 

@@ -1,38 +1,48 @@
 #include "plan/packed_rows.h"
 
-#include "plan/gemm.h"
+#include "core/switches.h"
+#include "plan/gemm_pass.h"
 
 namespace cdist::plan {
 
-std::optional<PackedRows> packed_rows_of(const Problem& problem, const Device& device) {
+std::optional<PackedRows> packed_rows_of(const Problem& problem, PackedFor use, const Device& device) {
   // Fewer rows are packed in no more time than the launch takes.
   constexpr int64_t kMinRows = 1024;
-  // Only a packed row that is smaller than its source is worth keeping.
-  if (search_format(problem, device) != Format::fp16 || problem.y.is_half() || problem.cols < kMinRows)
-    return std::nullopt;
+  const bool is_search = use == PackedFor::search;
+  if (!is_applicable(problem, device, is_search) || problem.y.is_half() || problem.cols < kMinRows) return std::nullopt;
+  PackedRows rows{};
+  rows.format = tile_format(problem, is_search);
+  // An Index lives long, so it keeps only packed rows that are smaller than their source.
+  if (is_search && rows.format != Format::fp16) return std::nullopt;
+
+  const int element_bytes = real_bytes(rows.format);
   const int64_t slots = round_up(problem.cols, kGemmTile);
   WorkspaceLayout layout;
-  PackedRows rows{};
-  rows.centre = layout.take(problem.features * sizeof(float));
-  rows.stats = layout.take(slots * row_stats_bytes(Format::fp16));
-  rows.packed_tiles =
-      layout.take(slots * ceil_div(problem.features, packed_row_features(Format::fp16)) * kPackedRowBytes);
+  if (!is_search) {
+    // The rows are assigned only once, so fewer close pairs repay the pivots than in a single call.
+    constexpr int kMinClosePairs = 16;
+    const int min_close_pairs = !switches.pivots ? kMinClosePairs : *switches.pivots ? 0 : kPivots * kPivots;
+    rows.pivots = Pivots{guards_for(rows.format, problem, device).centre, min_close_pairs,
+                         layout.take(kPivots * kPivots * sizeof(double)), layout.take(sizeof(int))};
+    rows.cells = layout.take(slots);
+  }
+  rows.centres = layout.take((rows.pivots ? kPivots : 1) * problem.features * element_bytes);
+  rows.stats = layout.take(slots * row_stats_bytes(rows.format));
+  rows.packed_tiles = layout.take(slots * tile_steps(rows.format, problem.features, !is_search) * kPackedRowBytes);
   rows.bytes = layout.bytes;
   return rows;
 }
 
-Plan pack_rows(const Search& search, const Device& device, const Limits& limits) {
+Plan pack_rows(const Problem& problem, PackedFor use, const Device& device, const Limits& limits) {
   constexpr int64_t kMaxChunkCols = 1 << 24;
-  const Problem& problem = search.problem;
   Plan plan(device);
   plan.tasks.push_back({problem, 1, 1, {}});
-  plan.job = search;
-  PackRows config{};
-  config.format = Format::fp16;
-  config.features = problem.features;
-  config.tile_steps = int(ceil_div(problem.features, packed_row_features(Format::fp16)));
-  config.prepared = packed_rows_of(problem, device).value();
-  Pass pass(config);
+  if (use == PackedFor::search) plan.job = Search{problem, 0, false, nullptr, nullptr};
+  const PackedRows rows = packed_rows_of(problem, use, device).value();
+  Pass pass = gemm_pass(PackRows{}, rows.format, problem);
+  pass.gemm()->prepared = rows;
+  pass.gemm()->pivots = rows.pivots;
+  pass.gemm()->tile_steps = tile_steps(rows.format, problem.features, rows.pivots.has_value());
   pass.size = {1, 1, problem.cols};
   pass.tile = {1, 1, kGemmTile};
   pass.max_blocks = kMaxInLaunch;

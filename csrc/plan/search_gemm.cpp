@@ -7,18 +7,13 @@
 
 namespace cdist::plan {
 
-// The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
-std::optional<Format> search_format(const Problem& problem, const Device& device) {
-  if (!is_applicable(problem, device, true)) return std::nullopt;
-  return tile_format(problem, true);
-}
-
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
-  if (!search_format(problem, device)) return {{}, INFINITY};
-  const Format format = *search_format(problem, device);
+  if (!is_applicable(problem, device, true)) return {{}, INFINITY};
+  // The GEMM only rules columns out, so a search can use the least precise format whatever the result's dtype.
+  const Format format = tile_format(problem, true);
   GroupMinGemm config{};
-  if (search.packed_y) config.prepared = packed_rows_of(problem, device);
+  if (problem.packed_y) config.prepared = packed_rows_of(problem, PackedFor::search, device);
   if (!switches.unguarded) {
     const double features = double(problem.features);
     config.row_error = format == Format::fp16 ? 0x1.1p-11 : format == Format::fp16x3 ? 0x1p-21 : 0x1p-52;

@@ -7,7 +7,8 @@ import torch
 
 from support import oracle
 from support.allocations import recorded_allocations
-from support.checks import GIB, MODES, points, require_gpu_memory, sample_of
+from support.cards import has_gemm
+from support.checks import GIB, MODES, kernels_of, points, require_gpu_memory, sample_of, switch_planner, tiny_limits
 from support.retrieval import assert_values, reference
 from torch_cdist_safe import cdist, cdist_chunks
 
@@ -134,6 +135,34 @@ def test_autocast_blocks_keep_to_max_bytes(device):
     with torch.autocast(device):
         for chunks in (made_outside, cdist_chunks(x1, x2.float(), max_bytes=2000)):
             oracle.assert_values(joined(chunks, 2000), x1.float(), x2.float())
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("pivots", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
+def test_blocks_share_the_packed_rows(gpu, dtype, pivots):
+    x1, x2 = points(gpu, 200, 2300, 40, dtype)
+    x2[::7], x1[::5] = 3 + 0.01 * x2[::7], 3 + 0.01 * x1[::5]
+    x2.requires_grad_()
+    switch_planner(prefers_gemm=True, pivots=pivots)
+    try:
+        with tiny_limits():
+            for rows, block in cdist_chunks(x1, x2, max_bytes=70 * 2300 * max(dtype.itemsize, 4)):
+                oracle.assert_values(block.detach(), x1[rows], x2.detach())
+                grad_output = torch.randn_like(block)
+                (gradient,) = torch.autograd.grad(block, x2, grad_output)
+                oracle.assert_gradients((None, gradient), x1[rows], x2.detach(), grad_output)
+                x2.detach()[1] += 1
+    finally:
+        switch_planner()
+
+
+def test_later_blocks_do_not_pack_again(gpu):
+    if not has_gemm():
+        pytest.skip("the GEMM needs sm_80")
+    blocks = iter(cdist_chunks(*points(gpu, 2048, 20000, 128), max_bytes=1024 * 20000 * 4))
+    first, second = kernels_of(lambda: next(blocks)), kernels_of(lambda: next(blocks))
+    assert "find_centres" in first and "find_centres" not in second and "distance_gemm" in second
 
 
 def test_errors_come_before_the_first_block():

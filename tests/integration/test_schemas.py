@@ -16,7 +16,8 @@ RELEASED = [
     "exclude_self) -> (Tensor, Tensor)",
     "_nearest_both(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, float p, bool squared) -> (Tensor, "
     "Tensor, Tensor, Tensor)",
-    "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype) -> Tensor",
+    "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype, "
+    "Tensor? prepared2=None) -> Tensor",
     "_unit_rows(Tensor x, bool centres) -> (Tensor, Tensor)",
     "_pdist(Tensor x, float p) -> Tensor",
     "_pull(Tensor weights, Tensor x1, Tensor? x2, Tensor? distances, float p, bool allow_mm, bool squared, bool "

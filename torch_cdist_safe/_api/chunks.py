@@ -12,7 +12,7 @@ from .. import _checks
 from .._native import computing_type
 from . import arguments, metrics
 from .pairwise import cdist
-from .reused_rows import ReusedRows, can_reuse
+from .reused_rows import ReusedRows, can_reuse, may_pack
 from .transfer import moved
 
 _WHOLE_TILES = 128
@@ -97,8 +97,9 @@ def cdist_chunks(
         rows -= rows % _WHOLE_TILES
 
     def distances_to(b: Tensor) -> Callable[[Tensor], Tensor]:
-        if rows < m and can_reuse(x1, b, chosen):
-            return ReusedRows(b, chosen, compute_mode).distances_from
+        packs = x1.dim() == 2 and may_pack(b, rows, chosen, compute_mode)
+        if rows < m and can_reuse(x1, b, chosen, packs):
+            return ReusedRows(b, chosen, compute_mode, packs).distances_from
         return lambda a: cdist(a, b, p, compute_mode, squared=squared, metric=metric)
 
     return Chunks(x1, x2, distances_to, rows, device)

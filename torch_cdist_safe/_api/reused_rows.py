@@ -1,4 +1,4 @@
-"""Casts, lays out and normalises the x2 of cdist_chunks once, where each block's cdist would do so again."""
+"""Casts, lays out, normalises and packs the x2 of cdist_chunks once, where each block's cdist would do so again."""
 
 from typing import Any
 
@@ -6,21 +6,33 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
-from .._native import COSINE, HALF_TYPES, computing_type, widened
+from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, computing_type, widened
 from .._ops import pairwise as ops
 from .._ops.define import is_plain_eager, version_of
 from .._ops.unit_rows import UnitRows, unit_rows
 from . import arguments, fallback, metrics
 
+# Smaller blocks are limited by reading x2, which its packed rows would not speed up.
+_MIN_ROWS_TO_PACK = 64
 
-def can_reuse(x1: Tensor, x2: Tensor, metric: metrics.Metric) -> bool:
+
+def _needs_copy(x: Tensor) -> bool:
+    return x.dtype in HALF_TYPES or (x.shape[-1] > 1 and x.stride(-1) != 1)
+
+
+def may_pack(x2: Tensor, rows: int, metric: metrics.Metric, compute_mode: str) -> bool:
+    """For blocks of so many rows. bfloat16 results take a cheaper format, which is packed for each block."""
+    is_product = x2.is_cuda and metric.p == 2 and arguments.allows_mm(compute_mode) and x2.dtype != torch.bfloat16
+    return is_product and x2.dim() == 2 and rows >= _MIN_ROWS_TO_PACK
+
+
+def can_reuse(x1: Tensor, x2: Tensor, metric: metrics.Metric, packs: bool) -> bool:
     """Whether x2 needs preparing, and the result can be kept without hiding a call of cdist from anything."""
     if not is_plain_eager() or has_torch_function_variadic(x1, x2) or fallback.is_needed(x2):
         return False
     if x2.layout != torch.strided or x2.numel() == 0:
         return False
-    needs_copy = x2.dtype in HALF_TYPES or (x2.shape[-1] > 1 and x2.stride(-1) != 1)
-    return needs_copy or metric.form == COSINE
+    return packs or _needs_copy(x2) or metric.form == COSINE
 
 
 class _KnownUnitRows(torch.autograd.Function):
@@ -57,8 +69,10 @@ class _KnownCopy(torch.autograd.Function):
 
 
 class ReusedRows:
-    def __init__(self, x2: Tensor, metric: metrics.Metric, compute_mode: str) -> None:
+    def __init__(self, x2: Tensor, metric: metrics.Metric, compute_mode: str, packs: bool) -> None:
         self._x2, self._metric, self._allow_mm = x2, metric, arguments.allows_mm(compute_mode)
+        self._packs = packs
+        self._packed: Tensor | None = None
         self._version: int | None = None
         self._parts: tuple[Tensor, ...] = ()
 
@@ -66,15 +80,21 @@ class ReusedRows:
         x2, is_cosine, centres = self._x2, self._metric.form == COSINE, self._metric.centres
         # An optimiser may change x2 between two blocks.
         if not self._parts or self._version != version_of(x2):
-            self._parts, self._version = (), version_of(x2)
+            self._parts, self._packed, self._version = (), None, version_of(x2)
             # What is made in inference mode could not be used in a later block with gradients.
             with torch.inference_mode(False), torch.no_grad():
-                self._parts = unit_rows(x2, centres) if is_cosine else (_in_kernel_layout(x2),)
-        if not (x2.requires_grad and torch.is_grad_enabled()):
+                if is_cosine:
+                    self._parts = unit_rows(x2, centres)
+                else:
+                    self._parts = (_in_kernel_layout(x2) if _needs_copy(x2) else x2,)
+                if self._packs:
+                    packed = UNTRACED_OPS.prepare_distances(self._parts[0], self._metric.p)
+                    self._packed = packed if len(packed) else None
+        if self._parts[0] is x2 or not (x2.requires_grad and torch.is_grad_enabled()):
             return self._parts[0]
         return _KnownUnitRows.apply(x2, centres, *self._parts)[0] if is_cosine else _KnownCopy.apply(x2, *self._parts)
 
     def distances_from(self, x1: Tensor) -> Tensor:
         p, squared, form, _ = self._metric
-        rows1 = widened(metrics.rows_for(self._metric, x1))
-        return ops.pairwise(rows1, self._rows(), p, self._allow_mm, squared, form, x1.dtype)
+        rows1, rows2 = widened(metrics.rows_for(self._metric, x1)), self._rows()
+        return ops.pairwise(rows1, rows2, p, self._allow_mm, squared, form, x1.dtype, self._packed)

@@ -111,7 +111,8 @@ class Pairwise:
     """cdist, or pdist without x2, in any form of csrc/core/forms.h and with a result of this type."""
 
     schema = (
-        "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype) -> Tensor"
+        "_pairwise(Tensor x1, Tensor? x2, float p, bool allow_mm, bool squared, int form, ScalarType dtype, "
+        "Tensor? prepared2=None) -> Tensor"
     )
 
     @staticmethod
@@ -129,7 +130,7 @@ class Pairwise:
         gradients = (
             Pdist.backward(ctx, grad_output) if ctx.saved_tensors[1] is None else Cdist.backward(ctx, grad_output)
         )
-        return *(x if x is None or ctx.factor == 1 else x * ctx.factor for x in gradients[:2]), *(None,) * 5
+        return *(x if x is None or ctx.factor == 1 else x * ctx.factor for x in gradients[:2]), *(None,) * 6
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Tensor:
@@ -145,7 +146,7 @@ class Pairwise:
     def autocast(op: Op, x1: Tensor, x2: Tensor | None, *options: Any) -> Tensor:
         if x2 is not None and x1.dtype != x2.dtype:
             x1, x2 = widened(x1), widened(x2)
-        return op(x1, x2, *options[:-1], computing_type(options[-1]))
+        return op(x1, x2, *options[:4], computing_type(options[4]), options[5])
 
 
 def _of_directions(values: Sequence[Any]) -> Sequence[Any]:

@@ -240,7 +240,7 @@ void launch_pivots(const Job& job) {
     if (job.launch.kernel == plan::Kernel::find_centres)
       return start(find_centres<T>, job, 0, job.task(), job.launch, operands.centres, side != Side::y_in_steps);
     const plan::Pivots& pivots = *job.pass.gemm()->pivots;
-    double* squares = pivots.squares.in<double>(job.workspace);
+    double* squares = pivots.squares.in<double>(storage_of_centres(job));
     if (job.launch.kernel == plan::Kernel::compare_pivots)
       return start(compare_pivots<T>, job, 0, operands.centres, squares, T(pivots.close_share));
     // The two float32 formats give the same tables and steps.

@@ -77,6 +77,11 @@ struct Operands {
   Operand<T> x, y;
 };
 
+// The memory that holds a GEMM's centres and pivots.
+inline void* storage_of_centres(const Job& job) {
+  return job.pass.gemm()->prepared ? job.problem().packed_y : job.workspace;
+}
+
 template <class T>
 Operands<T> operands_of(const Job& job) {
   const plan::Gemm& gemm = *job.pass.gemm();
@@ -84,17 +89,20 @@ Operands<T> operands_of(const Job& job) {
     return Operand<T>{place.stats.in<RowStats<T>>(job.workspace), place.cells.in<uint8_t>(job.workspace),
                       place.packed_tiles.in<char>(job.workspace), place.slots, gemm.tile_steps};
   };
-  if (const auto& rows = gemm.prepared) {
-    void* const packed = job.search().packed_y;
-    Operand<T> y{rows->stats.in<RowStats<T>>(packed) + job.launch.origin.cols, nullptr,
-                 rows->packed_tiles.in<char>(packed), 0, gemm.tile_steps};
-    y.packed_tiles = y.tiles_of(0, job.launch.origin.cols);
-    return {{rows->centre.in<T>(packed), int(gemm.features), 0, nullptr, 0}, side(gemm.x), y};
-  }
-  const Centres<T> centres{gemm.centres.in<T>(job.workspace), int(gemm.features), gemm.pivots ? plan::kPivots : 1,
-                           gemm.pivots ? gemm.pivots->close_pairs.in<int>(job.workspace) : nullptr,
+  void* const storage = storage_of_centres(job);
+  const auto& rows = gemm.prepared;
+  const Centres<T> centres{(rows ? rows->centres : gemm.centres).template in<T>(storage), int(gemm.features),
+                           rows          ? 0
+                           : gemm.pivots ? plan::kPivots
+                                         : 1,
+                           gemm.pivots ? gemm.pivots->close_pairs.in<int>(storage) : nullptr,
                            gemm.pivots ? gemm.pivots->min_close_pairs : 0};
-  return {centres, side(gemm.x), side(gemm.y)};
+  if (!rows) return {centres, side(gemm.x), side(gemm.y)};
+  const int64_t first = job.launch.origin.cols;
+  Operand<T> y{rows->stats.in<RowStats<T>>(storage) + first, rows->cells.in<uint8_t>(storage) + first,
+               rows->packed_tiles.in<char>(storage), 0, gemm.tile_steps};
+  y.packed_tiles = y.tiles_of(0, first);
+  return {centres, side(gemm.x), y};
 }
 
 // In backward, K counts steps of rows of y, and each summed batch starts a new step.
