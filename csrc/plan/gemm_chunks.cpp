@@ -109,7 +109,12 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
   take_rows(1);
   int64_t y_room = all_rows > 1 && !is_one_chunk ? (room + reserved) / 2 : room;
   // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
-  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) y_room = reserved + (room - reserved) / 8;
+  // The pivot tables come on top of its share, since most searches leave them empty.
+  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) {
+    const Gemm& gemm = *pass.gemm();
+    const auto steps = [&](bool has_pivots) { return tile_steps(gemm.format, gemm.features, has_pivots); };
+    y_room = min(y_room, reserved + (room - reserved) / 8 / steps(false) * steps(gemm.pivots.has_value()));
+  }
   const int64_t y =
       largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
   if (y == 0) return false;
