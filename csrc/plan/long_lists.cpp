@@ -40,20 +40,23 @@ void set_costs(Selection& selection, const Problem& problem, int64_t slots, cons
   const Price sort = buffer_sort(problem, device), flush = sort + list_merge(problem, k, device);
   const Price scan = Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, 0} +
                      (instructions(150, device) + Price{0, kMemoryLatencyNs}) * (1.0 / kLongScanStep);
-  const Price bound = scan * (1 / group), append = of_block(instructions(60, device) * (1.0 / kWarp));
+  const bool has_two = selection.has_two_bounds();
+  const Price bound = scan * ((1 + has_two) / group), append = of_block(instructions(60, device) * (1.0 / kWarp));
   const Price start = sort + Price{0, 4 * kMemoryLatencyNs};
 
   const Price usual = append + (selection.refines() ? of_block(typical_refine(problem, device)) : Price{});
-  const double flushes = std::ceil(1.3 * k * min(group, 3.0) / capacity);
-  selection.typical = cost(start + flush * flushes + usual * (1.3 * k * group), bound * 1.2);
+  // With two bounds, the rest of a group is refined only if it holds a second neighbour.
+  const double refined = has_two ? min(1 + k * group * group / 2 / double(problem.cols), group) : group;
+  const double flushes = std::ceil(1.3 * k * min(refined, 3.0) / capacity) + has_two;
+  selection.typical = cost(start + flush * flushes + usual * (1.3 * k * refined), bound * 1.2);
 
   // In the worst case every column is refined and is nearer than all earlier ones, and the bounds are read three times.
   const Price read = selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp};
   const Price col = append + of_block(read) + flush * (1 / (capacity - kLongSelectThreads));
   const Price fixed = start + flush * 4;
-  selection.worst = with_margin(
-      selection.budget ? cost(fixed + col * (double(selection.budget) * group), bound * 3 + col * (1.0 / kBudgetShare))
-                       : cost(fixed, bound * 3 + col));
+  selection.worst = with_margin(selection.budget ? cost(fixed + col * (double(selection.budget) * group),
+                                                        bound * 3 + col * (1.0 / kBudgetShare + 1 / group))
+                                                 : cost(fixed, bound * 3 + col));
 }
 
 // A thread of merge_runs takes one entry, and searches the other run for it. K is the number of steps in that search.
@@ -138,6 +141,15 @@ int64_t run_pitch(const Selection& selection, int64_t cols) {
 }
 
 }  // namespace
+
+int best_long_group(const Search& search) {
+  constexpr int64_t kUsualChunkCols = 1 << 17;
+  // About as many columns are then refined with the rest of a group as alone.
+  const double best = std::sqrt(2.6 * double(min(search.problem.cols, kUsualChunkCols)) / double(search.k));
+  int group = kMinGemmGroup;
+  while (group < kMaxGemmGroup && 2 * group <= best) group *= 2;
+  return group;
+}
 
 Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits) {

@@ -8,6 +8,9 @@
 
 namespace cdist::plan {
 
+// The size of the GEMM's groups.
+int best_long_group(const Search& search);
+
 Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits);
 

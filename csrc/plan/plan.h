@@ -120,6 +120,9 @@ struct Selection {
   int64_t run_length = 0;  // if nonzero, each split writes a run, and `lists` is two arrays of [batch][row][run_pitch]
   int64_t run_pitch = 0, max_merge_blocks = 0;
 
+  // The GEMM gives a long list two bounds for each group, each in one half of a row's pitch: that of the nearest
+  // column, with its place in the low bits, and that of all the others. So most groups need only one column refined.
+  bool has_two_bounds() const { return is_long && source == BoundSource::gemm; }
   bool refines() const { return group > 1 || source != BoundSource::in_order; }
 };
 

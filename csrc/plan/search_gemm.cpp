@@ -2,8 +2,10 @@
 #include "core/switches.h"
 #include "plan/gemm.h"
 #include "plan/gemm_pass.h"
+#include "plan/long_lists.h"
 #include "plan/packed_rows.h"
 #include "plan/selection.h"
+#include "plan/shapes.h"
 
 namespace cdist::plan {
 
@@ -36,9 +38,12 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
 
   const Rates rates(device, problem.real);
   const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
-  const int group = best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
+  const bool is_long = search.k > kMaxShortList;
+  const int group =
+      is_long ? best_long_group(search) : best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
   pass.selection = selection_for(search, group, BoundSource::gemm, device, limits);
-  const double epilogue_ns = double(pass.tile.count()) * (8 * rates.instruction_ns + bound_ns / 2 / group);
+  const double epilogue_ns =
+      double(pass.tile.count()) * ((is_long ? 12 : 8) * rates.instruction_ns + bound_ns / (is_long ? 1 : 2) / group);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
   const double table_ns = kDistanceStageBytes * rates.memory_ns + 10 * double(pass.tile.count()) * rates.instruction_ns;
   const double tables_ns = pass.gemm()->pivots ? table_steps(pass.element_bytes) * table_ns : 0;

@@ -86,6 +86,16 @@ def test_labels_that_skip_most_rows(device, selection, metric):
     assert_best(knn(x1, x2, 400, metric=metric, **labels), x1, x2, 400, metric, **labels)
 
 
+@pytest.mark.parametrize("n", [3001, 9001, 20001, 60001])
+def test_several_neighbours_in_one_group(device, selection, n):
+    """Each size gets another size of group, and the neighbours lie in every place of one, alone and in runs."""
+    x1, x2 = points(device, 11, n, 17)
+    starts = torch.randperm(n - 2, device=device)[:90]
+    for near in (starts, starts[:40] + 1, starts[:10] + 2):
+        x2[near] *= 0.1
+    check_knn(0.1 * x1, x2, 135)
+
+
 def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
     try:

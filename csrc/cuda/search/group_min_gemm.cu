@@ -12,6 +12,8 @@
 //
 //   bound[i][g] = min of U + V - 2 a.b - error (|a|^2 + |b|^2) over group g
 //
+// A long list also gets each group's second smallest value (see plan::Selection).
+//
 // A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows.
 #include "cuda/mainloop/gemm.cuh"
 #include "cuda/mainloop/pivot_tables.cuh"
@@ -23,24 +25,42 @@ namespace {
 
 constexpr int kOwnCols = plan::kMaxGemmGroup;
 
-// `minimum` holds the minima over groups of kGroup columns. Merges them into groups of `group` columns and stores them.
-template <int kGroup, class T, class Finalize>
-__device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnCols / kGroup], int group,
-                                             Finalize finalize) {
+// Stores the bounds of one of the thread's rows, for groups of kGroup columns. value_of(col) is never NaN.
+template <int kGroup, class T, class ValueOf, class Finalize>
+__device__ __forceinline__ void store_bounds(T* bounds, int64_t second_offset, ValueOf value_of, Finalize finalize) {
   constexpr int kCount = kOwnCols / kGroup, kWidth = min(kCount, +kVectorWidth<T>);
-  if constexpr (kCount > 1) {
-    if (group > kGroup) {
-      T joined[kCount / 2];
+  const auto bound_of = [&](T value) { return fmax(finalize(value), T(0)); };  // NaN gives 0
+  const auto store = [&](const T(&values)[kCount], int64_t offset) {
 #pragma unroll
-      for (int e = 0; e < kCount / 2; ++e) joined[e] = fmin(minimum[2 * e], minimum[2 * e + 1]);
-      return store_bounds<2 * kGroup>(bounds, joined, group, finalize);
+    for (int e = 0; e < kCount; e += kWidth)
+      store_vector<kWidth>(bounds + offset + threadIdx.x % 4 * kCount + e, values + e);
+  };
+  T firsts[kCount], seconds[kCount];
+  if (second_offset == 0) {
+#pragma unroll
+    for (int g = 0; g < kCount; ++g) {
+      T smallest = value_of(g * kGroup);
+#pragma unroll
+      for (int n = 1; n < kGroup; ++n) smallest = fmin(smallest, value_of(g * kGroup + n));
+      firsts[g] = bound_of(smallest);
     }
+    return store(firsts, 0);
   }
-  T values[kCount];
 #pragma unroll
-  for (int e = 0; e < kCount; ++e) values[e] = fmax(finalize(minimum[e]), T(0));  // NaN gives 0
+  for (int g = 0; g < kCount; ++g) {
+    T smallest = value_of(g * kGroup), second = RealTraits<T>::kInfinity;
+    int place = 0;
 #pragma unroll
-  for (int e = 0; e < kCount; e += kWidth) store_vector<kWidth>(bounds + threadIdx.x % 4 * kCount + e, values + e);
+    for (int n = 1; n < kGroup; ++n) {
+      const T value = value_of(g * kGroup + n);
+      second = fmin(second, fmax(smallest, value));
+      if (value < smallest) smallest = value, place = n;
+    }
+    firsts[g] = from_bits(bits_of(bound_of(smallest)) / kOwnCols * kOwnCols + place);
+    seconds[g] = bound_of(second);
+  }
+  store(firsts, 0);
+  store(seconds, second_offset);
 }
 
 #endif
@@ -48,9 +68,10 @@ __device__ __forceinline__ void store_bounds(T* bounds, const T (&minimum)[kOwnC
 template <Format kFormat, bool kIsProduct, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     group_min_gemm(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
-                   const Operands<T> operands, const TileFlags flags, int group, int stages, T error) {
+                   const Operands<T> operands, const TileFlags flags, int group, int64_t second_offset, int stages,
+                   T error) {
 #if __CUDA_ARCH__ >= 800
-  constexpr int kMinGroup = plan::kMinGemmGroup;
+  static_assert(plan::kMinGemmGroup == 4 && kOwnCols == 32);
   constexpr T kInfinity = RealTraits<T>::kInfinity;
   extern __shared__ char unaligned[];
   __shared__ __align__(16) RowStats<T> y_stats[kGemmTile];
@@ -95,31 +116,34 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 #pragma unroll
     for (RowStats<T>& x : x_stats) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
   }
-  T minimum[2][kOwnCols / kMinGroup];
-  const auto take_minima = [&](auto value_of) {
+  const auto take_values = [&](auto value_of) {
 #pragma unroll
-    for (int e = 0; e < kWarpSums; ++e) {
-      const int h = e / 2 % 2, col = e / 4 * 2 + e % 2;
-      const T value = value_of(x_stats[h], y_stats[sum_col(e)], dots[e]);
-      minimum[h][col / kMinGroup] = col % kMinGroup == 0 ? value : fmin(minimum[h][col / kMinGroup], value);
-    }
+    for (int e = 0; e < kWarpSums; ++e) dots[e] = value_of(x_stats[e / 2 % 2], y_stats[sum_col(e)], dots[e]);
   };
   if (uses_pivots) {
     // An entry of a table may be NaN, which a minimum would ignore.
-    take_minima([](RowStats<T>, RowStats<T> y, T square) { return fmax(y.norm + square, T(0)); });
+    take_values([](RowStats<T>, RowStats<T> y, T square) { return fmax(y.norm + square, T(0)); });
 #pragma unroll
     for (RowStats<T>& x : x_stats) x.norm *= -error;
   } else {
-    take_minima([](RowStats<T> x, RowStats<T> y, T dot) { return y.norm + x.unit * (y.unit * dot); });
+    take_values([](RowStats<T> x, RowStats<T> y, T dot) { return y.norm + x.unit * (y.unit * dot); });
   }
   T* first = static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) + (tile.left >> (__ffs(group) - 1));
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const int row = threadIdx.x / kWarp * kWarpRows + sum_row(2 * h);
     if (row >= rows) continue;
-    store_bounds<kMinGroup>(first + (first_row + row) * bounds.matrix.row_stride, minimum[h], group, [&](T value) {
+    T* const own = first + (first_row + row) * bounds.matrix.row_stride;
+    const auto value_of = [&](int col) { return dots[col / 2 * 4 + 2 * h + col % 2]; };
+    const auto finalize = [&](T value) {
       return kIsProduct ? code_of_signed(value * x_stats[h].norm) : value + x_stats[h].norm;
-    });
+    };
+    switch (group) {
+      case 4: store_bounds<4>(own, second_offset, value_of, finalize); break;
+      case 8: store_bounds<8>(own, second_offset, value_of, finalize); break;
+      case 16: store_bounds<16>(own, second_offset, value_of, finalize); break;
+      default: store_bounds<32>(own, second_offset, value_of, finalize);
+    }
   }
 #endif
 }
@@ -131,10 +155,12 @@ void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
   with_format(job, [&](auto format) {
     constexpr Format kFormat = decltype(format)::value;
     using T = RealOf<kFormat>;
+    const plan::Selection& selection = *job.pass.selection;
     const bool is_product = job.problem().metric.form == Form::product;
     start(is_product ? group_min_gemm<kFormat, true, T> : group_min_gemm<kFormat, false, T>, job, job.pass.shared_bytes,
-          job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), job.pass.selection->group,
-          config.stages, T(is_product ? config.product_error() : 2.1 * config.row_error + 2 * config.square_error));
+          job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), selection.group,
+          selection.has_two_bounds() ? selection.pitch / 2 : 0, config.stages,
+          T(is_product ? config.product_error() : 2.1 * config.row_error + 2 * config.square_error));
   });
 }
 

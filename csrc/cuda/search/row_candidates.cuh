@@ -33,6 +33,7 @@ template <class T>
 struct ChunkBounds {
   OutputView values;  // null data stands for bounds that are all 0
   int group, max_refined;
+  int second_offset;                       // from a group's first bound to its second, or 0 if it has only one
   bool refines, are_of_gemm, are_reached;  // the last says that each is the distance of one of its pairs
   T margin;                                // if nonzero, a bound may be this many times a distance
   GemmErrors<T> errors;
@@ -42,6 +43,7 @@ struct ChunkBounds {
       : values(std::holds_alternative<plan::RefineAll>(job.pass.config) ? OutputView{} : job.result()),
         group(job.pass.selection->group),
         max_refined(int(plan::max_refined(*job.pass.selection))),
+        second_offset(job.pass.selection->has_two_bounds() ? int(job.pass.selection->pitch / 2) : 0),
         refines(job.pass.selection->refines()),
         are_of_gemm(job.pass.gemm()),
         are_reached(values.matrix.data && job.pass.selection->source == plan::BoundSource::in_order),
@@ -64,6 +66,7 @@ template <class T>
 struct RowBounds {
   const T* bounds;
   int end;
+  int place_mask;  // the low bits that are not part of a bound
 
   __device__ __forceinline__ void load(SortKey<T> (&keys)[kBoundsAtOnce], int first) const {
     T values[kBoundsAtOnce] = {};
@@ -71,7 +74,8 @@ struct RowBounds {
     for (int e = 0; bounds && e < kBoundsAtOnce; e += kVectorWidth<T>)
       load_vector<kVectorWidth<T>>(values + e, bounds + first + e);
 #pragma unroll
-    for (int e = 0; e < kBoundsAtOnce; ++e) keys[e] = first + e < end ? sort_key_of(values[e]) : kEmptyKey<T>;
+    for (int e = 0; e < kBoundsAtOnce; ++e)
+      keys[e] = first + e < end ? sort_key_of(from_bits(bits_of(values[e]) & ~SortKey<T>(place_mask))) : kEmptyKey<T>;
   }
 };
 
@@ -110,7 +114,7 @@ struct RowCandidates {
     const T* own = static_cast<const T*>(values.matrix.data);
     if (own)
       own += values.base(0, place.batch) + place.row * values.matrix.row_stride + (chunk.group == 1 ? first_col : 0);
-    bounds = {opaque(own), (cols + chunk.group - 1) >> group_bits};
+    bounds = {opaque(own), (cols + chunk.group - 1) >> group_bits, chunk.second_offset ? plan::kMaxGemmGroup - 1 : 0};
     const int64_t slot = (place.batch - launch.origin.batches) * chunk.errors.slots + place.row - launch.origin.rows;
     x_norm = chunk.errors.x_stats ? chunk.errors.x_stats[slot].norm : T(0);
   }
@@ -139,6 +143,15 @@ struct RowCandidates {
     const int group = slot >> group_bits;
     const int col = group < queued ? (queue[group] << group_bits) + (slot & (chunk.group - 1)) : -1;
     return col >= cols || col == itself ? -1 : col;
+  }
+
+  // The same if a queued group stands for its nearest column alone, or else for all its others.
+  __device__ __forceinline__ int column_by_two_bounds(const int* queue, int queued, int slot, bool are_others) const {
+    const int entry = are_others ? slot >> group_bits : slot;
+    if (entry >= queued) return -1;
+    const int nearest = int(bits_of(bounds.bounds[queue[entry]])) & bounds.place_mask;
+    const int place = are_others ? slot & (chunk.group - 1) : nearest, col = (queue[entry] << group_bits) + place;
+    return col >= cols || col == itself || (are_others && place == nearest) ? -1 : col;
   }
 };
 

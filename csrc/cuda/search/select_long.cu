@@ -3,6 +3,9 @@
 // A block owns a row, or one split of its columns. A sample of the group bounds gives a threshold that a little over k
 // groups are under. Refining those limits the distance of the k-th neighbour, which usually rules out all others. If it
 // does not, the block goes on with a higher threshold, and then with none. So the thresholds never change the result.
+//
+// Where groups have two bounds, all that is done for their nearest columns, and one more pass takes their other
+// columns.
 #include "cuda/search/long_list.cuh"
 #include "cuda/search/row_candidates.cuh"
 #include "cuda/search/runs.cuh"
@@ -102,24 +105,28 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
   Neighbour<T> limit = row.limit(list.farthest(), search.problem);
   Thresholds<T> thresholds = sample_thresholds(row.bounds, k + search.exclude_self, limit.key, memory.buffer);
   int budget = chunk.max_refined, next = 0, queued = 0, refined = 0;
+  RowBounds<T> scanned = row.bounds;
+  int group_bits = chunk.second_offset ? 0 : row.group_bits;  // of the columns that a queued group stands for
   // The steps share one loop so that the code of each appears once.
   for (SortKey<T> lowest = 0;;) {
-    if (refined >= queued << row.group_bits) {
+    if (refined >= queued << group_bits) {
       queued = refined = 0;
 #pragma unroll 1
       for (; next < row.bounds.end && queued < kThreads; next += plan::kLongScanStep) {
-        queued = queue_groups(row.bounds, next, memory.queue, queued, [&](SortKey<T> key, int group) {
+        queued = queue_groups(scanned, next, memory.queue, queued, [&](SortKey<T> key, int group) {
           return key >= lowest && key <= thresholds.first && row.place_of_group(key, group).before(limit);
         });
       }
-      if ((budget -= queued) < 0) {
+      if (group_bits > 0 && (budget -= queued) < 0) {
         if (threadIdx.x == 0) flags.at(place.batch, place.row, 0) = true;
         return;
       }
       __syncthreads();
     }
     if (queued > 0) {
-      const int col = row.column(memory.queue, queued, refined + threadIdx.x);
+      const int slot = refined + threadIdx.x;
+      const int col = chunk.second_offset ? row.column_by_two_bounds(memory.queue, queued, slot, group_bits > 0)
+                                          : row.column(memory.queue, queued, slot);
       refined += kThreads;
       const T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       Neighbour<T> found{sort_key_of(distance), row.first_col + col};
@@ -134,10 +141,17 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
     list.flush();
     limit = row.limit(list.farthest(), search.problem);
     if (queued > 0) continue;
-    if (limit.key <= thresholds.first) return;
-    lowest = thresholds.first + 1;
-    thresholds = {thresholds.second < lowest ? kEmptyKey<T> : thresholds.second, kEmptyKey<T>};
     next = 0;
+    if (limit.key > thresholds.first) {
+      lowest = thresholds.first + 1;
+      thresholds = {thresholds.second < lowest ? kEmptyKey<T> : thresholds.second, kEmptyKey<T>};
+      continue;
+    }
+    if (group_bits == row.group_bits) return;
+    scanned.bounds += chunk.second_offset;
+    group_bits = row.group_bits;
+    lowest = 0;
+    thresholds = {};
   }
 }
 
