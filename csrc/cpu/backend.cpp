@@ -161,6 +161,7 @@ void CpuBackend::edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const
   const int64_t edges = chunk.matrices * chunk.edges;
   const Array sorted = allocator_.workspace(2 * edges * sizeof(SortedEdge));
   SortedEdge* const entries = static_cast<SortedEdge*>(sorted.data);
+  advise_huge_pages(entries, 2 * edges * sizeof(SortedEdge));
   if (edges > 0)
     run<SortSchedule>({sort_edges, nullptr},
                       {{edges > kEdgesWorthThreads, chunk.matrices, 0, 0, 0}, vjp, chunk, entries}, limits);

@@ -56,10 +56,19 @@ struct StagedEdges {
   }
 };
 
+// Sorted edges lie anywhere in their lists.
+template <class T>
+CDIST_INLINE void prefetch_edge(const Edge& edge) {
+  const EdgeList& source = *edge.source;
+  prefetch_to_l2(static_cast<const T*>(source.grad_output) + edge.grad_output);
+  if (source.distances) prefetch_to_l2(static_cast<const T*>(source.distances) + edge.position);
+  if (source.owners) prefetch_to_l2(source.owners + edge.position);
+}
+
 template <class Metric>
 CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule, Worker& worker, Range tasks) {
   using T = typename Metric::Real;
-  constexpr int kEdgesInStep = 64;
+  constexpr int kEdgesInStep = 64, kEdgesAhead = 24;
   const EdgeVjp& vjp = schedule.vjp;
   const EdgeChunk chunk = schedule.chunk;
   const int64_t unsorted = chunk.is_first && !vjp.sorts_outgoing ? vjp.out_degree() : 0;
@@ -86,6 +95,8 @@ CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule,
 
       for (int64_t n = 0; n < unsorted || (next < chunk.edges && entries[next].row == item); ++n) {
         if (n % kEdgesInStep == kEdgesInStep - 1 && worker.is_interrupted()) return;
+        if (n >= unsorted && !vjp.incoming.is_sorted && next + kEdgesAhead < chunk.edges)
+          prefetch_edge<T>(vjp.sorted_edge(matrix, chunk.first_edge + entries[next + kEdgesAhead].number));
         const Edge edge = n < unsorted ? vjp.edge(true, matrix, row, n)
                                        : vjp.sorted_edge(matrix, chunk.first_edge + entries[next++].number);
         staged.stage(vjp, edge, features.begin);

@@ -68,6 +68,12 @@ def edge_vjp(x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     directions, lists, (p, squared, *needs) = rest[:2], (rest[2:5], rest[5:8]), rest[8:]
     if directions[0] is None:
         return OPS._search_backward(x1, x2, *rest[2:])
+    if p == 2:
+        # As in pairwise_vjp.
+        ((a, b),) = _checked_terms(x1, x2, lists[0][1], *directions, p, False, squared).directions
+        without_distances = (x for weights, _, indices in lists for x in (weights, None, indices))
+        grad1, grad2 = OPS._search_backward(a, b, *without_distances, p, True, *needs)
+        return (grad1, grad2) if squared else (grad1.mul_(0.5), grad2.mul_(0.5))
     points, gradients = (x1, x2), _allocate_gradients(x1, x2, *needs)
     incoming = []
     for own, other in ((0, 1), (1, 0)):
