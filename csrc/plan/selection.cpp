@@ -69,10 +69,16 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
   const Price screen = instructions(4, device) + Price{2 * kSectorBytes * Rates(device, problem.real).memory_ns,
                                                        kMemoryLatencyNs / kScreenedCols};
-  const double share = 1.0 / kBudgetShare + 1.0 / kScreenedShare;
-  selection.worst = with_margin(
-      has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + screen + col * share)
-                 : block_cost(start, bound * 2 + col));
+  // A larger budget needs shorter launches, whose idle tails would slow a large search of ordinary data.
+  constexpr double kMaxClusterTerms = 0x1p37;
+  selection.has_cluster_budget =
+      double(problem.batch.count) * double(problem.rows) * double(problem.cols) * double(problem.features) <
+      kMaxClusterTerms;
+  const double share = 1.0 / kBudgetShare + (selection.has_cluster_budget ? 1.0 / kScreenedShare : 0);
+  selection.worst =
+      with_margin(has_budget ? block_cost(start + col * double(selection.budget * group),
+                                          bound * 2 + screen * (selection.has_cluster_budget ? 1 : 0) + col * share)
+                             : block_cost(start, bound * 2 + col));
 
   // Each split finds its own k neighbours, so splitting pays off only when those take little refining.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);

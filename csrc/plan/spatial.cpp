@@ -66,7 +66,9 @@ double worst_group_ns(const Traversal& job, int resident_warps, const Device& de
   const double all =
       (cols / double(job.pairs.splits) + kWarp * (job.pairs.splits > 1)) * (job.pairs.lattices ? kImages : 1);
   const double planned = job.y.is_sorted() ? max(0x1p18, 64 * typical_candidates(job.k, job.x.features)) : all;
-  return min(all, planned) * max(busy, alone / resident_warps);
+  // Wide rows also wait for their loads at each step, and spare launches cost little beside brute force.
+  const double margin = job.y.is_sorted() ? 1 : 2 * kSafetyFactor;
+  return margin * min(all, planned) * max(busy, alone / resident_warps);
 }
 
 }  // namespace
@@ -88,7 +90,10 @@ bool prefers_tree(const SearchShape& shape, const Device& device) {
   };
   // Sparse queries share fewer of their leaves.
   const double visited = min(candidates * max(cols / rows / 4, 1.0), cols);
-  const double query_ns = visited * 5 * pair_ns + k * std::log2(k + 1) * 800 * integer_rates.instruction_ns;
+  constexpr int64_t kMaxSharedListBytes = 368;  // longer lists are heaps in global memory
+  const double heap_instructions = shape.k * size_of(shape.real) <= kMaxSharedListBytes ? 800 : 9600;
+  const double query_ns =
+      visited * 5 * pair_ns + k * std::log2(k + 1) * heap_instructions * integer_rates.instruction_ns;
   const double walk_ns = max(batches * rows / sms, 16.0 * kWarp) * query_ns;
   return build_ns(batches * cols) + (shape.has_same_points ? 0 : build_ns(batches * rows)) + walk_ns < all_pairs_ns;
 }

@@ -139,7 +139,8 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   Screen<T> screen(problem, row, place, memory.kept);
   for (int next = 0, refined = 0; queued > 0;) {
-    const bool screens = kIsLoose && Metric::kIsEuclidean && screen.applies(from_bits(list.farthest().key));
+    const bool screens =
+        kIsLoose && Metric::kIsEuclidean && chunk.has_cluster_budget && screen.applies(from_bits(list.farthest().key));
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < queued << row.group_bits || !screen.is_empty();) {
@@ -149,7 +150,8 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
       if (kIsLoose && chunk.are_of_gemm) {
         const int count = __popc(__ballot_sync(kAllLanes, col >= 0));
         if (count == 0) continue;
-        if ((refined += count) > (chunk.max_refined + next / plan::kScreenedShare) << row.group_bits) {
+        if ((refined += count) > (chunk.max_refined + (chunk.has_cluster_budget ? next / plan::kScreenedShare : 0))
+                                     << row.group_bits) {
           chunk.flags.at(place.batch, place.row, 0) = true;
           return;
         }
