@@ -78,6 +78,7 @@ bool prefers_tree(const SearchShape& shape, const Device& device) {
   const double rows = double(shape.rows), cols = double(shape.cols), batches = double(shape.batches);
   const double candidates = typical_candidates(shape.k, shape.features);
   if (!shape.is_dense) return cols > 2 * candidates && shape.rows > kWarp;
+  if (shape.cols <= 2 * kWarp) return false;  // a walk would visit every leaf anyway
 
   const Rates rates(device, shape.real), integer_rates(device, Dtype::float32);
   const double k = double(shape.k), sms = device.num_sms;
