@@ -3,7 +3,7 @@
 // A warp owns a row, or one split of its columns. It first refines the k most promising groups, that is, it computes
 // their distances directly. That limits the distance of the k-th neighbour. It then refines every other group that this
 // limit cannot rule out. Neighbours are ordered by direct distance and then by index, so the result does not depend on
-// the group bounds or the chunks.
+// the group bounds or the chunks. In a tight cluster, screen.cuh first rules out most columns of each group.
 #include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
 #include "cuda/search/row_candidates.cuh"
