@@ -35,21 +35,25 @@ bool prefers_tree(const SearchShape& shape) {
   const double rows = double(shape.rows), cols = double(shape.cols), features = double(shape.features);
   const double lanes = max(rows, 8.0);
   const double pair_ns = (0.3 + 0.15 * features * traits_of(shape).cpu_cost) * size_of(shape.real) / 4;
-  const auto build_ns = [](double count) { return 3000 + count * (10 + 9 * std::log2(1 + count / kLeafSlots)); };
+  const double walk_pair_ns = 1.5 * pair_ns;
+  const auto build_ns = [&](double count) {
+    return 1700 + count * (10 + (10 + 4 * features) * std::log2(1 + count / kLeafSlots));
+  };
   // Sparse queries share fewer of their leaves. A radius search is taken to find 32 pairs in each row.
   const double neighbours = min(shape.k > 0 ? double(shape.k) : 32, cols);
   const double visited = min(0.6 * (neighbours + 8 + 8 * min(cols / rows, 16.0)) * std::pow(2.3, features), cols);
-  const double tree_ns =
-      build_ns(cols) + (shape.has_same_points ? 0 : build_ns(rows)) + lanes * visited * 1.15 * pair_ns;
+  const double tree_ns = build_ns(cols) + (shape.has_same_points ? 0 : build_ns(rows)) + lanes * visited * walk_pair_ns;
   // Without a tree, a radius search passes over all pairs twice.
-  if (!shape.is_dense) return tree_ns < 2 * lanes * cols * pair_ns;
+  if (!shape.is_dense) return tree_ns < 2 * lanes * cols * walk_pair_ns;
 
   const auto insertions = [&](double among) {
     return rows * neighbours * (1 + std::log(max(among / neighbours, 1.0)));
   };
-  const double heap_ns = 20 + 7 * std::log2(neighbours + 1);
+  const double heap_ns = 10 + 16 * std::log2(neighbours + 1);
   const double list_ns = shape.k <= kMaxVectorList ? 8 + 0.6 * double(shape.k) : heap_ns;
-  return tree_ns + insertions(visited) * list_ns < cols * (rows * pair_ns + 2 * features) + insertions(cols) * heap_ns;
+  const double allocations_ns = 2000 / double(shape.batches);
+  return allocations_ns + tree_ns + insertions(visited) * list_ns <
+         cols * (rows * pair_ns + 2 * features) + insertions(cols) * heap_ns;
 }
 
 void set_up_lattices(const LatticeSetup& setup) {
