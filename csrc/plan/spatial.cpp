@@ -48,6 +48,12 @@ double typical_candidates(int64_t k, int64_t features) {
   return double(k + 2 * kWarp) * std::pow(2.3, double(features));
 }
 
+// Other heaps are in global memory, which is far slower.
+bool heaps_fit_shared_memory(int64_t slots, int64_t features, Dtype real) {
+  return slots <= kMaxShortList &&
+         kWalkWarps * walk_shared_bytes(int(slots), features, size_of(real)) <= kDefaultSharedBytes;
+}
+
 // The time in ns that an SM takes for one group of queries, if nothing is pruned and every candidate enters a heap.
 // Idle launches for all pairs of a large tree would take far longer than its search, so their number has a limit.
 double worst_group_ns(const Traversal& job, int resident_warps, const Device& device) {
@@ -91,8 +97,7 @@ bool prefers_tree(const SearchShape& shape, const Device& device) {
   };
   // Sparse queries share fewer of their leaves.
   const double visited = min(candidates * max(cols / rows / 4, 1.0), cols);
-  constexpr int64_t kMaxSharedListBytes = 368;  // longer lists are heaps in global memory
-  const double heap_instructions = shape.k * size_of(shape.real) <= kMaxSharedListBytes ? 800 : 9600;
+  const double heap_instructions = heaps_fit_shared_memory(shape.k, shape.features, shape.real) ? 800 : 9600;
   const double query_ns =
       visited * 5 * pair_ns + k * std::log2(k + 1) * heap_instructions * integer_rates.instruction_ns;
   const double walk_ns = max(batches * rows / sms, 16.0 * kWarp) * query_ns;
@@ -169,15 +174,13 @@ Plan traverse(const Traversal& job, const Device& device, const Limits& limits) 
   Plan plan = plan_of(job, device);
   const int64_t slots = min(job.heap_slots(), kMaxHeapSlots),
                 groups = ceil_div(job.x.clouds.rows, kWarp) * job.pairs.splits;
-  const auto shared_bytes = [&](int64_t heap_slots) {
-    return kWalkWarps * walk_shared_bytes(int(heap_slots), job.x.features, size_of(job.real));
-  };
   WalkTree config{};
   const bool has_short_indices = !job.pairs.lattices && job.y.clouds.rows <= kMaxTreeRows;
-  config.shares_heaps = has_short_indices && slots <= kMaxShortList && shared_bytes(slots) <= kDefaultSharedBytes;
+  config.shares_heaps = has_short_indices && heaps_fit_shared_memory(slots, job.x.features, job.real);
   Pass pass;
   pass.threads = kWalkWarps * kWarp;
-  pass.shared_bytes = shared_bytes(config.shares_heaps ? slots : 0);
+  pass.shared_bytes =
+      kWalkWarps * walk_shared_bytes(config.shares_heaps ? int(slots) : 0, job.x.features, size_of(job.real));
   pass.blocks_per_sm = min(device.shared_bytes_per_sm / (pass.shared_bytes + kReservedSharedBytes),
                            walk_blocks_per_sm(size_of(job.real), job.pairs.lattices));
 
