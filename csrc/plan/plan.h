@@ -106,11 +106,10 @@ struct Selection {
   int k;  // the slots of each list that one round fills
   int group;
   BoundSource source;
-  int64_t budget = 0;               // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
-  bool has_cluster_budget = false;  // a row may also refine one in kScreenedShare of the columns that it has passed
-  Cost typical{}, worst{};          // as functions of the number of columns
-  int64_t splits = 1;               // the warps or blocks that share a row
-  int64_t max_cols = 0;             // the most columns per chunk that keep the time limit
+  int64_t budget = 0;       // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
+  Cost typical{}, worst{};  // as functions of the number of columns
+  int64_t splits = 1;       // the warps or blocks that share a row
+  int64_t max_cols = 0;     // the most columns per chunk that keep the time limit
 
   Slot bounds{}, lists{};  // [batch][row][pitch], and with splits [batch][row][split][k]
   int64_t pitch = 0, split_cols = 0, max_blocks = 0;

@@ -67,18 +67,9 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   const Price col =
       insert * inserted + (selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
   selection.budget = has_budget ? 3 * search.k + 32 : 0;
-  const Price screen = instructions(4, device) + Price{2 * kSectorBytes * Rates(device, problem.real).memory_ns,
-                                                       kMemoryLatencyNs / kScreenedCols};
-  // A larger budget needs shorter launches, whose idle tails would slow a large search of ordinary data.
-  constexpr double kMaxClusterTerms = 0x1p37;
-  selection.has_cluster_budget =
-      double(problem.batch.count) * double(problem.rows) * double(problem.cols) * double(problem.features) <
-      kMaxClusterTerms;
-  const double share = 1.0 / kBudgetShare + (selection.has_cluster_budget ? 1.0 / kScreenedShare : 0);
-  selection.worst =
-      with_margin(has_budget ? block_cost(start + col * double(selection.budget * group),
-                                          bound * 2 + screen * (selection.has_cluster_budget ? 1 : 0) + col * share)
-                             : block_cost(start, bound * 2 + col));
+  selection.worst = with_margin(
+      has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
+                 : block_cost(start, bound * 2 + col));
 
   // Each split finds its own k neighbours, so splitting pays off only when those take little refining.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
@@ -112,6 +103,11 @@ void place_selection(Pass& pass, const Device& device, const Limits& limits) {
 
 int64_t max_refined(const Selection& selection) {
   return selection.budget ? selection.budget + selection.split_cols / selection.group / kBudgetShare : kMaxInLaunch;
+}
+
+int64_t worst_row_cycles(const Launch& launch, const Device& device) {
+  const int64_t waves = ceil_div(launch.grid_x * launch.grid_y, int64_t{device.num_sms} * select_blocks_per_sm(device));
+  return int64_t(launch.worst_ms / kSafetyFactor / double(waves) * kNsPerMs * device.clock_ghz);
 }
 
 double selection_ns(const Pass& pass, const Device& device) {

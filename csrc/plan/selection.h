@@ -23,6 +23,10 @@ void place_selection(Pass& pass, const Device& device, const Limits& limits);
 // The most groups that one row may refine in one chunk.
 int64_t max_refined(const Selection& selection);
 
+// The time that a launch of select_nearest allows each row. It assumes the worst for each group that is refined, so a
+// row in a tight cluster can usually take many more groups than max_refined in that time.
+int64_t worst_row_cycles(const Launch& launch, const Device& device);
+
 double selection_ns(const Pass& pass, const Device& device);
 
 // Visits the selection launches that follow `finished`, the launch that completed a chunk's group bounds. Stops and

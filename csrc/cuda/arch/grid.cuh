@@ -5,6 +5,8 @@
 
 namespace cdist::cuda {
 
+inline constexpr unsigned kAllLanes = ~0u;
+
 // The range of K that one split-K split covers.
 struct Split {
   int index;  // within the launch

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "core/real.h"
+#include "cuda/arch/grid.cuh"
 
 namespace cdist::cuda {
-
-inline constexpr unsigned kAllLanes = ~0u;
 
 // The running totals of a register tile that is summed in short runs (see compensated_add). They are touched only once
 // per run, so they live in local memory to save registers. A sum that fits in one run never touches them.

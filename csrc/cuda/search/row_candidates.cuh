@@ -35,8 +35,7 @@ struct ChunkBounds {
   int group, max_refined;
   int second_offset;                       // from a group's first bound to its second, or 0 if it has only one
   bool refines, are_of_gemm, are_reached;  // the last says that each is the distance of one of its pairs
-  bool has_cluster_budget;
-  T margin;  // if nonzero, a bound may be this many times a distance
+  T margin;                                // if nonzero, a bound may be this many times a distance
   GemmErrors<T> errors;
   TileFlags flags;
 
@@ -48,7 +47,6 @@ struct ChunkBounds {
         refines(job.pass.selection->refines()),
         are_of_gemm(job.pass.gemm()),
         are_reached(values.matrix.data && job.pass.selection->source == plan::BoundSource::in_order),
-        has_cluster_budget(job.pass.selection->has_cluster_budget),
         margin(0),
         errors{},
         flags(job.flags()) {

@@ -4,6 +4,7 @@
 // their distances directly. That limits the distance of the k-th neighbour. It then refines every other group that this
 // limit cannot rule out. Neighbours are ordered by direct distance and then by index, so the result does not depend on
 // the group bounds or the chunks. In a tight cluster, screen.cuh first rules out most columns of each group.
+#include "cuda/arch/deadline.cuh"
 #include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
 #include "cuda/search/row_candidates.cuh"
@@ -110,13 +111,15 @@ struct WarpMemory {
   typename Refiner<T>::Stage stage;
   int queue[kBuckets + kWarp];
   typename Screen<T>::Kept kept;
+  int64_t start_clock;
 };
 
 // With kIsLoose, a group's bound comes from the GEMM, or may belong to a pair that is skipped or is farther.
 template <class Metric, class T, bool kIsLoose>
 __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kSelectBlocksPerSm : 4)
     select_nearest(const __grid_constant__ Search search, const Launch launch,
-                   const __grid_constant__ ChunkBounds<T> chunk, const Metric metric, const StoredLists<T> lists) {
+                   const __grid_constant__ ChunkBounds<T> chunk, const Metric metric, const StoredLists<T> lists,
+                   int64_t row_cycles) {
   __shared__ WarpMemory<T> memories[kSelectWarps];
   static_assert(sizeof(memories) <= plan::kSelectSharedBytes);
   WarpMemory<T>& memory = memories[threadIdx.x / kWarp];
@@ -125,6 +128,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   if (!place.exists || is_skipped(chunk.flags, place, chunk.are_of_gemm)) return;
 
   const int lane = threadIdx.x % kWarp, k = int(search.k);
+  if (kIsLoose && lane == 0) memory.start_clock = clock64();
   const RowCandidates<T> row(search, launch, chunk, place, blockIdx.y);
   const Refiner<T> refine = row.refiner(problem, place, memory.stage);
   const int64_t own_list = launch.splits > 1 ? int64_t{place.item} * launch.splits + blockIdx.y : place.list;
@@ -138,9 +142,9 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
   Screen<T> screen(problem, row, place, memory.kept);
-  for (int next = 0, refined = 0; queued > 0;) {
-    const bool screens =
-        kIsLoose && Metric::kIsEuclidean && chunk.has_cluster_budget && screen.applies(from_bits(list.farthest().key));
+  for (int next = 0, groups = 0, refined = 0; queued > 0;) {
+    const bool screens = kIsLoose && Metric::kIsEuclidean && screen.applies(from_bits(list.farthest().key));
+    groups += queued;
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < queued << row.group_bits || !screen.is_empty();) {
@@ -149,12 +153,15 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
       int col = slot < 0 ? -1 : row.column(memory.queue, queued, slot);
       if (kIsLoose && chunk.are_of_gemm) {
         const int count = __popc(__ballot_sync(kAllLanes, col >= 0));
-        if (count == 0) continue;
-        if ((refined += count) > (chunk.max_refined + (chunk.has_cluster_budget ? next / plan::kScreenedShare : 0))
-                                     << row.group_bits) {
+        refined += count;
+        // Past its budget, a row goes on while that is cheaper than the direct pass, and it has time left.
+        if (groups > chunk.max_refined &&
+            (refined >> row.group_bits > chunk.max_refined + next / plan::kScreenedShare ||
+             Deadline{memory.start_clock, row_cycles}.has_passed())) {
           chunk.flags.at(place.batch, place.row, 0) = true;
           return;
         }
+        if (count == 0) continue;
       }
       T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       if (kIsLoose && search.has_filter() && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
@@ -213,7 +220,8 @@ void launch_selection(const Job& job) {
     using Metric = decltype(metric);
     const bool is_loose = job.search().has_filter() || job.pass.gemm();
     start(is_loose ? select_nearest<Metric, T, true> : select_nearest<Metric, T, false>, job, 0, job.search(),
-          job.launch, ChunkBounds<T>(job), metric, selection.splits > 1 ? splits : result);
+          job.launch, ChunkBounds<T>(job), metric, selection.splits > 1 ? splits : result,
+          plan::worst_row_cycles(job.launch, job.plan.device));
   });
 }
 

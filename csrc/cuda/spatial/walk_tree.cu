@@ -4,6 +4,7 @@
 // Warps take groups of queries from a counter until none is left. With few queries, each group is taken once for each
 // split of the columns. A warp whose launch runs out of time saves its state to the workspace, and goes on from there
 // in the next launch.
+#include "cuda/arch/deadline.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/spatial/leaf_sums.cuh"
 #include "cuda/spatial/pair_distance.cuh"
@@ -21,12 +22,6 @@ struct WalkArrays {
   void* collectors;        // [warp][lane]
   int64_t* heaps;          // [warp][indices, keys][slot][lane]
   int shared_slots;        // of the heaps, if they are in shared memory, or else 0
-};
-
-struct Deadline {
-  int64_t start, cycles;
-
-  __device__ __forceinline__ bool has_passed() const { return __any_sync(kAllLanes, clock64() - start > cycles); }
 };
 
 __device__ __forceinline__ int64_t warp_number() { return int64_t{blockIdx.x} * kWalkWarps + threadIdx.x / kWarp; }
