@@ -8,6 +8,26 @@
 #include "plan/shapes.h"
 
 namespace cdist::plan {
+namespace {
+
+Candidate with_lists(Pass pass, bool is_long, const Search& search, const Device& device, const Limits& limits) {
+  const Rates rates(device, search.problem.real);
+  const Format format = pass.gemm()->format;
+  const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
+  const int group =
+      is_long ? best_long_group(search) : best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
+  pass.selection = (is_long ? long_selection_for : selection_for)(search, group, BoundSource::gemm, device, limits);
+  const double epilogue_ns =
+      double(pass.tile.count()) * ((is_long ? 12 : 8) * rates.instruction_ns + bound_ns / (is_long ? 1 : 2) / group);
+  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
+  const double table_ns = kDistanceStageBytes * rates.memory_ns + 10 * double(pass.tile.count()) * rates.instruction_ns;
+  const double tables_ns = pass.gemm()->pivots ? table_steps(pass.element_bytes) * table_ns : 0;
+  pass.worst = with_margin(
+      {tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns, device), {3 * kMemoryLatencyNs, 0}});
+  return with_flags(pass, device, limits);
+}
+
+}  // namespace
 
 Candidate group_min_gemm(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
@@ -36,20 +56,11 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   if (may_use_pivots && switches.pivots.value_or(format == Format::fp16 && problem.rows >= kMinRowsForPivots))
     pass.gemm()->pivots = Pivots{kCloseShare, switches.pivots ? 0 : kMinClosePairs};
 
-  const Rates rates(device, problem.real);
-  const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
-  const bool is_long = search.k > kMaxShortList;
-  const int group =
-      is_long ? best_long_group(search) : best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
-  pass.selection = selection_for(search, group, BoundSource::gemm, device, limits);
-  const double epilogue_ns =
-      double(pass.tile.count()) * ((is_long ? 12 : 8) * rates.instruction_ns + bound_ns / (is_long ? 1 : 2) / group);
-  pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
-  const double table_ns = kDistanceStageBytes * rates.memory_ns + 10 * double(pass.tile.count()) * rates.instruction_ns;
-  const double tables_ns = pass.gemm()->pivots ? table_steps(pass.element_bytes) * table_ns : 0;
-  pass.worst = with_margin(
-      {tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns, device), {3 * kMemoryLatencyNs, 0}});
-  return with_flags(pass, device, limits);
+  // A block for each row is often faster well before a warp's list is full, most of all with few rows.
+  Candidate best = no_candidate();
+  if (search.k <= kMaxShortList) best = with_lists(pass, false, search, device, limits);
+  if (search.k > kWarp) keep_faster(best, with_lists(pass, true, search, device, limits));
+  return best;
 }
 
 }  // namespace cdist::plan

@@ -103,6 +103,15 @@ def test_no_launch_for_a_long_list_passes_a_limit(call, k):
     assert all(len(step["launches"]) == min(step["launch_count"], 60) for step in plan["passes"])
 
 
+@pytest.mark.parametrize(
+    ("rows", "k", "kernel"),
+    [(130, 32, "select_nearest"), (130, 40, "select_long"), (130, 128, "select_long"), (65536, 40, "select_nearest")],
+)
+def test_a_block_takes_a_shorter_list_if_rows_are_few(rows, k, kernel):
+    gemm = Call(1, 1, rows, 80021, 128).search_plan(k)["passes"][0]
+    assert {launch["kernel"] for launch in gemm["launches"] if is_selecting(launch)} == {kernel}
+
+
 @settings(seeded, max_examples=150)
 @given(calls(max_bits=48), st.sampled_from([0, 3, 4]), st.sampled_from([1, 5, 16]))
 def test_no_launch_of_a_reduction_passes_a_limit(call, profile, columns):

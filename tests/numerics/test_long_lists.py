@@ -1,4 +1,4 @@
-"""Neighbour lists of over 128 slots, by each way in which the GPU selects them. The CPU must give the same."""
+"""Neighbour lists that a whole block fills, by each way in which the GPU does. The CPU must give the same."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 
 from support.cards import has_gemm
 from support.checks import FULL_TYPES, kernels_of, points, switch_planner, tiny_limits
-from support.neighbours import assert_neighbours, check_knn
+from support.neighbours import assert_neighbours, assert_sampled_neighbours, check_knn
 from support.retrieval import assert_best
 from torch_cdist_safe import knn, limits
 
@@ -94,6 +94,15 @@ def test_several_neighbours_in_one_group(device, selection, n):
     for near in (starts, starts[:40] + 1, starts[:10] + 2):
         x2[near] *= 0.1
     check_knn(0.1 * x1, x2, 135)
+
+
+@pytest.mark.parametrize("k", [40, 100, 128])
+def test_shorter_lists_of_few_rows(gpu, k):
+    """test_planner.py shows that an H100 gives these to blocks too."""
+    x1, x2 = points(gpu, 130, 80021, 128)
+    x2[-500:] = x2[:500]
+    assert_sampled_neighbours(knn(x1, x2, k), x1, x2, k, 2)
+    assert_best(knn(x1, x2, k, metric="cosine"), x1, x2, k, "cosine")
 
 
 def test_these_cases_reach_their_kernels(gpu):
