@@ -27,10 +27,11 @@ __device__ __forceinline__ void for_each_pair(Visit visit) {
   }
 }
 
-// The form is the same in the whole block, so it costs one branch for a tile, and no kernel of its own. Only the
+// `form` is the profile's, which the caller may know as a constant. If not, it costs one branch for a tile. Only the
 // exponential form calls other_offset(c).
 template <class T, int kRows, int kCols, class Offset>
-__device__ __forceinline__ void apply_profile(const ProfileConstants<T>& profile, const T (&q)[kRows][kCols],
+__device__ __forceinline__ void apply_profile(const ProfileConstants<T>& profile,
+                                              typename ProfileConstants<T>::Form form, const T (&q)[kRows][kCols],
                                               T (&terms)[kRows][kCols], bool owns_x1, const T (&own_offsets)[kRows],
                                               Offset other_offset) {
   using Math = ScalarMath<T>;
@@ -39,13 +40,13 @@ __device__ __forceinline__ void apply_profile(const ProfileConstants<T>& profile
   const auto softmax = [&](T distance, T bias, T reference) {
     return natural_exp<Math>(profile.template exponent<Math>(distance, bias) - reference);
   };
-  if (profile.form == Form::gaussian) {
+  if (form == Form::gaussian) {
     fill([&](int r, int c) { return profile.template gaussian<Math>(q[r][c]); });
-  } else if (profile.form == Form::exponential && owns_x1) {
+  } else if (form == Form::exponential && owns_x1) {
     fill([&](int r, int c) { return softmax(q[r][c], other_offset(c), own_offsets[r]); });
-  } else if (profile.form == Form::exponential) {
+  } else if (form == Form::exponential) {
     fill([&](int r, int c) { return softmax(q[r][c], own_offsets[r], other_offset(c)); });
-  } else if (profile.form == Form::matern) {
+  } else if (form == Form::matern) {
     fill([&](int r, int c) { return profile.template matern<Math>(q[r][c]); });
   } else {
     fill([&](int r, int c) { return profile.template matern_over_s<Math>(q[r][c]); });

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kMapBlocksPerSm)
       const T scaled = distances[r][c] * profile.inverse_lengthscale;
       q[r][c] = profile.squares_matrix() ? scaled * scaled : distances[r][c];
     });
-    apply_profile(profile, q, slopes, true, own_offsets,
+    apply_profile(profile, profile.form, q, slopes, true, own_offsets,
                   [&](int c) { return other.offset(min(col_at(c), terms.cols - 1)); });
     for_each_pair<kRows, kCols>([&](int r, int c) {
       if (terms.squared && exists(r, c)) stored(r, c) = distances[r][c] = root(distances[r][c]);

@@ -33,6 +33,8 @@ struct Shape {
   static constexpr int kBlocksPerSm = plan::row_sum_shape(kIndex).blocks_per_sm(sizeof(T));
   // An array cannot be empty.
   static constexpr int kWidthSlots = max(kWidth, 1), kValueSlots = max(kValues, 1);
+  // Whether the special-function units take a large share of the time.
+  static constexpr bool kIsNarrow = sizeof(T) == 4 && !kReadsMatrix && kWidth <= (kValues > 1 ? 3 : 8);
 };
 
 // Columns past the end repeat the last one, so their terms are finite, and have a value of 0. Their offset makes the
@@ -102,24 +104,20 @@ class RowOwner {
     if constexpr (S::kReadsMatrix) fill_matrix(first_col, cols);
   }
 
-  __device__ __forceinline__ void add_step(int col) {
-    T q[kRows][kCols];
-    if constexpr (S::kKind == RowSumKind::differences) {
-      add_differences(q, col);
-    } else {
-      if constexpr (S::kReadsMatrix) {
-        read_matrix(q, col);
-      } else if (profile_.weighs_differences && S::kKind == RowSumKind::products) {
-        square_distances<true>(q, col);
-      } else {
-        square_distances<false>(q, col);
-      }
-      if constexpr (S::kKind == RowSumKind::products) {
-        add_products(q, col);
-      } else {
-        add_exponentials(q, col);
+  // A branch within a step keeps the compiler from interleaving its exponentials with its other arithmetic, and the
+  // times of the two then add up. So for narrow rows the loop is unswitched for the usual jobs.
+  __device__ __forceinline__ void add_stage(int cols) {
+    const bool is_by_scale = job_.summand == Summand::scale_derivative || job_.summand == Summand::moment;
+    const Variant given{profile_.form, job_.terms.own.is_x1, profile_.weighs_differences, is_by_scale};
+    if constexpr (S::kIsNarrow && S::kKind != RowSumKind::logsumexp) {
+      if (!given.weighs_differences && !given.is_by_scale) {
+        if (given.form == Form::gaussian) return add_steps(cols, {Form::gaussian});
+        if (given.form == Form::matern) return add_steps(cols, {Form::matern});
+        if (kByFeature && S::kValues == 1 && given.form == Form::exponential)
+          return given.owns_x1 ? add_steps(cols, {Form::exponential, true}) : add_steps(cols, {Form::exponential});
       }
     }
+    add_steps(cols, given);
   }
 
   __device__ __forceinline__ void end_run(RunTotals<S>& totals, bool is_first) {
@@ -167,6 +165,54 @@ class RowOwner {
   static constexpr bool kByFeature = S::kKind == RowSumKind::differences;
   // A single own value is a factor of the whole sum.
   static constexpr bool kHoldsValues = kByFeature && S::kValues > 1;
+
+  using Form = typename ProfileConstants<T>::Form;
+
+  // All that a step branches on.
+  struct Variant {
+    Form form;
+    bool owns_x1, weighs_differences, is_by_scale;
+  };
+
+  __device__ __forceinline__ void add_steps(int cols, Variant variant) {
+    T q[kRows][kCols];
+    if constexpr (S::kIsNarrow && S::kKind == RowSumKind::products && S::kWidth == 3 && S::kValues == 1) {
+      // The distances run one step ahead, so that the exponentials are spread over a whole iteration.
+      find_distances(q, 0, variant);
+      int col = 0;
+#pragma unroll 1
+      for (; col + kCols < cols; col += kCols) {
+        T current[kRows][kCols];
+        for_each_pair<kRows, kCols>([&](int r, int c) { current[r][c] = q[r][c]; });
+        find_distances(q, col + kCols, variant);
+        add_products(current, col, variant);
+      }
+      add_products(q, col, variant);
+    } else {
+#pragma unroll 1
+      for (int col = 0; col < cols; col += kCols) {
+        if constexpr (kByFeature) {
+          add_differences(q, col, variant);
+        } else if constexpr (S::kKind == RowSumKind::products) {
+          find_distances(q, col, variant);
+          add_products(q, col, variant);
+        } else {
+          find_distances(q, col, variant);
+          add_exponentials(q, col);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void find_distances(T (&q)[kRows][kCols], int col, Variant variant) const {
+    if constexpr (S::kReadsMatrix) {
+      read_matrix(q, col);
+    } else if (variant.weighs_differences && S::kKind == RowSumKind::products) {
+      square_distances<true>(q, col);
+    } else {
+      square_distances<false>(q, col);
+    }
+  }
 
   __device__ __forceinline__ int64_t row_of(int r) const {
     return rows_.begin + (threadIdx.x / kWarp * kRows + r) * kWarp + threadIdx.x % kWarp;
@@ -222,14 +268,16 @@ class RowOwner {
     }
   }
 
-  __device__ __forceinline__ void terms_of(const T (&q)[kRows][kCols], T (&terms)[kRows][kCols], int col) const {
-    apply_profile(profile_, q, terms, job_.terms.own.is_x1, offsets_, [&](int c) { return stage_.offsets[col + c]; });
+  __device__ __forceinline__ void terms_of(const T (&q)[kRows][kCols], T (&terms)[kRows][kCols], int col,
+                                           Variant variant) const {
+    apply_profile(profile_, variant.form, q, terms, variant.owns_x1, offsets_,
+                  [&](int c) { return stage_.offsets[col + c]; });
   }
 
-  __device__ __forceinline__ void add_products(const T (&q)[kRows][kCols], int col) {
+  __device__ __forceinline__ void add_products(const T (&q)[kRows][kCols], int col, Variant variant) {
     T terms[kRows][kCols];
-    terms_of(q, terms, col);
-    if (job_.summand == Summand::scale_derivative)
+    terms_of(q, terms, col, variant);
+    if (variant.is_by_scale)
       for_each_pair<kRows, kCols>([&](int r, int c) { terms[r][c] *= min(q[r][c], +RealTraits<T>::kMax); });
 #pragma unroll
     for (int e = 0; e < S::kValues; ++e) {
@@ -239,31 +287,44 @@ class RowOwner {
     }
   }
 
-  // offsets_ holds each row's reference, and sums_ its run and its total.
+  // offsets_ holds each row's reference, and sums_ its run and its total. The terms come before the rare move of a
+  // reference, so that no branch parts them from the distances.
   __device__ __forceinline__ void add_exponentials(T (&q)[kRows][kCols], int col) {
-    T biases[kCols], largest[kRows] = {};
+    constexpr T kMaxTerm = 55;  // only an exponent that passes the reference by over kMaxExcess gives more
+    static_assert(kMaxExcess == 4);
+    T biases[kCols], added[kRows] = {};
     load_line(biases, &stage_.offsets[col]);
+    const auto add_term = [&](int r, int c) {
+      const T term = natural_exp<Math>(q[r][c] - offsets_[r]);
+      added[r] = c == 0 ? term : added[r] + term;
+    };
     for_each_pair<kRows, kCols>([&](int r, int c) {
       q[r][c] = profile_.template exponent<Math>(q[r][c], biases[c]);
-      largest[r] = c == 0 ? q[r][c] : fmax(largest[r], q[r][c]);
+      add_term(r, c);
     });
-    bool any_moves = false;
+    bool all_stay = true;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) any_moves |= largest[r] - offsets_[r] > kMaxExcess;
-    if (any_moves) {
+    for (int r = 0; r < kRows; ++r) all_stay &= added[r] <= kCols * kMaxTerm;
+    if (!all_stay) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (!(largest[r] - offsets_[r] > kMaxExcess)) continue;
-        const T factor = natural_exp<Math>(offsets_[r] - largest[r]);
+        T largest = q[r][0];
+#pragma unroll
+        for (int c = 1; c < kCols; ++c) largest = fmax(largest, q[r][c]);
+        if (added[r] <= kCols * kMaxTerm || !(largest > offsets_[r])) continue;
+        const T factor = natural_exp<Math>(offsets_[r] - largest);
         sums_[r][0] *= factor;
         sums_[r][1] *= factor;
-        offsets_[r] = largest[r];
+        offsets_[r] = largest;
+#pragma unroll
+        for (int c = 0; c < kCols; ++c) add_term(r, c);
       }
     }
-    for_each_pair<kRows, kCols>([&](int r, int c) { sums_[r][0] += natural_exp<Math>(q[r][c] - offsets_[r]); });
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sums_[r][0] += added[r];
   }
 
-  __device__ __forceinline__ void add_differences(T (&q)[kRows][kCols], int col) {
+  __device__ __forceinline__ void add_differences(T (&q)[kRows][kCols], int col, Variant variant) {
     T t[S::kWidth][kRows][kCols], terms[kRows][kCols];
     const auto for_each_difference = [&](auto visit) {
 #pragma unroll
@@ -275,12 +336,12 @@ class RowOwner {
       load_line(y, &stage_.points[k][col]);
       for_each_pair<kRows, kCols>([&](int r, int c) { t[k][r][c] = points_[r][k] - y[c]; });
     }
-    if (profile_.weighs_differences) for_each_difference([&](int k, int r, int c) { t[k][r][c] *= stage_.weights[k]; });
+    if (variant.weighs_differences) for_each_difference([&](int k, int r, int c) { t[k][r][c] *= stage_.weights[k]; });
     if constexpr (S::kReadsMatrix) {
       read_matrix(terms, col);
     } else {
       for_each_difference([&](int k, int r, int c) { q[r][c] = fma(t[k][r][c], t[k][r][c], k == 0 ? T(0) : q[r][c]); });
-      terms_of(q, terms, col);
+      terms_of(q, terms, col, variant);
       T products[kRows][kCols];
 #pragma unroll
       for (int e = 0; e < S::kValues; ++e) {
@@ -292,7 +353,7 @@ class RowOwner {
       }
       for_each_pair<kRows, kCols>([&](int r, int c) { terms[r][c] *= products[r][c]; });
     }
-    if (job_.summand == Summand::moment) {
+    if (variant.is_by_scale) {
       for_each_difference(
           [&](int k, int r, int c) { sums_[r][k] = fma(terms[r][c] * t[k][r][c], t[k][r][c], sums_[r][k]); });
     } else {
@@ -338,8 +399,7 @@ __global__ void __launch_bounds__(kRowSumThreads, S::kBlocksPerSm)
     __syncthreads();
     if (!owner.warp_has_rows()) continue;
     if (done > 0 && done % kRun == 0) owner.end_run(totals, done == kRun);
-#pragma unroll 1
-    for (int col = 0; col < cols; col += S::kCols) owner.add_step(col);
+    owner.add_stage(cols);
   }
   if (owner.warp_has_rows())
     owner.store(static_cast<T*>(job.output) + place.batch * terms.rows * job.channels(), totals, length > kRun);
