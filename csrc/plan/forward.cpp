@@ -62,7 +62,8 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
                 {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
-  pass.typical = cost(traits.typical, working, rereads ? rates.cache_ns : 1.2 * rates.memory_ns, 1);
+  const double streaming_ns = (problem.rows == 1 ? 1.8 : 1.2) * rates.memory_ns;  // measured
+  pass.typical = cost(traits.typical, working, rereads ? rates.cache_ns : streaming_ns, 1);
   pass.worst = with_margin(cost(traits.worst, 1, rates.memory_ns, traits_of(problem).rescales ? 4 : 1));
   return pass;
 }
