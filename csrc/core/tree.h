@@ -15,6 +15,7 @@ struct Node {
   int64_t position;
 
   CDIST_INLINE Node child(int side) const { return {level - 1, 2 * position + side}; }
+  CDIST_INLINE Node parent() const { return {level + 1, position >> 1}; }
 };
 
 // What a search needs to prune a node whose rows tie with the farthest neighbour so far.
@@ -53,8 +54,7 @@ struct Tree {
   // The smallest node that holds a range of slots, which must not be empty.
   CDIST_INLINE Node node_over(Range slots) const {
     Node node{0, slots.begin >> leaf_bits};
-    for (int64_t last = (slots.end - 1) >> leaf_bits; last != node.position; last >>= 1)
-      node = {node.level + 1, node.position >> 1};
+    for (int64_t last = (slots.end - 1) >> leaf_bits; last != node.position; last >>= 1) node = node.parent();
     return node;
   }
   CDIST_INLINE int root_level() const { return node_over({0, clouds.rows}).level; }

@@ -31,10 +31,33 @@ struct Walk {
     return slots.size() > 0 ? Walk{slots, tree.node_over(slots), 0, false} : Walk{slots, {0, 0}, 0, true};
   }
 
-  // Goes down to a leaf and returns its slots, or returns none if the way ends earlier.
-  //
   // group.probe(node) tests a box for all queries, and its result says whether the node `is_needed`.
   // group.vote(first, second) is negative if more queries are nearer to the second box than to the first.
+  //
+  // The box of a node that two clouds share is no guide to what is near, and lists that start far away are slow to
+  // improve. So a walk for lists first moves to the nearest of the largest nodes that lie wholly within its cloud.
+  template <class Group>
+  CDIST_INLINE void move_to_nearest_inner_node(const Tree& tree, const Group& group) {
+    const Range root = tree.slots_of(node);
+    if (is_done || !tree.is_sorted() || root.size() == slots.size()) return;
+    const int64_t end = slots.end >> tree.leaf_bits;
+    int64_t leaf = ceil_div(slots.begin, int64_t{1} << tree.leaf_bits);
+    Node nearest = node;
+    decltype(group.probe(node)) of_nearest{};
+    for (bool is_first = true; leaf < end; is_first = false) {
+      Node inner{0, leaf};
+      while (inner.position % 2 == 0 && (inner.position + 2) << inner.level <= end) inner = inner.parent();
+      const auto probe = group.probe(inner);
+      if (is_first || group.vote(of_nearest, probe) < 0) nearest = inner, of_nearest = probe;
+      leaf += int64_t{1} << inner.level;
+    }
+    while (node.level > nearest.level) {
+      const int64_t middle = tree.slots_of(node.child(0)).end;
+      descend(nearest.position >> (node.level - 1 - nearest.level) & 1, slots.begin < middle && middle < slots.end);
+    }
+  }
+
+  // Goes down to a leaf and returns its slots, or returns none if the way ends earlier.
   template <class Group>
   CDIST_INLINE Range step(const Tree& tree, const Group& group) {
     bool is_needed = !tree.is_sorted() || group.probe(node).is_needed;
@@ -76,7 +99,7 @@ struct Walk {
   CDIST_INLINE void advance() {
     is_done = pending == 0;
     if (is_done) return;
-    while (!(pending >> node.level & 1)) node = {node.level + 1, node.position >> 1};
+    while (!(pending >> node.level & 1)) node = node.parent();
     pending &= pending - 1;
     node.position ^= 1;
   }

@@ -136,7 +136,9 @@ class QueryGroup {
 
   CDIST_INLINE void walk() {
     read_limits(~uint32_t{0} >> (32 - count_));
-    for (Walk walk = Walk::over(job_.y, job_.y.clouds.real_rows(cloud_)); !walk.is_done;) {
+    Walk walk = Walk::over(job_.y, job_.y.clouds.real_rows(cloud_));
+    if (job_.heap_slots() > 0) walk.move_to_nearest_inner_node(job_.y, *this);
+    while (!walk.is_done) {
       const Range leaf = walk.step(job_.y, *this);
       if (leaf.size() > 0) visit(leaf);
       if (worker_.is_interrupted()) break;

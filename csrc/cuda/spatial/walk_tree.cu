@@ -73,7 +73,10 @@ class QueryWarp {
       const Images images = images_of_warp(is_member);
       for (; progress.image < images.count(); ++progress.image, progress.is_walking = false) {
         load_query(is_member, images.at(progress.image));
-        if (!progress.is_walking) progress.walk = Walk::over(job_.y, job_.columns_of(cloud, progress.split));
+        if (!progress.is_walking) {
+          progress.walk = Walk::over(job_.y, job_.columns_of(cloud, progress.split));
+          if (job_.heap_slots() > 0) progress.walk.move_to_nearest_inner_node(job_.y, *this);
+        }
         progress.is_walking = true;
         while (!progress.walk.is_done) {
           const Range leaf = progress.walk.step(job_.y, *this);
