@@ -7,14 +7,19 @@ import torch
 from support.neighbours import candidates, spread
 
 
+def _divided(x, count):
+    """On a GPU, torch divides by a number and takes a mean by multiplying with a rounded reciprocal."""
+    return x / x.new_full((), count)
+
+
 def directions(x, centres=False):
     """Unit rows in float64, and which rows are zero. It is differentiable."""
     x = x.double()
     largest = x.detach().abs().amax(-1, keepdim=True) if x.shape[-1] else x.new_zeros(*x.shape[:-1], 1)
     for half in (torch.frexp(largest).exponent // 2,) * 2:
-        x = x * torch.pow(2.0, -half.double())
+        x = x * torch.pow(2.0, -half.cpu().double()).to(x.device)  # exact only on the CPU
     for _ in range(3 * centres):
-        x = x - x.mean(-1, keepdim=True)
+        x = x - _divided(x.sum(-1, keepdim=True), x.shape[-1])
     is_zero = (x == 0).all(-1, keepdim=True)
     return x / x.square().sum(-1, keepdim=True).masked_fill(is_zero, 1).sqrt(), is_zero
 
@@ -32,7 +37,7 @@ def reference(x1, x2, metric):
         a, b = x1.double(), x2.double()
         return a @ b.mT, (1e-12 if is_double else 1e-5) * (a.abs() @ b.abs().mT).detach()
     if metric == "hamming":
-        fractions = (x1.unsqueeze(-2) != x2.unsqueeze(-3)).double().sum(-1) / max(x1.shape[-1], 1)
+        fractions = _divided((x1.unsqueeze(-2) != x2.unsqueeze(-3)).double().sum(-1), max(x1.shape[-1], 1))
         return fractions, (2**-53 if is_double else 2**-24) * fractions
     d = cosine_distances(x1, x2, metric == "correlation")
     relative, rooted, floor = (2e-12, 2e-15, 1e-29) if is_double else (2e-5, 4e-7, 1e-13)
