@@ -133,6 +133,16 @@ def test_ragged_batches(device, p, uses_tree):
     assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize("kind", ["normal", "duplicates", "nan"])
+def test_clouds_that_start_anywhere_in_a_tree(device, kind):
+    sizes = [31, 1, 64, 33, 700, 16, 0, 1203, 48, 127, 513]
+    x, ptr = cloud(kind, sum(sizes), 2, device), offsets(sizes, device)
+    with tree(True):
+        found = knn(x.flip(-1), x, 5, ptr1=ptr, ptr2=ptr)
+    with tree(False):
+        assert_same_bits(found, each_cloud(x.flip(-1), x, sizes, sizes, 5, 2.0))
+
+
 @pytest.mark.parametrize("d", [0, 3, 17, 130, 300, 2100])
 @pytest.mark.parametrize("p", [1.0, 2.0, 3.0, math.inf])
 def test_a_ragged_batch_of_any_width_with_itself(device, d, p):
@@ -152,9 +162,8 @@ def test_ragged_exclude_self_skips_the_same_row_of_the_whole(device):
 
 @pytest.mark.parametrize("d", [3, 39, 200, 700])
 @pytest.mark.parametrize("p", [1.0, 2.0, 3.0])
-def test_a_distance_does_not_depend_on_the_call(d, p):
-    """On a GPU this does not yet hold for rows of more than 16 features."""
-    x, ptr = torch.randn(200, d), offsets([200], "cpu")
+def test_a_distance_does_not_depend_on_the_call(device, d, p):
+    x, ptr = torch.randn(200, d, device=device), offsets([200], device)
     whole = knn(x, x, 5, p)
     assert_same_bits(knn(x, x, 5, p, ptr1=ptr, ptr2=ptr), whole)
     assert_same_bits(knn(x[7:8], x, 5, p), [part[7:8] for part in whole])
