@@ -86,6 +86,14 @@ def _same_start():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_cached_gigabytes(request):
+    """The driver loads each kernel at its first launch, and cannot take the memory for that from torch's cache."""
+    yield
+    if request.node.get_closest_marker("huge"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
