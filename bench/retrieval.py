@@ -36,7 +36,7 @@ class Case(NamedTuple):
         return f"{self.queries} x {self.rows:,} x {self.features}, k={self.k}, {', '.join(notes)}"
 
 
-def _cases(queries: int, rows: int, with_tokens: bool) -> list[Case]:
+def _cases(queries: int, rows: int, half_type: torch.dtype, with_tokens: bool) -> list[Case]:
     tokens = Case(
         queries, min(rows, embeddings.TOKENS - queries), embeddings.FEATURES, 10, "cosine", "token embeddings"
     )
@@ -52,9 +52,10 @@ def _cases(queries: int, rows: int, with_tokens: bool) -> list[Case]:
         Case(queries, rows, 256, 10, "cosine", "classifier features"),
         Case(queries, rows, 192, 10, "cosine", "photo patches"),
         *[tokens] * with_tokens,
+        Case(1, rows, 768, 1000, "euclidean"),
         *(
             Case(1, rows, 768, 10, metric, dtype=dtype)
-            for dtype in (torch.float32, torch.bfloat16)
+            for dtype in (torch.float32, half_type)
             for metric in ("euclidean", "cosine")
         ),
     ]
@@ -116,7 +117,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     sizes = options.sizes or ((1024, 10**5) if options.device == "cpu" else (4096, 10**6))
     print(f"On {options.device}, in ms, with the share of wrong neighbours where there are any.\n")
-    for number, case in enumerate(_cases(sizes[0], sizes[1], not options.no_tokens)):
+    half_type = torch.bfloat16 if options.device == "cpu" else torch.float16
+    for number, case in enumerate(_cases(sizes[0], sizes[1], half_type, not options.no_tokens)):
         x1, x2 = _inputs(case, options.device, embeddings.token_embeddings(options.tokens))
         contenders, cells = _contenders(case, x1, x2), []
         if number == 0:

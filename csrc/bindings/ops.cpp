@@ -284,6 +284,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> radius(const Tensor& x1, const Tensor
           tensor_of(std::move(found.offsets)), tensor_of(std::move(found.shifts))};
 }
 
+Tensor pair_vectors(const Tensor& x1, const Tensor& x2, const Tensor& cell, const MaybeTensor& ptr1, const Tensor& rows,
+                    const Tensor& cols, const Tensor& shifts) {
+  Call call(x1);
+  return tensor_of(call.run([&](const ops::Context& context) {
+    return ops::pair_vectors(context, call.view(x1, "x1"), call.view(x2, "x2"), call.view(cell, "cell"),
+                             call.view(ptr1, "ptr1"), call.view(rows, "the rows"), call.view(cols, "the columns"),
+                             call.view(shifts, "the shifts"));
+  }));
+}
+
 std::tuple<Tensor, Tensor> search_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output1,
                                            const MaybeTensor& distances1, const Tensor& indices1,
                                            const MaybeTensor& grad_output2, const MaybeTensor& distances2,
@@ -374,6 +384,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_knn", TORCH_BOX(&knn));
   library.impl("_nearest_both", TORCH_BOX(&nearest_both));
   library.impl("_radius", TORCH_BOX(&radius));
+  library.impl("_pair_vectors", TORCH_BOX(&pair_vectors));
   library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
   library.impl("_pairs_backward", TORCH_BOX(&pairs_backward));

@@ -22,6 +22,7 @@ class Backend : public SpatialStages {
 
   virtual Traits traits() const = 0;
   virtual void copy(const Copies& copies, const Limits& limits) = 0;
+  // The results are final values. By cosine, the points are unit rows.
   virtual void forward(const Problem& problem, const Limits& limits) = 0;
   // Returns false, and does nothing, if the problem has no distances and the best kernel would read them.
   virtual bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) = 0;

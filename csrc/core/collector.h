@@ -45,13 +45,16 @@ struct Collector {
 
   CDIST_INLINE void offer(const Traversal& job, Neighbour<T> candidate) {
     if (!candidate.before(limit)) return;
+    if (heap.k == 0) return take(job, candidate.index);
     const bool stores_keys = job.collects == Collect::keys;
-    if (heap.k > 0) {
-      heap.offer({stores_keys ? 0 : candidate.key, candidate.index});
-      if (!stores_keys) limit = heap.farthest();
-    } else if (count < end) {
-      job.pairs.keys()[count] = candidate.index;
-    }
+    heap.offer({stores_keys ? 0 : candidate.key, candidate.index});
+    if (!stores_keys) limit = heap.farthest();
+    ++count;
+  }
+
+  // For a candidate that is known to count, if there is no heap.
+  CDIST_INLINE void take(const Traversal& job, int64_t key) {
+    if (count < end) job.pairs.keys()[count] = key;
     ++count;
   }
 

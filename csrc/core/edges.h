@@ -49,6 +49,8 @@ struct EdgeVjp {
   CDIST_INLINE int64_t out_degree() const { return summed * outgoing.k; }
   CDIST_INLINE int64_t sorted_outgoing() const { return sorts_outgoing ? rows * out_degree() : 0; }
   CDIST_INLINE int64_t sorted_edges() const { return sorted_outgoing() + summed * incoming.lists * incoming.k; }
+  // Whether the sorted edges of a matrix are just one array of incoming lists, in their own order.
+  CDIST_INLINE bool has_plain_lists() const { return summed == 1 && !sorts_outgoing && incoming.k <= INT32_MAX; }
 
   // The offset of a matrix of x. There must be a batch that uses it.
   CDIST_INLINE int64_t x_matrix(int64_t matrix) const { return outgoing.batch.offsets(matrix * summed).x; }
@@ -92,6 +94,11 @@ struct EdgeChunk {
 
   CDIST_INLINE int64_t x_row(const EdgeVjp& vjp, int64_t matrix, uint32_t number) const {
     return vjp.sorted_edge(first_matrix + matrix, first_edge + number).x_row();
+  }
+  // The x_row of all edges of a matrix, or null unless the lists are plain.
+  CDIST_INLINE const int64_t* x_rows(const EdgeVjp& vjp, int64_t matrix) const {
+    if (!vjp.has_plain_lists()) return nullptr;
+    return vjp.incoming.indices + vjp.incoming.batch.offsets(first_matrix + matrix).distances + first_edge;
   }
   // An edge whose row of x is outside the box sorts after all others.
   CDIST_INLINE SortedEdge entry(int64_t x_row, uint32_t number) const {

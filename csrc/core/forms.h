@@ -36,10 +36,16 @@ CDIST_INLINE T at_right_angle_if(bool has_zero_row, T squared) {
   return has_zero_row && squared == squared ? T(2) : squared;
 }
 
+// From the squared distance of unit rows. NaN stays.
+template <class T>
+CDIST_INLINE T cosine_distance(T squared) {
+  return min(squared * T(0.5), T(2));
+}
+
 // Inf, which is an empty slot, stays the farthest value.
 template <class T>
 CDIST_INLINE T final_value(Form form, T value, int64_t features) {
-  if (form == Form::cosine) return is_finite(value) ? min(value * T(0.5), T(2)) : value;
+  if (form == Form::cosine) return is_finite(value) ? cosine_distance(value) : value;
   if (form == Form::fraction) return value / T(max<int64_t>(features, 1));
   return form == Form::product ? T(0) - signed_of_code(value) : value;
 }
@@ -48,6 +54,12 @@ CDIST_INLINE T final_value(Form form, T value, int64_t features) {
 // been checked for zero rows.
 struct Finishing {
   Problem problem;
+
+  // For the distances that forward has written. There is nothing to do for a norm.
+  static Finishing after_forward(Problem problem) {
+    if (problem.metric.form != Form::cosine) problem.x.data = problem.y.data = nullptr;
+    return {problem};
+  }
 };
 
 // Scales rows to unit length, after subtracting their means if `centres`. Sums are in float64, and in an order that

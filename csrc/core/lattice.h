@@ -234,4 +234,33 @@ struct Wrapping {
   }
 };
 
+// vectors[e] = y[cols[e]] - x[rows[e]] + shifts[e] @ cell, or 0 if there is no such row. A short vector across the
+// border of the cell is the sum of two long ones, so only the result is rounded.
+struct PairVectors {
+  Points x, y;
+  Clouds clouds;  // of x
+  Dtype real;
+  int64_t y_rows, features, count;
+  const int64_t *rows, *cols, *shifts;
+  const double* cells;  // [cloud][vector][feature]
+  void* vectors;
+
+  template <class T>
+  CDIST_INLINE void run(int64_t pair) const {
+    const int64_t row = rows[pair], col = cols[pair];
+    Vector3 vector{};
+    if (uint64_t(row) < uint64_t(clouds.rows) && uint64_t(col) < uint64_t(y_rows)) {
+      const Vector3 shift = Vector3::load(shifts + pair * features, features);
+      const double* const cell = cells + clouds.of_row(row) * features * features;
+      vector = Vector3::load(static_cast<const T*>(y.data) + col * y.row_stride, features) -
+               Vector3::load(static_cast<const T*>(x.data) + row * x.row_stride, features);
+      for (int axis = 0; axis < kLatticeAxes; ++axis) {
+        // A vector that is not periodic may hold anything.
+        if (shift[axis] != 0) vector = vector + Vector3::load(cell + axis * features, features) * shift[axis];
+      }
+    }
+    vector.store(static_cast<T*>(vectors) + pair * features, features);
+  }
+};
+
 }  // namespace cdist

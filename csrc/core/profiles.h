@@ -14,6 +14,7 @@ inline constexpr double kLogTwoOfE = 1.442695040888963407360;
 // The online maximum of logsumexp moves its reference only when an exponent passes it by this much. Each move rounds
 // the sum, but also shrinks all earlier errors by e^4, so they do not add up on sorted data.
 inline constexpr int kMaxExcess = 4;
+inline constexpr int kMaxTerm = 55;  // e^kMaxExcess, rounded up
 
 template <class Math, class V>
 CDIST_INLINE V natural_exp(V a) {

@@ -14,6 +14,7 @@ class SpatialStages {
 
   virtual void set_up_lattices(const LatticeSetup& setup, const Limits& limits) = 0;
   virtual void wrap(const Wrapping& wrapping, const Limits& limits) = 0;
+  virtual void subtract(const PairVectors& job, const Limits& limits) = 0;
   // A tree without boxes is only sorted.
   virtual void build_tree(const TreeBuild& build, const Limits& limits) = 0;
   virtual void traverse(const Traversal& job, const Limits& limits) = 0;

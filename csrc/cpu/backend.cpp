@@ -109,6 +109,11 @@ void CpuBackend::copy(const Copies& copies, const Limits& limits) {
 }
 
 void CpuBackend::forward(const Problem& problem, const Limits& limits) {
+  find_distances(problem, limits);
+  if (problem.metric.form != Form::norm && count_pairs(problem) > 0) finish(Finishing::after_forward(problem), limits);
+}
+
+void CpuBackend::find_distances(const Problem& problem, const Limits& limits) {
   const int64_t bytes = count_pairs(problem) * size_of(problem.distances.dtype);
   advise_huge_pages(problem.distances.data, bytes);
   if (!has_terms(problem)) return fill_zeros(problem.distances.data, bytes);
@@ -191,7 +196,12 @@ bool CpuBackend::prefers_tree(const SearchShape& shape) const { return cpu::pref
 void CpuBackend::set_up_lattices(const LatticeSetup& setup, const Limits&) { cpu::set_up_lattices(setup); }
 
 void CpuBackend::wrap(const Wrapping& wrapping, const Limits& limits) {
-  run(spatial_kernels().wrap, schedule_wrapping(wrapping), limits);
+  run(spatial_kernels().wrap, schedule_points(wrapping, wrapping.clouds.rows), limits);
+}
+
+void CpuBackend::subtract(const PairVectors& job, const Limits& limits) {
+  advise_huge_pages(job.vectors, job.count * job.features * size_of(job.real));
+  run(spatial_kernels().subtract, schedule_points(job, job.count), limits);
 }
 
 void CpuBackend::build_tree(const TreeBuild& build, const Limits& limits) {

@@ -30,6 +30,7 @@ class CpuBackend final : public Backend {
   bool prefers_tree(const SearchShape& shape) const override;
   void set_up_lattices(const LatticeSetup& setup, const Limits& limits) override;
   void wrap(const Wrapping& wrapping, const Limits& limits) override;
+  void subtract(const PairVectors& job, const Limits& limits) override;
   void build_tree(const TreeBuild& build, const Limits& limits) override;
   void traverse(const Traversal& job, const Limits& limits) override;
   void sum_counts(const PairList& pairs, const Limits& limits) override;
@@ -38,6 +39,7 @@ class CpuBackend final : public Backend {
   void copy_to_host(void* to, const void* from, size_t bytes) override;
 
  private:
+  void find_distances(const Problem& problem, const Limits& limits);
   template <class Schedule>
   void run(const Passes<Schedule>& passes, const Schedule& schedule, const Limits& limits);
   template <class Multiply>

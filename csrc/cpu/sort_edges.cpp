@@ -23,8 +23,9 @@ void sort_edges(const SortSchedule& schedule, Worker& worker, Range tasks) {
     };
     uint32_t counts[sizeof(uint32_t)][kDigits + 1] = {}, previous = 0;
     bool is_sorted = true;
+    const int64_t* const x_rows = chunk.x_rows(vjp, matrix);
     for_each_edge([&](uint32_t n) {
-      const SortedEdge entry = from[n] = chunk.entry(chunk.x_row(vjp, matrix, n), n);
+      const SortedEdge entry = from[n] = chunk.entry(x_rows ? x_rows[n] : chunk.x_row(vjp, matrix, n), n);
       is_sorted &= std::exchange(previous, entry.row) <= entry.row;
     });
     if (is_sorted) {

@@ -8,11 +8,6 @@
 
 namespace cdist::cpu {
 
-RowSchedule<Wrapping> schedule_wrapping(const Wrapping& wrapping) {
-  const Cut rows{wrapping.clouds.rows, 4096};
-  return {{rows.count > 1, rows.count, 0, 0, 0}, wrapping, rows};
-}
-
 RowSchedule<Traversal> schedule_traversal(const Traversal& job) {
   constexpr double kThreadWork = 1 << 17;
   const Cut slots{job.x.clouds.rows, kLeafSlots};

@@ -24,7 +24,13 @@ struct RowSchedule : Tasks {
   Cut rows;
 };
 
-RowSchedule<Wrapping> schedule_wrapping(const Wrapping& wrapping);
+// For a job that makes each of `count` points by itself.
+template <class Job>
+RowSchedule<Job> schedule_points(const Job& job, int64_t count) {
+  const Cut rows{count, 4096};
+  return {{rows.count > 1, rows.count, 0, 0, 0}, job, rows};
+}
+
 RowSchedule<Traversal> schedule_traversal(const Traversal& job);
 // The tasks after the rows' own are pieces of the spare entries.
 RowSchedule<Traversal> schedule_writing(const Traversal& job);
@@ -51,6 +57,7 @@ void sort_keys(int64_t* keys, int64_t count);
 
 struct SpatialKernels {
   Passes<RowSchedule<Wrapping>> wrap;
+  Passes<RowSchedule<PairVectors>> subtract;
   Passes<RowSchedule<Traversal>> traverse, write_pairs;
 };
 

@@ -5,12 +5,13 @@
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 namespace {
 
-void wrap_rows(const RowSchedule<Wrapping>& schedule, Worker& worker, Range tasks) {
-  const Wrapping& job = schedule.job;
+template <class Job>
+void make_points(const RowSchedule<Job>& schedule, Worker& worker, Range tasks) {
+  const Job& job = schedule.job;
   for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
     const Range rows = schedule.rows.at(task);
     for (int64_t row = rows.begin; row < rows.end; ++row)
-      job.real == Dtype::float64 ? job.run<double>(row) : job.run<float>(row);
+      job.real == Dtype::float64 ? job.template run<double>(row) : job.template run<float>(row);
   }
 }
 
@@ -24,6 +25,9 @@ CDIST_FLATTEN void write_rows(const RowSchedule<Traversal>& schedule, Worker& wo
 
 }  // namespace
 
-const SpatialKernels kSpatialKernels{{wrap_rows, nullptr}, {traverse_groups, nullptr}, {write_rows, nullptr}};
+const SpatialKernels kSpatialKernels{{make_points<Wrapping>, nullptr},
+                                     {make_points<PairVectors>, nullptr},
+                                     {traverse_groups, nullptr},
+                                     {write_rows, nullptr}};
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -66,6 +66,7 @@ void dispatch(const Job& job) {
     case Kernel::transpose_y: return launch_packing(job);
     case Kernel::select_nearest:
     case Kernel::merge_lists: return launch_selection(job);
+    case Kernel::sample_splits:
     case Kernel::select_long: return launch_long_selection(job);
     case Kernel::merge_runs:
     case Kernel::copy_lists: return launch_run_merge(job);

@@ -59,6 +59,7 @@ class CudaBackend final : public Backend {
     run(plan::set_up_lattices(setup, device_, limits));
   }
   void wrap(const Wrapping& wrapping, const Limits& limits) override { run(plan::wrap(wrapping, device_, limits)); }
+  void subtract(const PairVectors& job, const Limits& limits) override { run(plan::subtract(job, device_, limits)); }
   void build_tree(const TreeBuild& build, const Limits& limits) override {
     run(plan::build_tree(build, device_, limits));
   }

@@ -87,6 +87,10 @@ struct Pairs {
 
 Pairs radius(const Context& context, const RadiusInputs& inputs);
 
+// The (E, D) vectors of pairs of a radius search in a cell, in the computing type.
+Array pair_vectors(const Context& context, const TensorView& x1, const TensorView& x2, const TensorView& cell,
+                   const TensorView* ptr1, const TensorView& rows, const TensorView& cols, const TensorView& shifts);
+
 // The distances of a search, in the half type of its points.
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype);
 

@@ -13,9 +13,6 @@ void fill(const Context& context, const TensorView& result, const TensorView& x1
   Problem problem = simplified(describe(operands, &result, nullptr, options));
   if (prepared2) attach_packed_rows(context, problem, x2, *prepared2, PackedFor::distances);
   context.backend.forward(problem, context.limits);
-  if (options.metric.form == Form::norm || result.is_empty()) return;
-  if (options.metric.form != Form::cosine) problem.x.data = problem.y.data = nullptr;
-  context.backend.finish({problem}, context.limits);
 }
 
 }  // namespace

@@ -12,18 +12,27 @@ namespace cdist::plan {
 namespace {
 
 constexpr int kBlockWarps = kFlatThreads / kWarp;
-constexpr int kMinRunLength = 32;
+constexpr int kMinRunLength = 32, kMaxEdgeThreads = 4;
 // With fewer edges, a row that has them all is done before a launch for the runs would be.
 constexpr int kMinEdgesForRuns = 128;
 // Above this out-degree the outgoing edges are sorted too, so that several threads can share a row's edges.
 constexpr int64_t kMaxUnsortedDegree = 256;
 constexpr int64_t kMaxChunkEdges = int64_t{1} << 30;
 
-int row_threads_for(int64_t features) {
-  int threads = 1;
-  while (threads < kWarp && threads * kSmallFeatures < features) threads *= 2;
-  return threads;
-}
+// The lanes that share a row. Narrow rows leave lanes to share their edges too, whose loads are then coalesced.
+struct RowThreads {
+  int for_features = 1, for_edges = 1;
+
+  explicit RowThreads(const EdgeVjp& vjp) {
+    while (for_features < kWarp && for_features * kSmallFeatures < vjp.features) for_features *= 2;
+    const int64_t degree =
+        vjp.out_degree() + vjp.summed * vjp.incoming.lists * vjp.incoming.k / max<int64_t>(vjp.rows, 1);
+    while (all() < kMaxEdgeThreads && 2 * for_edges * kEdgesInFlight <= degree) for_edges *= 2;
+  }
+
+  int all() const { return for_features * for_edges; }
+  int rows_in_warp() const { return kWarp / all(); }
+};
 
 // A row that has all the edges adds at most two runs edge by edge, and then the precomputed sums of the other runs.
 int run_length_for(int64_t edges) {
@@ -37,20 +46,21 @@ int64_t runs_in(int64_t edges) { return edges > kMinEdgesForRuns ? edges / run_l
 // Worst-case times in ns, including the safety factor.
 struct EdgeTimes {
   const Device& device;
-  double arithmetic, memory, waiting;  // per edge and warp; `memory` is for one of the warp's rows
+  const RowThreads threads;
+  double arithmetic, memory, waiting;  // per edge of a warp's longest row; `memory` is for one of the warp's rows
   double run_sum;                      // to add the precomputed sum of one run
 
-  EdgeTimes(const EdgeVjp& vjp, const Device& device) : device(device) {
+  EdgeTimes(const EdgeVjp& vjp, const Device& device) : device(device), threads(vjp) {
     constexpr double kIndexInstructions = 160;
     const Rates rates(device, vjp.real), integer_rates(device, Dtype::float32);
     const Work& work = traits_of(vjp).worst;
     const double instructions = work.grad_coefficient + kSmallFeatures * (work.gradient + 6);
-    const double row_bytes = row_threads_for(vjp.features) * kSmallFeatures * size_of(vjp.real);
-    arithmetic = kSafetyFactor * kWarp *
+    const double row_bytes = threads.for_features * kSmallFeatures * size_of(vjp.real);
+    arithmetic = kSafetyFactor * kWarp / threads.for_edges *
                  (kIndexInstructions * integer_rates.instruction_ns + instructions * rates.instruction_ns);
     memory = kSafetyFactor * (4 * kSectorBytes + row_bytes) * rates.memory_ns;
-    waiting =
-        kSafetyFactor * (3 * kMemoryLatencyNs / kEdgesInFlight + (kIndexInstructions + instructions) * rates.alone_ns);
+    waiting = kSafetyFactor / threads.for_edges *
+              (3 * kMemoryLatencyNs / kEdgesInFlight + (kIndexInstructions + instructions) * rates.alone_ns);
     run_sum = kSafetyFactor * (kMemoryLatencyNs / kEdgesInFlight +
                                kEdgeBlocksPerSm * kWarp * kSmallFeatures * 8 * rates.instruction_ns);
   }
@@ -68,8 +78,8 @@ struct EdgeTimes {
   }
 
   // The cost of a block in which every thread adds `steps` unsorted edges.
-  Cost unsorted(double steps, int rows_at_once) const {
-    return {{steps * kBlockWarps * max(arithmetic, rows_at_once * memory), 0}, {steps * waiting, 0}};
+  Cost unsorted(double steps) const {
+    return {{steps * kBlockWarps * max(arithmetic, threads.rows_in_warp() * memory), 0}, {steps * waiting, 0}};
   }
 };
 
@@ -97,7 +107,7 @@ Slot schedule_sort(const EdgeChunk& chunk, bool is_sorted, WorkspaceLayout& work
   pass.size = {chunk.matrices, 1, chunk.edges};
   pass.tile = {1, 1, round_up(ceil_div(chunk.edges, blocks), kSortTile)};
   pass.threads = kDigits;
-  pass.blocks_per_sm = 4;
+  pass.blocks_per_sm = kSortBlocksPerSm;
   pass.workspace = workspace;
   const Rates rates(device, Dtype::float32);
   const double edges = double(min(pass.tile.cols, chunk.edges)), tiles = double(pass.tile.cols / kSortTile);
@@ -116,12 +126,11 @@ Slot schedule_sort(const EdgeChunk& chunk, bool is_sorted, WorkspaceLayout& work
 
 EdgeCapacity edge_capacity(const EdgeVjp& given, const Device& device, const Limits& limits) {
   const EdgeTimes times(given, device);
-  const int row_threads = row_threads_for(given.features);
   EdgeVjp vjp = given;
-  vjp.sorts_outgoing = vjp.out_degree() > kMaxUnsortedDegree ||
-                       !fits_in_one_wave(times.unsorted(double(vjp.out_degree()), kWarp / row_threads), limits);
+  vjp.sorts_outgoing =
+      vjp.out_degree() > kMaxUnsortedDegree || !fits_in_one_wave(times.unsorted(double(vjp.out_degree())), limits);
 
-  const int64_t tile = row_threads * kSmallFeatures, per_matrix = vjp.sorted_edges();
+  const int64_t tile = times.threads.for_features * kSmallFeatures, per_matrix = vjp.sorted_edges();
   const auto fits = [&](int64_t edges, int64_t tiles) {
     const int64_t in_matrix = min(edges, per_matrix);
     const double terms = double(edges) * double(tiles);
@@ -132,8 +141,9 @@ EdgeCapacity edge_capacity(const EdgeVjp& given, const Device& device, const Lim
     return sort_bytes + run_bytes <= double(limits.workspace_bytes) && times.spread(terms) <= quarter_ns(limits) &&
            times.slowest_block(in_matrix, terms, 1) <= quarter_ns(limits);
   };
-  int64_t edges = int64_t(std::clamp(double(per_matrix) * double(vjp.matrices), 1.0, double(kMaxChunkEdges)));
-  while (edges > 1 && !fits(edges, 1)) edges = ceil_div(edges, 2);
+  const int64_t all_edges = int64_t(std::clamp(double(per_matrix) * double(vjp.matrices), 1.0, double(kMaxChunkEdges)));
+  int64_t edges = all_edges;
+  for (int64_t pieces = 2; edges > 1 && !fits(edges, 1); pieces += 1 + pieces / 4) edges = ceil_div(all_edges, pieces);
   int64_t tiles = ceil_div(vjp.features, tile);
   while (per_matrix > 0 && tiles > 1 && !fits(edges, tiles)) tiles = ceil_div(tiles, 2);
   return {vjp.sorts_outgoing, edges, tiles * tile};
@@ -141,12 +151,14 @@ EdgeCapacity edge_capacity(const EdgeVjp& given, const Device& device, const Lim
 
 Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits) {
   Plan plan(device);
-  plan.job = EdgeJob{vjp, chunk};
+  const int64_t k = max<int64_t>(vjp.incoming.k, 1);
+  plan.job = EdgeJob{vjp, chunk, chunk.first_edge / k, chunk.first_edge % k};
   const EdgeTimes times(vjp, device);
   GradientEdges config{};
-  config.row_threads = row_threads_for(vjp.features);
-  const int rows_at_once = kWarp / config.row_threads;
-  const int64_t tile_features = config.row_threads * kSmallFeatures, runs = runs_in(chunk.edges);
+  config.feature_threads = times.threads.for_features;
+  config.edge_threads = times.threads.for_edges;
+  const int rows_at_once = times.threads.rows_in_warp();
+  const int64_t tile_features = config.feature_threads * kSmallFeatures, runs = runs_in(chunk.edges);
   const double tiles = double(chunk.matrices) * double(ceil_div(chunk.features, tile_features));
   const double terms = tiles * double(chunk.edges);
   config.run_length = runs ? run_length_for(chunk.edges) : int(kMaxChunkEdges);
@@ -162,12 +174,13 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
     int rounds = 1;
     const bool is_mostly_zeros =
         !config.sums_runs && chunk.is_first && chunk.is_last && unsorted_degree == 0 && chunk.edges * 1024 < rows;
-    const int max_rounds = is_mostly_zeros ? 16 * config.row_threads : config.row_threads;
+    const int max_rounds = (is_mostly_zeros ? 16 : 1) * times.threads.all();
     const auto may_double = [&] {
       const double blocks = tiles * double(rows) / (2 * rounds * rows_at_once * kBlockWarps);
       return rounds < max_rounds && blocks >= 8 * kEdgeBlocksPerSm * device.num_sms &&
              times.slowest_block(chunk.edges, terms, 2 * rounds) <= quarter_ns(limits) &&
-             fits_in_one_wave(times.unsorted(2 * rounds * (unsorted_degree + 1), rows_at_once), limits);
+             fits_in_one_wave(times.unsorted(2 * rounds * (unsorted_degree + kEdgesInFlight * config.edge_threads)),
+                              limits);
     };
     while (may_double()) rounds *= 2;
     config.warp_rows = rounds * rows_at_once;
@@ -187,8 +200,8 @@ Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& dev
         with_margin({{max(kFlatThreads * (300 + 20 * probes * searches + 100 * rounds) * rates.instruction_ns,
                           (6 * entries * pass.element_bytes + double(pass.tile.rows) * kSectorBytes) * rates.memory_ns),
                       0},
-                     {(2 + probes * searches + rounds) * kMemoryLatencyNs, 0}});
-    pass.worst = times.unsorted(rounds * unsorted_degree, rows_at_once);
+                     {(2 + probes * searches + 3 * rounds) * kMemoryLatencyNs, 0}});
+    pass.worst = times.unsorted(rounds * unsorted_degree);
     pass.worst.busy.fixed += rest.busy.fixed;
     pass.worst.waiting.fixed += rest.waiting.fixed;
     schedule(pass, plan, {limits.launch_ms / 2, limits.workspace_bytes});

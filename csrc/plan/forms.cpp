@@ -1,4 +1,5 @@
 // Plans the stages of core/forms.h.
+#include "plan/forward.h"
 #include "plan/schedule.h"
 #include "plan/shapes.h"
 
@@ -29,20 +30,31 @@ Plan normalize(const Normalization& job, const Device& device, const Limits& lim
   return plan;
 }
 
-Plan finish(const Finishing& job, const Device& device, const Limits& limits) {
+void schedule_finishing(const Finishing& job, bool only_zero_rows, Plan& plan, const Limits& limits) {
   const Problem& problem = job.problem;
-  Plan plan(device);
+  const Device& device = plan.device;
   plan.job = job;
-  Pass pass(FinishValues{});
+  Pass pass(FinishValues{{}, only_zero_rows});
   pass.size = {problem.batch.count, problem.rows, problem.cols};
-  pass.tile = {1, kFinishedRows, kFlatThreads};
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
   const Rates rates(device, problem.real);
   const double entry_ns = max(80 * rates.instruction_ns, (2 * size_of(problem.real) + 2) * rates.memory_ns);
-  const double entries = double(min<int64_t>(problem.rows, kFinishedRows) + problem.batch.rank) * kFlatThreads;
-  pass.worst = with_margin({{entries * entry_ns, 0}, {(2 + kFinishedRows / 2) * kMemoryLatencyNs, 0}});
+  // Zero rows are rare, so a block then checks many rows, and most likely ends.
+  for (int64_t tile_rows = (only_zero_rows ? 32 : 1) * kFinishedRows; tile_rows >= kFinishedRows; tile_rows /= 2) {
+    pass.tile = {1, tile_rows, kFlatThreads};
+    const int64_t rows = min(problem.rows, tile_rows);
+    pass.worst = with_margin({{double(rows + problem.batch.rank) * kFlatThreads * entry_ns, 0},
+                              {double(2 + round_up(rows, kFinishedRows) / 2) * kMemoryLatencyNs, 0}});
+    if (worst_ms(pass.worst, pass.blocks_per_sm, device.num_sms * pass.blocks_per_sm, 0, device) <= limits.launch_ms)
+      break;
+  }
   schedule(pass, plan, limits);
+}
+
+Plan finish(const Finishing& job, const Device& device, const Limits& limits) {
+  Plan plan(device);
+  schedule_finishing(job, false, plan, limits);
   return plan;
 }
 

@@ -62,7 +62,8 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
                 {2 * reads * kMemoryLatencyNs, max(alone, reads * kMemoryLatencyNs / pass.k_granule / 2)}};
   };
   const bool rereads = problem.rows > shape.rows() && problem.cols > shape.cols();
-  const double streaming_ns = (problem.rows == 1 ? 1.8 : 1.2) * rates.memory_ns;  // measured
+  // With one row, so few warps have work that they do not hide the latency of the loads.
+  const double streaming_ns = (problem.rows == 1 ? 1.8 : 1.2) * rates.memory_ns;
   pass.typical = cost(traits.typical, working, rereads ? rates.cache_ns : streaming_ns, 1);
   pass.worst = with_margin(cost(traits.worst, 1, rates.memory_ns, traits_of(problem).rescales ? 4 : 1));
   return pass;
@@ -107,6 +108,25 @@ Pass skinny(const Problem& problem, const Device& device) {
   return pass;
 }
 
+void schedule_distances(Plan& plan, const Limits& limits) {
+  const Problem& problem = plan.tasks[0].problem;
+  const Device& device = plan.device;
+  Candidate best = direct_distances(problem, Summation::any, device, limits);
+  const Candidate gemm = gemm_may_beat(best) ? distance_gemm(plan.tasks[0], device, limits) : no_candidate();
+  if (gemm.expected_ns < best.expected_ns) {
+    Candidate fallback = whole_tiles(problem, device, limits);
+    if (!std::isinf(fallback.expected_ns)) {
+      fallback.pass.tile_flags = gemm.pass.tile_flags;
+      schedule(gemm.pass, plan, limits);
+      return schedule(fallback.pass, plan, limits);
+    }
+  }
+  if (const auto* config = std::get_if<DistanceTiles>(&best.pass.config); config && best.pass.splits == 1) {
+    best.pass.row_phases = row_phases(problem, tile_shape(config->shape));
+  }
+  schedule(best.pass, plan, limits);
+}
+
 }  // namespace
 
 int tile_blocks_per_sm(int shape_index, const Device& device) {
@@ -147,21 +167,13 @@ Plan forward(const Problem& given, const Device& device, const Limits& limits) {
   plan.tasks.push_back({given.cols == 1 ? transposed(given) : given, given.batch.count, 1, {}});
   const Problem& problem = plan.tasks[0].problem;
 
-  Candidate best = direct_distances(problem, Summation::any, device, limits);
-  const Candidate gemm = gemm_may_beat(best) ? distance_gemm(plan.tasks[0], device, limits) : no_candidate();
-  if (gemm.expected_ns < best.expected_ns) {
-    Candidate fallback = whole_tiles(problem, device, limits);
-    if (!std::isinf(fallback.expected_ns)) {
-      fallback.pass.tile_flags = gemm.pass.tile_flags;
-      schedule(gemm.pass, plan, limits);
-      schedule(fallback.pass, plan, limits);
-      return plan;
-    }
-  }
-  if (const auto* config = std::get_if<DistanceTiles>(&best.pass.config); config && best.pass.splits == 1) {
-    best.pass.row_phases = row_phases(problem, tile_shape(config->shape));
-  }
-  schedule(best.pass, plan, limits);
+  schedule_distances(plan, limits);
+  if (problem.metric.form == Form::norm) return plan;
+  // The kernels for large matrices halve as they store, which saves reading and writing the result again.
+  const bool halves = problem.metric.form == Form::cosine && plan.passes[0].splits == 1 &&
+                      plan.passes[0].kernel() != Kernel::distance_skinny;
+  for (Pass& pass : plan.passes) pass.halves = halves;
+  schedule_finishing(Finishing::after_forward(given), halves, plan, limits);
   return plan;
 }
 

@@ -18,4 +18,6 @@ Candidate whole_tiles(const Problem& problem, const Device& device, const Limits
 // How many blocks of this tile shape fit on an SM.
 int tile_blocks_per_sm(int shape_index, const Device& device);
 
+void schedule_finishing(const Finishing& job, bool only_zero_rows, Plan& plan, const Limits& limits);
+
 }  // namespace cdist::plan

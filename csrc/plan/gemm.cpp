@@ -155,15 +155,18 @@ Candidate gradient_gemm(const Vjp& vjp, const Device& device, const Limits& limi
                                                     : 50) *
                             rates.instruction_ns;
   const double mma_ns = stage_ns(format, device) * subtiles / (format == Format::fp16 ? 4 : 2);
+  // A block has too few reads in flight to gain from faster memory than an H100's.
+  constexpr double kMaxBytesPerCycle = 13;
+  const double read_ns = 1.2 * max(rates.memory_ns, 1 / (kMaxBytesPerCycle * device.clock_ghz));
   const BlockTime typical{3 * entries * pass.element_bytes * rates.memory_ns,
-                          max(mma_ns + weights_ns, 1.2 * pairs * pair_bytes * rates.memory_ns / double(feature_tiles))};
+                          max(mma_ns + weights_ns, pairs * pair_bytes * read_ns / double(feature_tiles))};
   pass.typical = {typical, {6 * kMemoryLatencyNs, 0}};
   // At worst, each pair's grad_output and distance lie in sectors of their own.
   pass.worst = with_margin({{typical.fixed, typical.per_k + weights_ns + pairs * 2 * kSectorBytes * rates.memory_ns},
                             {20 * kMemoryLatencyNs, 3 * kMemoryLatencyNs}});
   const double entries_per_sm = double(vjp.kept) * double(problem.rows) * double(problem.features) / device.num_sms;
   const double pivots_ns = 0.6 * assign_rows_ns(gemm, vjp.kept, pass.k_size * step, device) +
-                           pairs_per_sm(problem, device) * 1.2 * pair_bytes * rates.memory_ns +
+                           pairs_per_sm(problem, device) * pair_bytes * read_ns +
                            entries_per_sm * kPivots * 6 * rates.instruction_ns;
   // This guard compares a distance with one row's length, where that of the close pairs takes both.
   const double extra_ns = plan_pivots(gemm, problem, vjp.kept, pivots_ns, gemm.guard / 2, device);

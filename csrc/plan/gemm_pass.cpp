@@ -109,19 +109,19 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.tile = {1, kGemmTile, kGemmTile};
   pass.k_size = problem.features;
-  constexpr int kBarrierBytes = 256, kProfileBytes = 128;
   const auto* sums = std::get_if<RowSumsGemm>(&config);
   const int staged_bytes = sums ? kGemmTile * sums->staged_values * pass.element_bytes : 0;
-  const int other_bytes = staged_bytes + (sums ? kProfileBytes : 0) + kGemmTile * (row_stats_bytes(format) + 4) +
-                          kBarrierBytes + kPackedTileAlignment;
+  constexpr int kBarrierAndProfileBytes = 384;
+  const int other_bytes =
+      staged_bytes + int(round_up(tile_column_bytes(format) + kBarrierAndProfileBytes, kPackedTileAlignment));
   // A second block hides the first's epilogue. In fp16x3 it slows the mainloop, so it pays only for short rows.
   const bool is_short = (sums || pass.kernel() == Kernel::distance_gemm) && problem.features <= kMaxShortFeatures;
   const bool may_share = format == Format::fp16 || (format == Format::fp16x3 && is_short);
   pass.blocks_per_sm = may_share && stages_within(device, 2, kDistanceStageBytes, other_bytes) >= 3 ? 2 : 1;
   pass.gemm()->stages = stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, other_bytes);
-  pass.shared_bytes = pass.gemm()->stages * kDistanceStageBytes + staged_bytes + kPackedTileAlignment;
+  pass.shared_bytes = pass.gemm()->stages * kDistanceStageBytes + staged_bytes;
   if (pass.kernel() == Kernel::distance_gemm) {
-    pass.shared_bytes = max(pass.shared_bytes, result_bytes(format) + kPackedTileAlignment);
+    pass.shared_bytes = max(pass.shared_bytes, result_bytes(format));
     if (stages_within(device, pass.blocks_per_sm, result_bytes(format), other_bytes) == 0) pass.gemm()->stages = 0;
   }
   if (!sums) pass.tile_flags = Slot{};

@@ -44,6 +44,9 @@ CDIST_INLINE int tile_steps(Format format, int64_t features, bool has_pivots) {
 inline constexpr int kDistanceStageBytes = 2 * kPackedTileBytes;
 inline constexpr int kResultPitch = kGemmTile + 8;
 
+// The shared memory for the RowStats and the pivots of a tile's columns.
+CDIST_INLINE constexpr int tile_column_bytes(Format format) { return kGemmTile * (row_stats_bytes(format) + 4); }
+
 // The epilogue reuses the stages' shared memory for the output tile.
 CDIST_INLINE constexpr int result_bytes(Format format) { return kGemmTile * kResultPitch * real_bytes(format); }
 

@@ -17,8 +17,10 @@ namespace cdist::plan {
   X(gradient_gemm) X(pivot_terms) X(recompute_gradient)                                        \
   X(find_centres) X(compare_pivots) X(assign_x) X(assign_y) X(pack_x) X(pack_y) X(transpose_y) \
   X(group_min_tiles) X(group_min_gemm) X(select_nearest) X(merge_lists)                        \
-  X(select_long) X(merge_runs) X(copy_lists) X(sort_edges) X(gradient_edges)                   \
-  X(set_up_lattices) X(wrap_points) X(split_nodes) X(finish_subtrees) X(fit_boxes)             \
+  X(sample_splits) X(select_long) X(merge_runs) X(copy_lists)                                  \
+  X(sort_edges) X(gradient_edges)                                                              \
+  X(set_up_lattices) X(wrap_points) X(subtract_points)                                         \
+  X(split_nodes) X(finish_subtrees) X(fit_boxes)                                               \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
   X(row_sums) X(row_sums_gemm) X(recompute_row_sums) X(map_pairs) X(accumulate)                \
   X(normalize_rows) X(finish_values)
@@ -43,7 +45,9 @@ struct CopyElements : ConfigOf<Kernel::copy> {};
 
 struct NormalizeRows : ConfigOf<Kernel::normalize_rows> {};
 
-struct FinishValues : ConfigOf<Kernel::finish_values> {};
+struct FinishValues : ConfigOf<Kernel::finish_values> {
+  bool only_zero_rows;  // the other values are final already
+};
 
 struct DistanceTiles : ConfigOf<Kernel::distance_tiles> {
   int shape;  // see tile_shape
@@ -155,6 +159,8 @@ struct SetUpLattices : ConfigOf<Kernel::set_up_lattices> {};
 
 struct WrapPoints : ConfigOf<Kernel::wrap_points> {};
 
+struct SubtractPoints : ConfigOf<Kernel::subtract_points> {};
+
 struct BuildArrays {
   int64_t split_nodes;  // that are larger than a block, over all levels
   Slot counts, keys, spare_rows;
@@ -199,8 +205,9 @@ struct SortEdges : ConfigOf<Kernel::sort_edges> {
 };
 
 struct GradientEdges : ConfigOf<Kernel::gradient_edges> {
-  bool sums_runs;  // whether this launch sums runs of edges instead of rows
-  int row_threads, warp_rows, run_length;
+  bool sums_runs;                     // whether this launch sums runs of edges instead of rows
+  int feature_threads, edge_threads;  // that share a row
+  int warp_rows, run_length;
   Slot entries, run_sums;
 };
 
@@ -217,7 +224,7 @@ struct AccumulateEntries : ConfigOf<Kernel::accumulate> {
 using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, DistanceGemm, GradientTiles, GradientSmall,
                             GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll,
                             SortEdges, GradientEdges, RowSumTiles, RowSumsGemm, MapPairs, AccumulateEntries,
-                            SetUpLattices, WrapPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree, SumCounts,
-                            SortPairs, WritePairs, NormalizeRows, FinishValues>;
+                            SetUpLattices, WrapPoints, SubtractPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree,
+                            SumCounts, SortPairs, WritePairs, NormalizeRows, FinishValues>;
 
 }  // namespace cdist::plan

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kMaxSlots = 1 << 24, kSlotsWithoutColumns = 4096;
 constexpr int64_t kMaxSplitBuffers = 64;  // the columns of a split, in buffers
+constexpr int64_t kMaxSampledSplits = 64;
 constexpr int kMergeBlocksPerSm = 4;
 
 int long_blocks_per_sm(const Device& device) {
@@ -81,14 +82,18 @@ struct Stage {
   Kernel kernel;
   int64_t runs, span;  // the runs that it reads, and the entries from the start of one to the next
   int64_t row_blocks, length, max_blocks;
+
+  bool selects() const { return kernel == Kernel::sample_splits || kernel == Kernel::select_long; }
 };
 
 template <class Visit>
 bool for_each_stage(const Selection& selection, Visit visit) {
   const int64_t splits = selection.splits, slots = selection.k;
-  if (!visit(
-          Stage{Kernel::select_long, splits, selection.split_cols, splits, selection.split_cols, selection.max_blocks}))
-    return false;
+  const auto select = [&](Kernel kernel, int64_t runs) {
+    return runs == 0 ||
+           visit(Stage{kernel, runs, selection.split_cols, runs, selection.split_cols, selection.max_blocks});
+  };
+  if (!select(Kernel::sample_splits, selection.sampled_splits) || !select(Kernel::select_long, splits)) return false;
   if (!selection.run_length) return true;
   const auto merge = [&](Kernel kernel, int64_t runs, int64_t span, int64_t entries) {
     const int64_t steps = kernel == Kernel::merge_runs ? search_steps(selection) : 0;
@@ -103,7 +108,21 @@ bool for_each_stage(const Selection& selection, Visit visit) {
 }
 
 int blocks_per_sm_of(const Stage& stage, const Device& device) {
-  return stage.kernel == Kernel::select_long ? long_blocks_per_sm(device) : kMergeBlocksPerSm;
+  return stage.selects() ? long_blocks_per_sm(device) : kMergeBlocksPerSm;
+}
+
+// Sets the costs for rows of `splits` splits. Each would refine k columns, unless a sample tells it how far to look.
+// The last split may be short, so it is never sampled.
+void plan_splits(Selection& selection, int64_t splits, const Problem& problem, const Device& device) {
+  constexpr int64_t kMinSampledSplits = 4;
+  const int64_t sampled = min(splits - 1, kMaxSampledSplits);
+  const bool samples = selection.refines() && sampled >= kMinSampledSplits && selection.k <= selection.split_cols;
+  selection.sampled_splits = samples ? sampled : 0;
+  set_costs(selection, problem, selection.run_length, device);
+  if (!samples) return;
+  Selection limited = selection;
+  set_costs(limited, problem, max<int64_t>(2 * ceil_div(selection.k, sampled), kLongSelectThreads), device);
+  selection.typical = limited.typical;
 }
 
 // Short splits fill the device, and long ones leave less to refine and to merge. None if no split is in time.
@@ -120,16 +139,18 @@ std::optional<Selection> run_selection(const Search& search, BoundSource source,
   for (int64_t buffers = 1; buffers <= kMaxSplitBuffers; buffers *= 2) {
     const int64_t cols = selection.split_cols = buffers * buffer_capacity(problem);
     selection.run_length = min<int64_t>(selection.k, cols);
-    set_costs(selection, problem, selection.run_length, device);
+    const int64_t splits = ceil_div(problem.cols, cols);
+    plan_splits(selection, splits, problem, device);
     if (cols * size_of(problem.real) > room / 4 ||
         longest_in_time(selection.worst, blocks_per_sm, buffers > 1 ? kMaxInLaunch : 1, device, limits) < cols)
       break;
-    const int64_t splits = ceil_div(problem.cols, cols);
     const auto blocks = int64_t(min(rows * double(splits), double(kMaxInLaunch)));
-    const double ms = worst_ms(selection.typical, blocks_per_sm, blocks, cols, device) +
-                      worst_ms(typical_merge(device), kMergeBlocksPerSm,
-                               2 * blocks * selection.run_length / kFlatThreads, search_steps(selection), device) +
-                      std::log2(double(splits)) * kLaunchNs / 2 / kNsPerMs;
+    const double ms =
+        worst_ms(selection.typical, blocks_per_sm, blocks, cols, device) +
+        worst_ms(selection.typical, blocks_per_sm, blocks / splits * selection.sampled_splits, cols, device) +
+        worst_ms(typical_merge(device), kMergeBlocksPerSm, 2 * blocks * selection.run_length / kFlatThreads,
+                 search_steps(selection), device) +
+        std::log2(double(splits)) * kLaunchNs / 2 / kNsPerMs;
     if (ms < best_ms) best = selection, best_ms = ms;
     if (splits == 1) break;
   }
@@ -196,6 +217,7 @@ Candidate merge_sorted_search(const Search& search, Summation summation, BoundSo
   const double chunks = double(problem.batch.count) * double(problem.rows) * double(problem.cols) / pass.size.count();
   pass.size = {problem.batch.count, problem.rows, problem.cols};
   pass.selection = selection;
+  plan_splits(*pass.selection, ceil_div(pass.chunk.cols, selection.split_cols), problem, device);
   place_selection(pass, device, limits);
   candidate.expected_ns = (candidate.expected_ns + kLaunchNs) * chunks * double(selection.rounds);
   candidate.expected_ns += selection_ns(pass, device);
@@ -224,9 +246,8 @@ double long_selection_ms(const Pass& pass, double share, const Device& device) {
   if (!selection.run_length) select.busy.fixed *= share, select.waiting.fixed *= share;
   double ms = 0;
   for_each_stage(selection, [&](const Stage& stage) {
-    ms +=
-        worst_ms(stage.kernel == Kernel::select_long ? select : typical_merge(device), blocks_per_sm_of(stage, device),
-                 pass.chunk.batches * pass.chunk.rows * stage.row_blocks, stage.length, device);
+    ms += worst_ms(stage.selects() ? select : typical_merge(device), blocks_per_sm_of(stage, device),
+                   pass.chunk.batches * pass.chunk.rows * stage.row_blocks, stage.length, device);
     return true;
   });
   return ms;
@@ -240,7 +261,7 @@ bool for_each_long_selection(const Pass& pass, const Launch& finished, const Dev
   launch.items_across = 1;
   launch.grid_y = launch.grid_z = 1;
   return for_each_stage(*pass.selection, [&](const Stage& stage) {
-    const bool selects = stage.kernel == Kernel::select_long;
+    const bool selects = stage.selects();
     launch.kernel = stage.kernel;
     launch.splits = stage.runs;
     launch.split_length = stage.span;

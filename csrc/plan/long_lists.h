@@ -1,4 +1,4 @@
-// The selection for lists that are too long for a warp. The functions of selection.h forward to these.
+// The selection in which a block, and not a warp, fills a list. The functions of selection.h forward to these.
 //
 // With many rows, a block keeps its row's list sorted in the result. With few rows, or with k near N, each block sorts
 // one split of a row into a run in the workspace, and the runs are merged in pairs, as in a merge sort.

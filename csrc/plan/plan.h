@@ -106,7 +106,7 @@ struct Selection {
   int k;  // the slots of each list that one round fills
   int group;
   BoundSource source;
-  int64_t budget = 0;       // if nonzero, a row that exceeds max_refined flags its tile for the direct pass
+  int64_t budget = 0;       // if nonzero, a row that refines too much or too long flags its tile for the direct pass
   Cost typical{}, worst{};  // as functions of the number of columns
   int64_t splits = 1;       // the warps or blocks that share a row
   int64_t max_cols = 0;     // the most columns per chunk that keep the time limit
@@ -119,6 +119,8 @@ struct Selection {
   int64_t rounds = 1;      // a list that the workspace cannot hold is filled k slots at a time, by repeating the pass
   int64_t run_length = 0;  // if nonzero, each split writes a run, and `lists` is two arrays of [batch][row][run_pitch]
   int64_t run_pitch = 0, max_merge_blocks = 0;
+  // If nonzero, so many splits first each find their share of k neighbours. The farthest of those limits every split.
+  int64_t sampled_splits = 0;
 
   // The GEMM gives a long list two bounds for each group, each in one half of a row's pitch: that of the nearest
   // column, with its place in the low bits, and that of all the others. So most groups need only one column refined.
@@ -133,7 +135,8 @@ struct Pass : Tiling, Costs, Schedule {
   // A GEMM pass sets a flag for each row of tiles that the direct pass after it must compute, and that pass skips all
   // others.
   std::optional<Slot> tile_flags;
-  int task = 0;  // an index into Plan::tasks
+  int task = 0;         // an index into Plan::tasks
+  bool halves = false;  // whether it turns the squared distances of unit rows into cosine distances
 
   Pass() = default;
   explicit Pass(const Config& config) : config(config) {}
@@ -156,6 +159,7 @@ struct Pass : Tiling, Costs, Schedule {
 struct EdgeJob {
   EdgeVjp vjp;
   EdgeChunk chunk;
+  int64_t first_list, first_slot;  // of the chunk's first edge, if the lists are plain
 };
 
 // Passes run in order and share the workspace.
@@ -163,7 +167,7 @@ struct Plan {
   Device device;
   std::vector<Vjp> tasks;  // for the kernels over all pairs. In forward, a task has only its problem.
   std::variant<std::monostate, Search, EdgeJob, Copies, RowSums, PairMap, Accumulation, LatticeSetup, Wrapping,
-               TreeBuild, Traversal, PairList, Normalization, Finishing>
+               PairVectors, TreeBuild, Traversal, PairList, Normalization, Finishing>
       job;
   std::vector<Pass> passes;
   int64_t workspace_bytes = 0;

@@ -1,4 +1,6 @@
 // Plans the GEMM that gives a search its group bounds.
+#include <cmath>
+
 #include "core/switches.h"
 #include "plan/gemm.h"
 #include "plan/gemm_pass.h"
@@ -25,6 +27,32 @@ Candidate with_lists(Pass pass, bool is_long, const Search& search, const Device
   pass.worst = with_margin(
       {tile_gemm_time(format, rates.memory_ns, epilogue_ns + tables_ns, device), {3 * kMemoryLatencyNs, 0}});
   return with_flags(pass, device, limits);
+}
+
+// Gives each block several tiles of a chunk, so that it starts less often, as far as the device stays full.
+void widen_blocks(Pass& pass, const Device& device, const Limits& limits) {
+  constexpr int kMaxTiles = 8;
+  constexpr double kStartSteps = 4, kEpilogueSteps = 1;  // their times, in steps of the mainloop
+  const Gemm& gemm = *pass.gemm();
+  const int column_bytes = tile_column_bytes(gemm.format);
+  const double steps = tile_steps(gemm.format, gemm.features, false) + kEpilogueSteps;
+  const auto widened = [](Cost cost, int tiles) { return Cost{scaled(cost.busy, tiles), scaled(cost.waiting, tiles)}; };
+  int best = 1;
+  double best_steps = INFINITY;
+  for (int tiles = 1; tiles <= kMaxTiles; ++tiles) {
+    const int64_t blocks =
+        pass.chunk.batches * ceil_div(pass.chunk.rows, kGemmTile) * ceil_div(pass.chunk.cols, tiles * kGemmTile);
+    if (stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, kPackedTileAlignment + tiles * column_bytes) <
+            gemm.stages ||
+        worst_ms(widened(pass.worst, tiles), pass.blocks_per_sm, blocks, pass.k_size, device) > limits.launch_ms)
+      break;
+    const double in_turn =
+        double(ceil_div(blocks, device.num_sms * pass.blocks_per_sm)) * (kStartSteps + tiles * steps);
+    if (in_turn < best_steps) best = tiles, best_steps = in_turn;
+  }
+  pass.tile.cols *= best;
+  pass.shared_bytes += best * column_bytes;
+  pass.worst = widened(pass.worst, best);
 }
 
 }  // namespace
@@ -56,10 +84,12 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   if (may_use_pivots && switches.pivots.value_or(format == Format::fp16 && problem.rows >= kMinRowsForPivots))
     pass.gemm()->pivots = Pivots{kCloseShare, switches.pivots ? 0 : kMinClosePairs};
 
-  // A block for each row is often faster well before a warp's list is full, most of all with few rows.
+  // A block for each row is often faster well before a warp's list is full, and at any k with very few rows.
   Candidate best = no_candidate();
   if (search.k <= kMaxShortList) best = with_lists(pass, false, search, device, limits);
-  if (search.k > kWarp) keep_faster(best, with_lists(pass, true, search, device, limits));
+  if (search.k > kWarp || problem.batch.count * problem.rows <= device.num_sms)
+    keep_faster(best, with_lists(pass, true, search, device, limits));
+  if (!std::isinf(best.expected_ns)) widen_blocks(best.pass, device, limits);
   return best;
 }
 

@@ -90,7 +90,7 @@ void place_selection(Pass& pass, const Device& device, const Limits& limits) {
   Selection& selection = *pass.selection;
   const int64_t rows = pass.chunk.batches * pass.chunk.rows;
   // The GEMM writes bounds for whole tiles, and rows start on a sector boundary.
-  const int64_t cols = pass.gemm() ? round_up(pass.chunk.cols, pass.tile.cols) : pass.chunk.cols;
+  const int64_t cols = pass.gemm() ? round_up(pass.chunk.cols, kGemmTile) : pass.chunk.cols;
   selection.pitch = round_up(ceil_div(cols, selection.group), kSectorBytes / 4) << selection.has_two_bounds();
   selection.bounds = pass.workspace.take(rows * selection.pitch * pass.element_bytes);
   if (selection.is_long) return place_long_lists(pass, device, limits);

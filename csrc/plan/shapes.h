@@ -97,12 +97,12 @@ inline constexpr int kLongBufferBytes = 16 * 1024, kLongSelectSharedBytes = 42 *
 CDIST_INLINE constexpr int long_buffer_capacity(int element_bytes) { return kLongBufferBytes / (2 * element_bytes); }
 
 // sort_edges: the entries that a block ranks at a time.
-inline constexpr int kSortTile = 2048;
+inline constexpr int kSortTile = 2048, kSortBlocksPerSm = 3;
 
 // gradient_edges: a thread owns kSmallFeatures features of a row, and loads kEdgesInFlight edges before it adds them.
 inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;
 
-// finish_values: the rows of a column that one thread takes.
+// finish_values: the rows of a column that one thread takes at a time.
 inline constexpr int kFinishedRows = 16;
 
 // copy: the number of elements per block.

@@ -118,6 +118,13 @@ Plan wrap(const Wrapping& wrapping, const Device& device, const Limits& limits) 
   return plan;
 }
 
+Plan subtract(const PairVectors& job, const Device& device, const Limits& limits) {
+  Plan plan = plan_of(job, device);
+  const ItemWork work{200, 40, 10, search_steps(job.clouds.count) + 3};
+  schedule(pass_over(SubtractPoints{}, job.count, kFlatThreads, work, Dtype::float64, device), plan, limits);
+  return plan;
+}
+
 Plan build_tree(const TreeBuild& build, const Device& device, const Limits& limits) {
   Plan plan = plan_of(build, device);
   const Tree& tree = build.tree;
@@ -230,16 +237,22 @@ Plan write_pairs(const Traversal& job, int64_t longest_row, const Device& device
   Plan plan = plan_of(job, device);
   const int64_t capacity = job.pairs.capacity;
   const double row_loads = search_steps(job.pairs.rows), features = double(job.x.features);
-  const ItemWork sort_work{10 * row_loads + 6 * kRankedKeys, 0, 4, row_loads + search_steps(longest_row) + 8};
-  for (int64_t sorted = 1; sorted < longest_row; sorted = sorted == 1 ? kRankedKeys : 2 * sorted)
-    schedule(pass_over(SortPairs{{}, sorted}, capacity, kFlatThreads, sort_work, Dtype::float32, device), plan, limits);
+  // A block may own up to twice its tile.
+  const auto add = [&](const Config& config, ItemWork each, Dtype real) {
+    const ItemWork twice{2 * each.instructions, 2 * each.real_instructions, 2 * each.sectors, 2 * each.dependent_loads};
+    schedule(pass_over(config, capacity, kSegmentKeys, twice, real, device), plan, limits);
+  };
+  const ItemWork sort_work{10 * row_loads + 10 * kRankedKeys, 0, 4, row_loads + search_steps(longest_row)};
+  for (int64_t sorted = 1; longest_row > max<int64_t>(sorted, kSegmentKeys);
+       sorted = max<int64_t>(2 * sorted, kSegmentKeys))
+    add(SortPairs{{}, sorted}, sort_work, Dtype::float32);
 
   const Work& work = traits_of(job).worst;
   const bool is_periodic = job.pairs.lattices;
-  const ItemWork write_work{20 * row_loads + 100, is_periodic ? 200 : features * work.accumulate + work.finalize,
-                            8 + features, 2 * row_loads + features / 4 + 4};
-  schedule(pass_over(WritePairs{}, capacity, kFlatThreads, write_work, is_periodic ? Dtype::float64 : job.real, device),
-           plan, limits);
+  const ItemWork write_work{sort_work.instructions + 100,
+                            is_periodic ? 200 : features * work.accumulate + work.finalize, 8 + features,
+                            2 * row_loads + features / 4 + 4};
+  add(WritePairs{}, write_work, is_periodic ? Dtype::float64 : job.real);
   return plan;
 }
 

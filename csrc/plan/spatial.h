@@ -10,6 +10,7 @@ int64_t column_splits(const Traversal& job, const Device& device);
 
 Plan set_up_lattices(const LatticeSetup& setup, const Device& device, const Limits& limits);
 Plan wrap(const Wrapping& wrapping, const Device& device, const Limits& limits);
+Plan subtract(const PairVectors& job, const Device& device, const Limits& limits);
 // Its workspace, of under 10 bytes a row, counts as a part of the tree and not against the limit.
 Plan build_tree(const TreeBuild& build, const Device& device, const Limits& limits);
 Plan traverse(const Traversal& job, const Device& device, const Limits& limits);

@@ -58,7 +58,7 @@ struct CountSums {
   int64_t total, longest;
 };
 
-// sort_pairs first ranks runs of this many keys of a row, and then merges them.
-inline constexpr int kRankedKeys = 64;
+// A block sorts segments of up to kSegmentKeys keys of a row. It first ranks runs of kRankedKeys, and then merges them.
+inline constexpr int kSegmentKeys = 1024, kRankedKeys = 64;
 
 }  // namespace cdist::plan

@@ -91,6 +91,19 @@ def test_a_short_vector_across_the_border_of_a_large_cell(device):
     torch.testing.assert_close(torch.autograd.grad(distances, x)[0][1], vector / vector.norm(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.sanitize
+def test_the_vectors_of_pairs_that_do_not_exist_are_zero(device):
+    x1, x2 = points(device, 3, 4, 2)
+    cell = torch.tensor([[2, 0.5], [math.nan, math.inf]], device=device, dtype=torch.float64)
+    rows, cols = torch.tensor([[2, -1, 3, 0], [3, -1, 0, 4]], device=device)
+    shifts = torch.tensor([[-3, 0]], device=device).expand(4, 2)
+    vectors = torch.ops.torch_cdist_safe._pair_vectors(x1, x2, cell, None, rows, cols, shifts)
+    torch.testing.assert_close(vectors[0], x2[3] - x1[2] - 3 * cell[0].float())
+    assert not vectors[1:].any()
+    with pytest.raises(RuntimeError, match=r"the shifts must be int64 of shape \(4, 2\), but are .* \(3, 2\)"):
+        torch.ops.torch_cdist_safe._pair_vectors(x1, x2, cell, None, rows, cols, shifts[:3])
+
+
 def test_chunks_of_pairs_add_up(device):
     x, cell = leaves(torch.rand(400, 3, device=device, dtype=torch.float64), torch.eye(3, device=device).double())
 

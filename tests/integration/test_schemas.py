@@ -33,6 +33,7 @@ RELEASED = [
     "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, float r, "
     "float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
     "Tensor? prepared2) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_pair_vectors(Tensor x1, Tensor x2, Tensor cell, Tensor? ptr1, Tensor rows, Tensor cols, Tensor shifts) -> Tensor",
     "_pairs_backward(Tensor x1, Tensor x2, Tensor grad_output, Tensor? distances, Tensor edge_index, float p, "
     "bool squared, bool need1, bool need2) -> (Tensor, Tensor)",
     "_rounded(Tensor distances, ScalarType dtype) -> Tensor",

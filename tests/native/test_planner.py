@@ -81,7 +81,14 @@ def is_reducing(step, launch):
 
 
 def is_selecting(launch):
-    return launch["kernel"] in ("select_nearest", "merge_lists", "select_long", "merge_runs", "copy_lists")
+    return launch["kernel"] in (
+        "select_nearest",
+        "merge_lists",
+        "sample_splits",
+        "select_long",
+        "merge_runs",
+        "copy_lists",
+    )
 
 
 def serves_a_gemm(step, launch):
@@ -110,6 +117,23 @@ def test_no_launch_for_a_long_list_passes_a_limit(call, k):
 def test_a_block_takes_a_shorter_list_if_rows_are_few(rows, k, kernel):
     gemm = Call(1, 1, rows, 80021, 128).search_plan(k)["passes"][0]
     assert {launch["kernel"] for launch in gemm["launches"] if is_selecting(launch)} == {kernel}
+
+
+@pytest.mark.parametrize("k", [129, 1000])
+def test_the_splits_of_one_query_are_sampled(k):
+    (direct,) = Call(1, 1, 1, 300007, 512).search_plan(k)["passes"]
+    assert [launch["kernel"] for launch in direct["launches"]][1:3] == ["sample_splits", "select_long"]
+
+
+def test_a_block_of_a_search_takes_several_tiles_if_the_device_stays_full():
+    assert Call(1, 1, 4096, 10**6, 128).search_plan(10)["passes"][0]["tile"][2] > 512
+    assert Call(1, 1, 1024, 4000, 512).search_plan(10)["passes"][0]["tile"][2] == 128
+
+
+def test_faster_memory_does_not_give_a_narrow_backward_to_the_gemm():
+    for card in (H100, H100._replace(bytes_per_ns=4800)):
+        backward = Call(1, 1, 16381, 16381, 30, card=card, allow_mm=True).plans()[1]
+        assert {step["kernel"] for step in backward["passes"]} == {"gradient_tiles"}
 
 
 @settings(seeded, max_examples=150)
@@ -419,7 +443,7 @@ def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
 def test_a_long_list_of_one_row_is_sorted_by_the_whole_card(k):
     (step,) = Call(1, 1, 1, 10**6, 768).search_plan(k)["passes"]
     (selection,) = (launch for launch in step["launches"] if launch["kernel"] == "select_long")
-    assert selection["grid"][0] >= H100.num_sms / 2 and step["launch_count"] <= 4 + math.log2(selection["grid"][0]) + 1
+    assert selection["grid"][0] >= H100.num_sms / 2 and step["launch_count"] <= 5 + math.log2(selection["grid"][0]) + 1
 
 
 @pytest.mark.parametrize(

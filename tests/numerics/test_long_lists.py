@@ -1,12 +1,22 @@
 """Neighbour lists that a whole block fills, by each way in which the GPU does. The CPU must give the same."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 from support.cards import has_gemm
-from support.checks import FULL_TYPES, kernels_of, points, switch_planner, tiny_limits
+from support.checks import (
+    FULL_TYPES,
+    GIB,
+    described,
+    kernels_of,
+    points,
+    require_gpu_memory,
+    switch_planner,
+    tiny_limits,
+)
 from support.neighbours import assert_neighbours, assert_sampled_neighbours, check_knn
 from support.retrieval import assert_best
 from torch_cdist_safe import knn, limits
@@ -84,6 +94,21 @@ def test_labels_that_skip_most_rows(device, selection, metric):
     x1, x2 = points(device, 3, 12000, 24)
     labels = {"labels1": torch.tensor([0, 0, 1], device=device), "labels2": (x2[:, 0] > 2).long()}
     assert_best(knn(x1, x2, 400, metric=metric, **labels), x1, x2, 400, metric, **labels)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("k", [129, pytest.param(1000, marks=pytest.mark.sanitize)])
+def test_one_query_whose_splits_share_a_limit(gpu, k):
+    """test_planner.py shows that an H100 samples the splits of this shape."""
+    require_gpu_memory(8 * GIB)
+    x1, x2 = points(gpu, 1, 300007, 512)
+    for name, rows in itertools.islice(misleading_orders(x2), 4):
+        with described(name):
+            assert_neighbours(knn(0.01 * x1, rows, k), 0.01 * x1, rows, k)
+    labels = {"labels1": torch.zeros(1, device=gpu).long(), "labels2": (x2[:, 0] > 1.9).long()}
+    for metric in ("cosine", "inner_product"):
+        assert_best(knn(x1, x2, k, metric=metric), x1, x2, k, metric)
+        assert_best(knn(x1, x2, k, metric=metric, **labels), x1, x2, k, metric, **labels)
 
 
 @pytest.mark.parametrize("n", [3001, 9001, 20001, 60001])

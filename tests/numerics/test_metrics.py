@@ -119,6 +119,26 @@ def test_cosine_by_the_matrix_product(device):
     assert found[0, 10] == 0
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("mode", ["use_mm_for_euclid_dist", NO_MM])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_cosines_that_the_kernels_halve_as_they_store(device, mode, dtype):
+    """Some pairs fail the GEMM's guard, and so do most in the last rows. Zero rows are in only some of the tiles."""
+    x = torch.randn(700, 20, device=device)
+    x[1:90:2], x[400:] = -x[:90:2], x[400] + 0.01 * x[400:]
+    x[[17, 530]], x[300, 3] = 0, math.nan
+    x, (i, j) = x.to(dtype), torch.triu_indices(700, 700, 1, device=device)
+    expected, allowed = reference(x, x, "cosine")
+    switch_planner(prefers_gemm=mode != NO_MM, num_sms=2, pivots=False)
+    try:
+        found = cdist(x, x[20:], 2, mode, metric="cosine")
+        assert_values(pdist(x, metric="cosine"), expected[i, j], allowed[i, j])
+    finally:
+        switch_planner()
+    assert_values(found, expected[:, 20:], allowed[:, 20:])
+    assert found.nan_to_num().max() <= 2
+
+
 def test_a_fraction_of_more_features_than_float16_can_count(device):
     x = torch.zeros(2, 70000, device=device, dtype=torch.float16)
     x[1] = 1

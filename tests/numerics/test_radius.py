@@ -72,6 +72,36 @@ def test_long_rows_are_sorted(device, n, method):
 
 
 @pytest.mark.sanitize
+@pytest.mark.parametrize("is_periodic", [False, True])
+def test_rows_of_very_uneven_length(device, is_periodic):
+    """A GPU sorts 1024 keys at a time, and a block takes the rows that start within as many."""
+    lengths = [1023, 0, 1, 1024, 1025, *[0] * 1100, 3, 4100, 2048, 70, 2049, *range(40), 0]
+    owners = torch.repeat_interleave(torch.tensor(lengths))[torch.randperm(sum(lengths))].to(device)
+    x1 = torch.arange(len(lengths), device=device, dtype=torch.float64)[:, None]
+    x2 = x1[owners] + 0.2 * torch.rand(len(owners), 1, device=device) - 0.1
+    cell = x1.new_full((1, 1), len(lengths)) if is_periodic else None
+    rows, cols = owners.sort(stable=True)
+    for capacity in (None, 3100, 5001, len(owners) + 1500):
+        with tree(True):
+            pairs = radius(x1, x2, 0.3, cell=cell, capacity=capacity)
+        kept = min(len(owners), len(pairs.distances))
+        assert pairs.offsets.diff().tolist() == lengths
+        assert torch.equal(pairs.edge_index[:, :kept], torch.stack((rows, cols))[:, :kept])
+        assert (pairs.edge_index[:, kept:] == -1).all()
+        torch.testing.assert_close(pairs.distances[:kept], (x1[rows] - x2[cols]).abs()[:kept, 0], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", FULL_TYPES)
+def test_pairs_at_the_edge_of_the_radius_at_every_scale(device, dtype, method):
+    info = torch.finfo(dtype)
+    steps = torch.cat((torch.arange(-8, 9) * info.eps, torch.logspace(-6, -2, 9), -torch.logspace(-6, -2, 9)))
+    x = (1 + steps.to(dtype))[:, None] * torch.nn.functional.normalize(torch.randn(len(steps), 3, dtype=dtype))
+    for r in (1, *(info.smallest_normal**power for power in (0.4, 0.45, 0.5, 0.7)), info.max**0.5, info.max / 2):
+        with method():
+            assert 0 < check_radius(x.new_zeros(1, 3).to(device), (x * r).to(device), r).offsets[-1] < len(x)
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("k", [0, 1, 6, 70, 1100, 5000])
 def test_a_cap_keeps_the_nearest(device, k, method):
     x = cloud("lattice", 1300, 2, device)

@@ -114,6 +114,17 @@ def test_tight_clusters(gemm, clusters, pivots, dtype):
     assert_best(knn(x1, 7 * x2, 2, metric="cosine"), x1, 7 * x2, 2, "cosine")
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+@pytest.mark.parametrize(("d", "pivots"), [(40, None), (130, False), (70, True)])
+def test_blocks_that_take_several_tiles(gemm, d, pivots, dtype):
+    x1, x2 = points(gemm, 520, 2700, d, dtype)
+    switch_planner(prefers_gemm=True, num_sms=1, pivots=pivots)
+    check_knn(x1, x2, 3)
+    check_knn(x1[:40].view(2, 20, d), x2, 50, lengths2=torch.tensor([2700, 1300], device=gemm))
+    assert_best(knn(x1[:9], x2, 5, metric="inner_product"), x1[:9], x2, 5, "inner_product")
+
+
 @pytest.mark.parametrize("d", [3, 64])
 def test_group_bounds_do_not_change_the_result(gpu, d):
     """A group's bound has the same bits as its refined distance, or a tie could go to the wrong row."""

@@ -18,35 +18,24 @@ from .._native import COSINE, computing_type, gradient_reads_distances, limits_i
 from .batching import Dims, looped
 from .define import Op, Saved, define
 from .edges import pairs_backward
-from .rows import gather_rows, sum_rows
+from .pair_vectors import pair_vectors, pair_vectors_vjp
+from .rows import gather_rows
 from .search import gradients_of, tangent_of
 
 
 class _Edges(NamedTuple):
-    """Some of the pairs. A spare entry has -1 for its row, its column and its cloud."""
+    """Some of the pairs. The first four fields are the last arguments of pair_vectors."""
 
+    ptr1: Tensor | None
     rows: Tensor
     cols: Tensor
-    distances: Tensor | None  # only if the gradient reads them
     shifts: Tensor
-    clouds: Tensor | None  # only if each cloud has a cell of its own
+    distances: Tensor | None  # only if the gradient reads them
 
     def vectors(self, x1: Tensor, x2: Tensor, cell: Tensor | None) -> Tensor:
         if cell is None:
             return gather_rows(x2, self.cols) - gather_rows(x1, self.rows)
-        cell = cell.nan_to_num(0, 0, 0)  # a vector that is not periodic may hold anything
-        # A short vector across the border of the cell is the sum of two long ones.
-        within = gather_rows(x2.double(), self.cols) - gather_rows(x1.double(), self.rows)
-        if self.clouds is None:
-            return torch.addmm(within, self.shifts.double(), cell.flatten(0, -2)).to(x1.dtype)
-        cells = gather_rows(cell.flatten(1), self.clouds).unflatten(1, cell.shape[1:])
-        return (within + (self.shifts.unsqueeze(-1) * cells).sum(1)).to(x1.dtype)
-
-    def cell_gradient(self, of_vectors: Tensor, cell: Tensor) -> Tensor:
-        if self.clouds is None:
-            return (self.shifts.double().mT @ of_vectors.double()).view(cell.shape)
-        products = self.shifts.double().unsqueeze(-1) * of_vectors.unsqueeze(1)
-        return sum_rows(products.flatten(1), self.clouds, cell.shape[0]).view(cell.shape)
+        return pair_vectors(x1, x2, cell, *self[:4])
 
     def as_search(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """The two sides, the distances and the indices of the search for the origin."""
@@ -54,24 +43,17 @@ class _Edges(NamedTuple):
         return vectors, origin, self.distances, self.rows.clamp(max=0).unsqueeze(-1)
 
 
-def _chunks(saved: Saved) -> Iterator[tuple[slice, _Edges]]:
+def _chunks(saved: Saved, sums_cells: bool = False) -> Iterator[tuple[slice, _Edges]]:
     """Cuts the pairs into at least one chunk. A graph has only one, since it may not know the number of pairs."""
-    x1, _, cell, ptr1, edge_index, distances, shifts = saved
+    x1, _, _, ptr1, edge_index, distances, shifts = saved
     count, width = edge_index.shape[1], x1.shape[1]
-    pair_bytes = 48 + 32 * width + (0 if cell is None else 16 * width * width)
+    # A pair takes its part of a sort, a few vectors, and for the cells' gradient a matrix in float64.
+    pair_bytes = 32 + 4 * width * max(x1.element_size(), 4) + (8 * width * (width + 1) if sums_cells else 0)
     step = max(limits_in_force().workspace_bytes // pair_bytes, 1)
     is_whole = not isinstance(count, int) or not isinstance(step, int) or count <= step
-    cloud_of_row = None
-    if cell is not None and cell.dim() == 3 and ptr1 is not None:
-        every_row = torch.arange(-1, x1.shape[0], device=x1.device)
-        cloud_of_row = torch.searchsorted(ptr1[:-1].long().contiguous(), every_row, right=True) - 1
     for part in [slice(None)] if is_whole else (slice(start, start + step) for start in range(0, count, step)):
         rows, cols = edge_index[:, part]
-        clouds = None if cloud_of_row is None else cloud_of_row[rows + 1]
-        yield (
-            part,
-            _Edges(rows, cols, None if distances is None else distances[part].unsqueeze(-1), shifts[part], clouds),
-        )
+        yield part, _Edges(ptr1, rows, cols, shifts[part], None if distances is None else distances[part].unsqueeze(-1))
 
 
 def _periodic_gradients(
@@ -79,15 +61,11 @@ def _periodic_gradients(
 ) -> list[Tensor | None]:
     cell = saved[2]
     totals: list[Any] = []
-    for part, edges in _chunks(saved):
+    for part, edges in _chunks(saved, sums_cells=needs[2]):
         vectors, origin, *found = edges.as_search(edges.vectors(x1, x2, cell))
         lists = grad_output[part].unsqueeze(-1), *found, None, None, None
         of_vectors: Any = gradients_of(vectors, origin, lists, (2.0, False), (True, False))[0]
-        terms = [
-            -sum_rows(of_vectors, edges.rows, x1.shape[0]) if needs[0] else None,
-            sum_rows(of_vectors, edges.cols, x2.shape[0]) if needs[1] else None,
-            edges.cell_gradient(of_vectors, cell) if needs[2] else None,
-        ]
+        terms = pair_vectors_vjp(of_vectors, (x1, x2, cell, *edges[:4]), needs)
         totals = [a if a is None else a + b for a, b in zip(totals, terms, strict=True)] if totals else terms
     return totals
 

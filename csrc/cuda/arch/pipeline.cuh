@@ -26,18 +26,21 @@ struct PipelineBarriers {
   uint64_t filled[plan::kMaxStages], emptied[plan::kMaxStages], departures[plan::kMaxStages];
 };
 
-__device__ __forceinline__ char* aligned_for_tiles(char* shared) {
-  return shared + (-shared_address(shared) & (plan::kPackedTileAlignment - 1));
-}
+struct InOrder {
+  __device__ __forceinline__ int piece(int, int step) const { return step; }
+};
 
-// Each step loads `piece_bytes` from each source. The pieces of one source are contiguous in global memory.
-template <int kSources>
+// Each step loads `piece_bytes` from each source. The pieces of one source are contiguous in global memory, and
+// order.piece(source, step) says which one a step takes.
+template <int kSources, class Order = InOrder>
 class Pipeline {
  public:
   // The whole block must construct it.
   __device__ __forceinline__ Pipeline(char* memory, PipelineBarriers& barriers, int stages, int steps,
-                                      const char* const (&sources)[kSources], int piece_bytes, int stage_bytes)
+                                      const char* const (&sources)[kSources], int piece_bytes, int stage_bytes,
+                                      Order order = {})
       : memory_(memory),
+        order_(order),
         barriers_(uniform(shared_address(&barriers))),
         stages_(stages),
         steps_(steps),
@@ -139,7 +142,7 @@ class Pipeline {
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       asm volatile(CDIST_BULK_COPY ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination(stage, s)),
-                   "l"(sources_[s] + int64_t{step} * piece_bytes_), "r"(piece_bytes_), "r"(barrier)
+                   "l"(source_of(s, step)), "r"(piece_bytes_), "r"(barrier)
                    : "memory");
     }
   }
@@ -149,7 +152,7 @@ class Pipeline {
   __device__ __forceinline__ void fill(int step, int stage) const {
 #pragma unroll
     for (int s = 0; s < kSources && step < steps_; ++s) {
-      const char* source = sources_[s] + int64_t{step} * piece_bytes_;
+      const char* source = source_of(s, step);
 #pragma unroll 4
       for (int first = 0; first < piece_bytes_; first += plan::kGemmThreads * 16) {
         const int at = first + threadIdx.x * 16;
@@ -160,11 +163,15 @@ class Pipeline {
   }
 #endif
 
+  __device__ __forceinline__ const char* source_of(int source, int step) const {
+    return sources_[source] + int64_t{order_.piece(source, step)} * piece_bytes_;
+  }
   __device__ __forceinline__ uint32_t destination(int stage, int source) const {
     return shared_address(memory_) + stage * stage_bytes_ + source * piece_bytes_;
   }
 
   char* memory_;
+  Order order_;
   uint32_t barriers_;
   const char* sources_[kSources];
   int stages_, steps_, piece_bytes_, stage_bytes_, stage_ = 0, phase_ = 0;

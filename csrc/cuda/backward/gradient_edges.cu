@@ -1,43 +1,17 @@
 // The backward of every search: gradient[i] = the sum over the edges (i, j) of accumulate_gradient(x[i], y[j]).
 //
-// A thread owns a few features of one row, and adds that row's edges in order. A row can have any number of edges, so
-// the sorted edges are cut into fixed-length runs, and an earlier launch of this kernel sums each run that lies within
-// one row. row_sums.cuh gives the error.
+// A thread owns a few features of one row, and adds that row's edges in order. If rows are narrow, a few threads take
+// the edges in turns. A row can have any number of edges, so the sorted edges are cut into fixed-length runs, and an
+// earlier launch of this kernel sums each run that lies within one row. Error: that of row_sums.cuh, and 3 roundings.
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
-#include "cuda/backward/row_sums.cuh"
+#include "cuda/backward/edge_readers.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
 namespace {
 
 using plan::kSmallFeatures;
-
-// Looks up the terms of the edges edge_at(first) and on, below `count`. All loads are issued before any is used.
-template <class Metric, class EdgeAt>
-__device__ __forceinline__ void look_up_edges(Term<Metric> (&terms)[kEdgesInFlight], const Metric& metric,
-                                              const EdgeVjp& vjp, int first, int count, EdgeAt edge_at) {
-  using T = typename Metric::Real;
-  T grad_outputs[kEdgesInFlight], distances[kEdgesInFlight];
-  int64_t y_rows[kEdgesInFlight], y_matrices[kEdgesInFlight];
-#pragma unroll
-  for (int n = 0; n < kEdgesInFlight; ++n) {
-    y_rows[n] = -1;
-    if (first + n >= count) continue;
-    const Edge edge = edge_at(first + n);
-    const T* saved = static_cast<const T*>(edge.source->distances);
-    grad_outputs[n] = __ldg(static_cast<const T*>(edge.source->grad_output) + edge.grad_output);
-    distances[n] = saved ? __ldg(saved + edge.position) : T(1);
-    y_rows[n] = edge.y_row();
-    y_matrices[n] = edge.y_matrix;
-  }
-#pragma unroll
-  for (int n = 0; n < kEdgesInFlight; ++n) {
-    terms[n] = Term<Metric>::none();
-    if (vjp.has_y_row(y_rows[n]))
-      terms[n] = {y_matrices[n] + y_rows[n] * vjp.y.row_stride, metric.grad_coefficient(grad_outputs[n], distances[n])};
-  }
-}
 
 // The range of a run, which is empty unless all of its edges are in one row of the chunk.
 __device__ __forceinline__ EntryRange range_of_run(const SortedEdge* entries, int run, int length, int64_t rows) {
@@ -46,7 +20,7 @@ __device__ __forceinline__ EntryRange range_of_run(const SortedEdge* entries, in
   return {begin, row < rows && entries[begin + length - 1].row == row ? begin + length : begin};
 }
 
-template <class Metric>
+template <class Metric, class Reader>
 __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     gradient_edges(const __grid_constant__ plan::EdgeJob job, const Launch launch, const Metric metric,
                    const plan::GradientEdges config, void* workspace) {
@@ -54,17 +28,19 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
   const EdgeVjp& vjp = job.vjp;
   const EdgeChunk& chunk = job.chunk;
   if (block_is_idle(launch)) return;
-  const int lane = threadIdx.x % kWarp, row_threads = config.row_threads, row_shift = __ffs(row_threads) - 1;
+  const int lane = threadIdx.x % kWarp, feature_threads = config.feature_threads, edge_threads = config.edge_threads;
+  const int row_shift = __ffs(feature_threads * edge_threads) - 1, edge_shift = __ffs(edge_threads) - 1;
+  const int turn = lane >> (row_shift - edge_shift) & (edge_threads - 1);
   const int top = (blockIdx.y * (plan::kFlatThreads / kWarp) + threadIdx.x / kWarp) * config.warp_rows;
   const int items = min(int(launch.size.rows) - top, config.warp_rows), first_item = int(launch.origin.rows) + top;
   if (items <= 0) return;
 
   // Matrix, row and feature indices are relative to the origin of the chunk.
   const int64_t in_chunk = launch.origin.batches + blockIdx.z, matrix = chunk.first_matrix + in_chunk;
-  const int64_t left = int64_t{blockIdx.x} * row_threads * kSmallFeatures + (lane & (row_threads - 1));
+  const int64_t left = int64_t{blockIdx.x} * feature_threads * kSmallFeatures + (lane & (feature_threads - 1));
   const int64_t column = launch.origin.cols + left, feature = chunk.first_feature + column;
-  const OwnFeatures<kSmallFeatures> own{row_threads,
-                                        int(min<int64_t>(launch.size.cols - left, row_threads * kSmallFeatures))};
+  const OwnFeatures<kSmallFeatures> own{feature_threads,
+                                        int(min<int64_t>(launch.size.cols - left, feature_threads * kSmallFeatures))};
   const SortedEdge* entries = config.entries.in<SortedEdge>(workspace) + in_chunk * chunk.edges;
   const int run_length = config.run_length, run_shift = __ffs(run_length) - 1;
   T* const run_sums =
@@ -82,12 +58,14 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
   if (items > kWarp) {
     const EntryRange own_edges = range_of_row(entries, int(chunk.edges), first_item + lane % 2 * (items - 1));
     if (__shfl_sync(kAllLanes, own_edges.begin, 0) == __shfl_sync(kAllLanes, own_edges.end, 1)) {
-      for (int item = lane >> row_shift; item < items; item += kWarp >> row_shift)
+      for (int item = lane >> row_shift; turn == 0 && item < items; item += kWarp >> row_shift)
         write(chunk.first_row + first_item + item, [](int) { return T(0); });
       return;
     }
   }
 
+  const T* const x_matrix = row_of<T>(vjp.x, unsorted + chunk.edges > 0 ? vjp.x_matrix(matrix) : 0, 0) + feature;
+  const bool may_skip = config.sums_runs || (!chunk.is_first && !chunk.is_last);
   EntryRange found{};
 #pragma unroll 1
   for (int done = 0; done < items; done += kWarp >> row_shift) {
@@ -99,30 +77,39 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     }
     const int source = done + (lane >> row_shift), item = first_item + source;
     const int begin = __shfl_sync(kAllLanes, found.begin, source), end = __shfl_sync(kAllLanes, found.end, source);
-    const bool exists = source < items && !(config.sums_runs && begin == end);
+    const bool exists = source < items && !(may_skip && begin == end);
+    if (!__any_sync(kAllLanes, exists)) continue;
     const int64_t row = chunk.first_row + (config.sums_runs && exists ? entries[begin].row : item);
-    T* const carry = static_cast<T*>(chunk.carry) + 2 * (item * chunk.features + column);
-
-    RowSums<T, kSmallFeatures> sums;
-    if (exists && !chunk.is_first && !config.sums_runs) {
-      own.for_each([&](int k, int at) { sums.totals[k] = carry[2 * at], sums.runs[k] = carry[2 * at + 1]; });
-    }
     const int first_run = (begin + run_length - 1) >> run_shift;
     const int whole_runs = config.sums_runs ? 0 : max((end >> run_shift) - first_run, 0);
     const int skipped = whole_runs << run_shift, head = whole_runs ? (first_run << run_shift) - begin : 0;
-    const int count = exists ? unsorted + end - begin - skipped : 0;
-    const auto edge_at = [&](int n) {
-      if (n < unsorted) return vjp.edge(true, matrix, row, n);
-      n -= unsorted;
-      return vjp.sorted_edge(matrix, chunk.first_edge + entries[begin + n + (n < head ? 0 : skipped)].number);
-    };
     T x[kSmallFeatures] = {};
-    if (count > 0) own.load(x, row_of<T>(vjp.x, vjp.x_matrix(matrix), row) + feature);
-    sums.add_terms(metric, x, static_cast<const T*>(vjp.y.data) + feature, own, count,
-                   [&](auto& terms, int first) { look_up_edges(terms, metric, vjp, first, count, edge_at); });
-    if (!exists) continue;
+    if (exists && unsorted + end - begin > 0) own.load(x, x_matrix + row * vjp.x.row_stride);
+
+    RowSums<T, kSmallFeatures> sums;
+#pragma unroll 1
+    for (int is_sorted = unsorted == 0; is_sorted <= (chunk.edges > 0); ++is_sorted) {
+      const int all = !exists ? 0 : is_sorted ? end - begin - skipped : unsorted;
+      const int count = (all - turn + edge_threads - 1) >> edge_shift;
+      const Reader reader(job, matrix, row, is_sorted);
+      sums.add_terms(metric, x, static_cast<const T*>(vjp.y.data) + feature, own, count, [&](auto& terms, int first) {
+        look_up_edges(terms, metric, vjp, reader, count - first, [&](int n) -> uint32_t {
+          n = ((first + n) << edge_shift) + turn;
+          return is_sorted ? entries[begin + n + (n < head ? 0 : skipped)].number : n;
+        });
+      });
+    }
+    sums.merge_lanes(feature_threads, edge_threads);
+    if (!exists || turn > 0) continue;
     sums.add_partials(run_sums + first_run * chunk.features, chunk.features, whole_runs, own);
 
+    T* const carry = static_cast<T*>(chunk.carry) + 2 * (item * chunk.features + column);
+    if (!chunk.is_first && !config.sums_runs) {
+      own.for_each([&](int k, int at) {
+        sums.runs[k] = sums.sum(k) + carry[2 * at + 1];
+        compensated_add(sums.totals[k] = carry[2 * at], sums.runs[k]);
+      });
+    }
     if (config.sums_runs) {
       own.for_each([&](int k, int at) { run_sums[item * chunk.features + at] = sums.sum(k); });
     } else if (!chunk.is_last) {
@@ -139,7 +126,10 @@ template <>
 void launch_kernel(const Job& job, const plan::GradientEdges& config) {
   const plan::EdgeJob& edges = std::get<plan::EdgeJob>(job.plan.job);
   with_gradient_metric(edges.vjp, [&](auto metric) {
-    start(gradient_edges<decltype(metric)>, job, 0, edges, job.launch, metric, config, job.workspace);
+    using Metric = decltype(metric);
+    using T = typename Metric::Real;
+    start(edges.vjp.has_plain_lists() ? gradient_edges<Metric, PlainEdges<T>> : gradient_edges<Metric, AnyEdges<T>>,
+          job, 0, edges, job.launch, metric, config, job.workspace);
   });
 }
 

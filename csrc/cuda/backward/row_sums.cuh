@@ -66,7 +66,7 @@ struct RowSums {
     T others[kEdgesInFlight][kCount];
 #pragma unroll
     for (int n = 0; n < kEdgesInFlight; ++n)
-      OwnFeatures<kCount>{own.step, terms[n].exists() ? own.reach : 0}.load(others[n], y + terms[n].y_offset);
+      OwnFeatures<kCount>{own.step, terms[n].exists() ? own.reach : 0}.load(others[n], opaque(y + terms[n].y_offset));
 #pragma unroll
     for (int n = 0; n < kEdgesInFlight; ++n) {
       if (!terms[n].exists()) continue;
@@ -96,6 +96,18 @@ struct RowSums {
         if (first < count) add_run(metric, x, y, own, terms);
         first += kEdgesInFlight;
       } while (++source < lanes && __any_sync(kAllLanes, first < count));
+    }
+  }
+
+  // Adds up the sums of `count` lanes that are `step` apart. The whole warp must call this.
+  __device__ __forceinline__ void merge_lanes(int step, int count) {
+#pragma unroll 1
+    for (int distance = step; distance < step * count; distance *= 2) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        totals[k] = sum(k) + __shfl_xor_sync(kAllLanes, sum(k), distance);
+        runs[k] = 0;
+      }
     }
   }
 

@@ -11,6 +11,12 @@ namespace {
 using plan::kSortTile;
 constexpr int kWarps = kDigits / kWarp, kOwnEntries = kSortTile / kDigits;
 
+struct SortMemory {
+  int starts[kWarps][kDigits];
+  int shifts[kDigits];  // from a digit's place in the tile to its place in the result
+  SortedEdge tile[kSortTile];
+};
+
 // A warp takes adjacent entries of a tile, in rounds of one for each lane.
 __device__ __forceinline__ int position_of(int tile, int round) {
   return tile + (threadIdx.x / kWarp * kOwnEntries + round) * kWarp + threadIdx.x % kWarp;
@@ -31,9 +37,8 @@ __device__ __forceinline__ unsigned lanes_with_same(int value) {
 // Returns how many of the entries have this thread's digit. Entry n is entry_of(load(n), n), in two steps so that the
 // loads overlap.
 template <class Load, class EntryOf>
-__device__ __forceinline__ int count_digits(int begin, int end, int place, SortedEdge* copy, Load load,
+__device__ __forceinline__ int count_digits(int* counts, int begin, int end, int place, SortedEdge* copy, Load load,
                                             EntryOf entry_of) {
-  __shared__ int counts[kDigits];
   counts[threadIdx.x] = 0;
   __syncthreads();
 #pragma unroll 1
@@ -53,19 +58,22 @@ __device__ __forceinline__ int count_digits(int begin, int end, int place, Sorte
   return counts[threadIdx.x];
 }
 
-// `next` is where the first entry with this thread's digit goes.
-__device__ __forceinline__ void scatter(const SortedEdge* from, SortedEdge* to, int begin, int end, int place,
-                                        int next) {
-  __shared__ int starts[kWarps][kDigits];
-  int* const own_starts = starts[threadIdx.x / kWarp];
+// `next` is where the first entry with this thread's digit goes. A tile is sorted in shared memory, so that the entries
+// with one digit are stored together.
+__device__ __forceinline__ void scatter(SortMemory& memory, const SortedEdge* from, SortedEdge* to, int begin, int end,
+                                        int place, int next) {
+  int* const own_starts = memory.starts[threadIdx.x / kWarp];
   const unsigned earlier_lanes = (1u << threadIdx.x % kWarp) - 1;
-#pragma unroll 1
-  for (int tile = begin; tile < end; tile += kSortTile) {
-    SortedEdge entries[kOwnEntries];
+  SortedEdge entries[kOwnEntries];
+  const auto load = [&](int tile) {
 #pragma unroll
     for (int round = 0; round < kOwnEntries; ++round) entries[round] = from[min(position_of(tile, round), end - 1)];
+  };
+  load(begin);
+#pragma unroll 1
+  for (int tile = begin; tile < end; tile += kSortTile) {
 #pragma unroll
-    for (auto& of_warp : starts) of_warp[threadIdx.x] = 0;
+    for (auto& of_warp : memory.starts) of_warp[threadIdx.x] = 0;
     __syncthreads();
 
     // An entry's rank is the number of earlier entries in its warp that have its digit.
@@ -81,25 +89,39 @@ __device__ __forceinline__ void scatter(const SortedEdge* from, SortedEdge* to, 
       __syncwarp();
     }
     __syncthreads();
+    int count = 0;
 #pragma unroll
-    for (auto& of_warp : starts) {
-      const int count = of_warp[threadIdx.x];
-      of_warp[threadIdx.x] = next;
-      next += count;
+    for (auto& of_warp : memory.starts) count += of_warp[threadIdx.x];
+    int start = block_scan<kDigits>(count).before;
+    memory.shifts[threadIdx.x] = next - start;
+    next += count;
+#pragma unroll
+    for (auto& of_warp : memory.starts) {
+      const int in_warp = of_warp[threadIdx.x];
+      of_warp[threadIdx.x] = start;
+      start += in_warp;
     }
     __syncthreads();
 #pragma unroll
     for (int round = 0; round < kOwnEntries; ++round) {
       if (position_of(tile, round) < end)
-        to[own_starts[digit_of(entries[round], place)] + ranks[round]] = entries[round];
+        memory.tile[own_starts[digit_of(entries[round], place)] + ranks[round]] = entries[round];
     }
+    if (tile + kSortTile < end) load(tile + kSortTile);
     __syncthreads();
+#pragma unroll
+    for (int round = 0; round < kOwnEntries; ++round) {
+      const int n = round * kDigits + threadIdx.x;
+      if (n < end - tile) to[memory.shifts[digit_of(memory.tile[n], place)] + n] = memory.tile[n];
+    }
   }
+  __syncthreads();
 }
 
-__global__ void __launch_bounds__(kDigits, 4)
+__global__ void __launch_bounds__(kDigits, plan::kSortBlocksPerSm)
     sort_edges(const __grid_constant__ plan::EdgeJob job, const plan::Extent origin, const plan::SortEdges config,
                int block_edges, void* workspace) {
+  __shared__ SortMemory memory;
   const int64_t matrix = origin.batches + blockIdx.z;
   const int edges = int(job.chunk.edges), blocks = (edges + block_edges - 1) / block_edges;
   const int block = int(origin.cols) / block_edges + blockIdx.x;
@@ -115,24 +137,31 @@ __global__ void __launch_bounds__(kDigits, 4)
     const int place = stage / 2;
     SortedEdge* const from = entries(place);
     if (stage % 2 == 0) {
-      count = stage == 0 ? count_digits(
-                               begin, end, place, from, [&](int n) { return job.chunk.x_row(job.vjp, matrix, n); },
-                               [&](int64_t row, int n) { return job.chunk.entry(row, n); })
-                         : count_digits(
-                               begin, end, place, nullptr, [&](int n) { return from[n]; },
-                               [](SortedEdge entry, int) { return entry; });
+      const auto make_entries = [&](auto x_row) {
+        return count_digits(memory.shifts, begin, end, place, from, x_row,
+                            [&](int64_t row, int n) { return job.chunk.entry(row, n); });
+      };
+      if (stage > 0) {
+        count = count_digits(
+            memory.shifts, begin, end, place, nullptr, [&](int n) { return from[n]; },
+            [](SortedEdge entry, int) { return entry; });
+      } else if (const int64_t* const x_rows = job.chunk.x_rows(job.vjp, matrix)) {
+        count = make_entries([&](int n) { return x_rows[n]; });
+      } else {
+        count = make_entries([&](int n) { return job.chunk.x_row(job.vjp, matrix, n); });
+      }
       if (blocks > 1) counts[block * kDigits] = count;
       continue;
     }
     int in_earlier_blocks = 0;
     if (blocks > 1) {
-#pragma unroll 8
+#pragma unroll 16
       for (int other = 0; other < blocks; ++other) {
         if (other == block) in_earlier_blocks = count;
         count += counts[other * kDigits];
       }
     }
-    scatter(from, entries(place + 1), begin, end, place, block_scan<kDigits>(count).before + in_earlier_blocks);
+    scatter(memory, from, entries(place + 1), begin, end, place, block_scan<kDigits>(count).before + in_earlier_blocks);
   }
 }
 

@@ -12,15 +12,19 @@ namespace cdist::cuda {
 
 using plan::kGemmTile;
 using plan::kWarpRows;
-using Stages = Pipeline<2>;
 
-template <Format kFormat, int kBlocksPerSm>
-__device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, double (&dots)[kWarpSums]) {
+template <Format kFormat>
+__device__ __forceinline__ int steps_of(int64_t features) {
+  return int(ceil_div(features, plan::packed_row_features(kFormat)));
+}
+
+template <Format kFormat, int kBlocksPerSm, class Stages>
+__device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int first_step, int steps, double (&dots)[kWarpSums]) {
   const int packed_row = threadIdx.x / kWarp * kWarpRows + sum_row(0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const uint32_t x = shared_address(pipeline.acquire(step)), y = x + plan::kPackedTileBytes;
-    pipeline.refill(step);
+    const uint32_t x = shared_address(pipeline.acquire(first_step + step)), y = x + plan::kPackedTileBytes;
+    pipeline.refill(first_step + step);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       multiply(dots, load_fp64(x, packed_row, half), load_fp64(x, packed_row + 8, half), y, half);
@@ -28,8 +32,8 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, doubl
   }
 }
 
-template <Format kFormat, int kBlocksPerSm>
-__device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float (&dots)[kWarpSums]) {
+template <Format kFormat, int kBlocksPerSm, class Stages>
+__device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int first_step, int steps, float (&dots)[kWarpSums]) {
   // The tensor cores truncate, and that error would build up over a long row. So fp16x3 starts each step's MMAs from
   // zero and adds the steps outside the tensor cores.
   // For two blocks to share an SM's registers, a step takes half a tile at a time, and the totals are in memory.
@@ -40,7 +44,7 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
   [[maybe_unused]] auto& runs = reinterpret_cast<float (&)[1][kWarpSums]>(dots);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
-    const uint32_t x = shared_address(pipeline.acquire(step)), y = x + plan::kPackedTileBytes;
+    const uint32_t x = shared_address(pipeline.acquire(first_step + step)), y = x + plan::kPackedTileBytes;
     uint32_t rows[2][2][4];
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) load_rows(rows[quarter / 2][quarter % 2], x, quarter);
@@ -50,7 +54,7 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
       for (int half = 0; half < 2; ++half) {
         float sums[kSubtileSums];
         commit_fp16x3_mma(sums, rows[0], rows[1], y + half * plan::kSubtileBytes);
-        if (half == 0) pipeline.refill(step);
+        if (half == 0) pipeline.refill(first_step + step);
         wait_mma(sums);
         if (half == 1) pipeline.release();
 #pragma unroll
@@ -59,7 +63,7 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
     } else if constexpr (kFormat == Format::fp16x3) {
       float sums[kWarpSums];
       commit_fp16x3_mma(sums, rows[0], rows[1], y);
-      pipeline.refill(step);
+      pipeline.refill(first_step + step);
       if (step > 0 && step % kStepsInRun == 0) {
 #pragma unroll
         for (int e = 0; e < kWarpSums; ++e) compensated_add_finite(totals[e], dots[e]);
@@ -73,7 +77,7 @@ __device__ __forceinline__ void gemm_mainloop(Stages& pipeline, int steps, float
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) multiply(dots, rows[quarter / 2][quarter % 2], y, quarter);
       commit_mma();
-      pipeline.refill(step);
+      pipeline.refill(first_step + step);
       wait_mma(dots);
       pipeline.release();
     }
@@ -93,47 +97,51 @@ struct Patch {
   unsigned index = (blockIdx.y - top) * gridDim.x + blockIdx.x, col = index / rows, row = index % rows;
 };
 
-// Prefetches a later tile of y into the L2 cache. The blocks in one column of a patch start together, and would
-// otherwise all wait for that tile to come from DRAM.
+// Prefetches the start of a tile of y into the L2 cache, once for the blocks in one column of a patch. They run
+// together, and would otherwise all wait for that tile to come from DRAM.
 template <class T>
-__device__ __forceinline__ void prefetch_later_tile(const Operand<T>& y, int steps) {
-  constexpr unsigned kBlocksAhead = 128;
-  const Patch patch;
-  const unsigned col = patch.col + kBlocksAhead / patch.rows;
-  if (threadIdx.x != plan::kGemmThreads - 1 || patch.row != 0 || col >= gridDim.x) return;
-  const int64_t slot = blockIdx.z * y.slots + int64_t{col} * kGemmTile;
+__device__ __forceinline__ void prefetch_tile(const Operand<T>& y, const Patch& patch, int64_t col, int steps) {
+  if (threadIdx.x != plan::kGemmThreads - 1 || patch.row != 0) return;
+  const int64_t slot = blockIdx.z * y.slots + col;
   prefetch_chunks(y.stats + slot, kGemmTile * sizeof(RowStats<T>));
   prefetch_chunks(y.tiles_of(0, slot), min(steps, 4) * plan::kPackedTileBytes);
 }
 
-// A block's tile, relative to the origin of the launch's box.
+// A block's first tile, relative to the origin of the launch's box. The block has `width` columns in all.
 struct GemmTile {
-  int64_t top, left;
+  Patch patch;
+  int width;
+  int64_t top = int64_t{patch.top + patch.row} * kGemmTile, left = int64_t{patch.col} * width;
 
-  __device__ __forceinline__ GemmTile()
-      : top(int64_t{Patch().top + Patch().row} * kGemmTile), left(int64_t{Patch().col} * kGemmTile) {}
+  __device__ __forceinline__ explicit GemmTile(int width = kGemmTile) : width(width) {}
 
-  // Runs the mainloop. It also loads the RowStats of the thread's two rows into x_stats, and passes those of column
-  // threadIdx.x to take_y_stats. Then consume_more(pipeline, first_step) must take `more_steps` further steps. The
-  // whole block must call it, and may reuse the dynamic shared memory afterwards.
-  template <Format kFormat, int kBlocksPerSm = 1, class T, class TakeStats, class ConsumeMore>
-  __device__ __forceinline__ void multiply(const Operands<T>& operands, int64_t features, char* shared, int stages,
-                                           T (&dots)[kWarpSums], RowStats<T> (&x_stats)[2], TakeStats take_y_stats,
-                                           int more_steps, ConsumeMore consume_more) const {
+  template <class T>
+  __device__ __forceinline__ int64_t x_slot(const Operand<T>& x) const {
+    return blockIdx.z * x.slots + top + threadIdx.x / kWarp * kWarpRows + sum_row(0);
+  }
+  // Loads the RowStats of the thread's two rows, and their pivots if those are in use.
+  template <class T>
+  __device__ __forceinline__ void load_rows(const Operand<T>& x, bool uses_pivots, RowStats<T> (&stats)[2],
+                                            int (&pivots)[2]) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      stats[h] = x.stats[x_slot(x) + 8 * h];
+      pivots[h] = uses_pivots ? x.cells[x_slot(x) + 8 * h] : 0;
+    }
+  }
+
+  // The whole block must call this. It starts the first copies.
+  template <class T, class Order = InOrder>
+  __device__ __forceinline__ Pipeline<2, Order> start(const Operands<T>& operands, char* shared, int stages,
+                                                      int all_steps, int steps_in_tile, Order order = {}) const {
+    constexpr unsigned kBlocksAhead = 128;
     __shared__ PipelineBarriers barriers;
-    const int steps = int((features + plan::packed_row_features(kFormat) - 1) / plan::packed_row_features(kFormat));
-    const int64_t x_slot = blockIdx.z * operands.x.slots + top, y_slot = blockIdx.z * operands.y.slots + left;
-    Stages pipeline(shared, barriers, stages, steps + more_steps,
-                    {operands.x.tiles_of(0, x_slot), operands.y.tiles_of(0, y_slot)}, plan::kPackedTileBytes,
-                    plan::kDistanceStageBytes);
-    prefetch_later_tile(operands.y, steps);
-    const RowStats<T>* own = operands.x.stats + x_slot + threadIdx.x / kWarp * kWarpRows + sum_row(0);
-    x_stats[0] = own[0];
-    x_stats[1] = own[8];
-    if (threadIdx.x < kGemmTile) take_y_stats(operands.y.stats[y_slot + threadIdx.x]);
-    gemm_mainloop<kFormat, kBlocksPerSm>(pipeline, steps, dots);
-    if (more_steps > 0) consume_more(pipeline, steps);
-    __syncthreads();
+    const Pipeline<2, Order> pipeline(shared, barriers, stages, all_steps,
+                                      {operands.x.tiles_of(blockIdx.z, top), operands.y.tiles_of(blockIdx.z, left)},
+                                      plan::kPackedTileBytes, plan::kDistanceStageBytes, order);
+    if (const unsigned later = patch.col + kBlocksAhead / patch.rows; later < gridDim.x)
+      prefetch_tile(operands.y, patch, int64_t{later} * width, steps_in_tile);
+    return pipeline;
   }
 };
 

@@ -22,47 +22,36 @@ struct GuardThresholds {
 
 #if __CUDA_ARCH__ >= 800
 
-// What a block keeps in shared memory of its tile's columns.
-template <class T>
-struct alignas(16) TileColumns {
-  RowStats<T> stats[kGemmTile];
-  int lines[kGemmTile];
-};
-
 // A thread's pairs, in the order of tensor_cores.cuh.
 template <class T>
 class GuardedTile {
  public:
   // Runs the mainloop, so the whole block must call it. Before that, the first kGemmTile threads each pass the RowStats
-  // of their column to take_column, which may change them.
+  // of their column to take_column, which may change them. Afterwards the block may reuse `shared`.
   template <Format kFormat, int kBlocksPerSm, class TakeColumn>
   __device__ __forceinline__ void multiply(const GemmTile& tile, const Operands<T>& operands, int64_t features,
                                            char* shared, int stages, TileColumns<T>& columns, TakeColumn take_column) {
     uses_pivots_ = operands.centres.uses_pivots(blockIdx.z);
-    int x_pivots[2] = {};
-    const auto take_y_stats = [&](RowStats<T> stats) {
-      if (uses_pivots_) {
-        columns.lines[threadIdx.x] =
-            table_line(operands.y.cells[blockIdx.z * operands.y.slots + tile.left + threadIdx.x]);
-      }
+    const int steps = steps_of<kFormat>(features);
+    auto pipeline = tile.start(operands, shared, stages, steps + (uses_pivots_ ? kTableSteps<T> : 0), steps);
+    int x_pivots[2];
+    tile.load_rows(operands.x, uses_pivots_, x_stats, x_pivots);
+    if (threadIdx.x < kGemmTile) {
+      const int64_t slot = blockIdx.z * operands.y.slots + tile.left + threadIdx.x;
+      RowStats<T> stats = operands.y.stats[slot];
+      if (uses_pivots_) columns.lines[threadIdx.x] = table_line(operands.y.cells[slot]);
       take_column(stats);
       columns.stats[threadIdx.x] = stats;
-    };
-    if (uses_pivots_) {
-      const int warp = threadIdx.x / kWarp;
-      const uint8_t* cells =
-          operands.x.cells + blockIdx.z * operands.x.slots + tile.top + warp * kWarpRows + sum_row(0);
-      x_pivots[0] = cells[0], x_pivots[1] = cells[8];
     }
-    const auto add_tables = [&](Stages& pipeline, int first_step) {
+    gemm_mainloop<kFormat, kBlocksPerSm>(pipeline, 0, steps, sums_);
+    if (uses_pivots_) {
       __syncthreads();
 #pragma unroll
       for (int e = 0; e < kWarpSums; ++e)
         sums_[e] = (-2 * x_stats[e / 2 % 2].unit) * (columns.stats[sum_col(e)].unit * sums_[e]);
-      add_table_entries(sums_, pipeline, first_step, x_pivots, columns.lines);
-    };
-    tile.multiply<kFormat, kBlocksPerSm>(operands, features, shared, stages, sums_, x_stats, take_y_stats,
-                                         uses_pivots_ ? kTableSteps<T> : 0, add_tables);
+      add_table_entries(sums_, pipeline, steps, x_pivots, columns.lines);
+    }
+    __syncthreads();
   }
 
   // Calls take(e, square) with the squared distance of each pair e, in order. It sets a bit in flagged[h] for each pair

@@ -21,9 +21,16 @@ __device__ __forceinline__ int table_place_of_row(int row) { return row / 16 * 1
 
 #if __CUDA_ARCH__ >= 800
 
+// What a block keeps in shared memory of the columns of a tile.
+template <class T>
+struct alignas(16) TileColumns {
+  RowStats<T> stats[kGemmTile];
+  int lines[kGemmTile];
+};
+
 // Adds to each of the thread's pairs the entry of its row for its column's pivot, and the entry of its column for its
 // row's pivot. x_pivots are those of the thread's rows, and y_lines holds the table_line of each column's.
-template <class T>
+template <class T, class Stages>
 __device__ __forceinline__ void add_table_entries(T (&sums)[kWarpSums], Stages& pipeline, int first_step,
                                                   const int (&x_pivots)[2], const int* y_lines) {
   constexpr unsigned kStepEntries = plan::kPackedTileBytes / sizeof(T);

@@ -1,4 +1,4 @@
-// Compensated long sums and cross-lane reductions, always in a fixed order.
+// Compensated long sums, and reductions and scans across lanes, always in a fixed order.
 #pragma once
 
 #include "core/real.h"
@@ -64,6 +64,17 @@ __device__ __forceinline__ void merge_lanes(T (&values)[kCount], int lanes) {
 #pragma unroll
     for (T& value : values) value = merge<kAdds>(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
+}
+
+// How many of `count` items satisfy a test that holds for a prefix of them.
+template <class Test>
+__device__ __forceinline__ int partition_point(int count, Test test) {
+  int passed = 0;
+#pragma unroll 1
+  for (int step = count > 0 ? 1 << (31 - __clz(count)) : 0; step > 0; step /= 2) {
+    if (passed + step <= count && test(passed + step - 1)) passed += step;
+  }
+  return passed;
 }
 
 // The sum of a value over the threads before this one, and over all of them.

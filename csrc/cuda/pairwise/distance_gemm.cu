@@ -87,11 +87,10 @@ template <Format kFormat, int kBlocksPerSm, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
     distance_gemm(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
                   const Operands<T> operands, const FlaggedPairs flagged_pairs, const TileFlags flags,
-                  const GuardThresholds<T> guards, int stages) {
+                  const GuardThresholds<T> guards, int stages, bool halves) {
 #if __CUDA_ARCH__ >= 800
-  extern __shared__ char unaligned[];
+  extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
   __shared__ TileColumns<T> columns;
-  char* shared = aligned_for_tiles(unaligned);
 
   const GemmTile tile;
   const int warp = threadIdx.x / kWarp;
@@ -116,12 +115,18 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
                      int(min<int64_t>(launch.size.cols - left, kGemmTile)),
                      problem.same_points && first_row == first_col ? warp * kWarpRows : -kGemmTile};
   uint32_t flagged[2] = {};
-  const bool squared = problem.metric.squared;
-  T distances[2];
-  pairs.take_squares(columns, guards, flagged, [&](int e, T square) {
-    distances[e % 2] = squared ? square : root(square);
-    if (e % 2) store_vector<2>(&band.at(sum_row(e - 1), sum_col(e - 1)), distances);
-  });
+  const auto take_squares = [&](auto finalize) {
+    T distances[2];
+    pairs.take_squares(columns, guards, flagged, [&](int e, T square) {
+      distances[e % 2] = finalize(square);
+      if (e % 2) store_vector<2>(&band.at(sum_row(e - 1), sum_col(e - 1)), distances);
+    });
+  };
+  if (problem.metric.squared) {
+    take_squares([&](T square) { return halves ? cosine_distance(square) : square; });
+  } else {
+    take_squares([](T square) { return root(square); });
+  }
   if (!band.is_whole()) trim_band(band, pairs.x_stats, flagged);
   store_flags(flagged_pairs, flag_index, flagged);
   __syncwarp();
@@ -141,7 +146,7 @@ void launch_kernel(const Job& job, const plan::DistanceGemm& config) {
       if (job.pass.blocks_per_sm == 2) kernel = distance_gemm<kFormat, 2, T>;
     }
     start(kernel, job, job.pass.shared_bytes, job.problem(), job.launch, job.output(), operands_of<T>(job),
-          FlaggedPairs(job, config), job.flags(), GuardThresholds<T>(config), config.stages);
+          FlaggedPairs(job, config), job.flags(), GuardThresholds<T>(config), config.stages, job.pass.halves);
   });
 }
 

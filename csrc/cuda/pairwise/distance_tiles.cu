@@ -246,7 +246,7 @@ __device__ __forceinline__ void store_through_shared(const typename Tile::Sums& 
 template <class Metric, int kShape, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile_shape(kShape).blocks_per_sm)
     distance_tiles(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
-                   const Metric metric, int phases, const TileFlags flags) {
+                   const Metric metric, int phases, const TileFlags flags, bool halves) {
   using T = typename Metric::Real;
   using Whole = Tile<T, kShape>;
   __shared__ typename Whole::Stage stages[2];
@@ -276,6 +276,13 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   RangeFlags flagged_pairs;
   if constexpr (kRescales) flagged_pairs = check_range<Whole>(metric, sums, view, problem.same_points);
   finalize_all(metric, sums);
+  if (Metric::kIsEuclidean && std::is_same_v<Y, T> && halves) {
+#pragma unroll
+    for (auto& row : sums) {
+#pragma unroll
+      for (T& sum : row) sum = cosine_distance(sum);
+    }
+  }
   if (is_whole_and_aligned<Whole>(view, output)) {
     store_from_registers<Whole>(sums, view, output);
   } else {
@@ -311,7 +318,8 @@ void launch_kernel(const Job& job, const plan::DistanceTiles& config) {
             if (job.problem().y.scalings) kernel = distance_tiles<Metric, kShape, ScaledHalfBits>;
           }
         }
-        start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, job.pass.row_phases, job.flags());
+        start(kernel, job, 0, job.problem(), job.launch, job.output(), metric, job.pass.row_phases, job.flags(),
+              job.pass.halves);
       }
     });
   });

@@ -1,4 +1,4 @@
-// Replaces distances with their final values (see Finishing). A thread owns a few rows of one column.
+// Replaces distances with their final values (see Finishing). A thread owns the rows of a tile in one column.
 #include "core/forms.h"
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
@@ -13,49 +13,60 @@ static_assert(kFinishedRows <= kWarp, "each lane checks one row for being zero")
 
 template <class T>
 __global__ void __launch_bounds__(kFlatThreads)
-    finish_values(const __grid_constant__ Problem problem, const Launch launch) {
+    finish_values(const __grid_constant__ Problem problem, const Launch launch, int tile_rows, bool only_zero_rows) {
+  if (block_is_idle(launch)) return;
   const TilePlace place = TilePlace::of(launch);
   const int64_t col = launch.origin.cols + place.col_tile * kFlatThreads + threadIdx.x;
-  if (block_is_idle(launch)) return;
+  const int64_t top = launch.origin.rows + place.row_tile * tile_rows, end = min(top + tile_rows, problem.rows);
   const PairMatrix& matrix = problem.distances;
-  const int64_t first_row = launch.origin.rows + place.row_tile * kFinishedRows;
   const BatchOffsets at = problem.batch.offsets(place.batch);
-  const int64_t own_row = first_row + threadIdx.x % kWarp;
-  const unsigned zero_rows = __ballot_sync(
-      kAllLanes, problem.x.data && own_row < problem.rows && is_zero_row(row_of<T>(problem.x, at.x, own_row)));
-  if (col >= problem.cols) return;
-  const int rows =
-      int(min<int64_t>(max<int64_t>((matrix.condensed_rows ? col : problem.rows) - first_row, 0), kFinishedRows));
-  const unsigned right_angles = problem.y.data && is_zero_row(row_of<T>(problem.y, at.y, col)) ? kAllLanes : zero_rows;
+  const auto is_zero = [&](int64_t row) {
+    return problem.x.data && row < end && is_zero_row(row_of<T>(problem.x, at.x, row));
+  };
+  const bool is_zero_col = problem.y.data && col < problem.cols && is_zero_row(row_of<T>(problem.y, at.y, col));
+  if (only_zero_rows) {
+    bool found = is_zero_col;
+    for (int64_t row = top + threadIdx.x; row < end; row += kFlatThreads) found |= is_zero(row);
+    if (!__syncthreads_or(found)) return;
+  }
 
-  with_elements<T>(matrix, [&](auto* elements) {
-    // Each row of a condensed matrix is one shorter than the row before.
-    const int64_t step =
-        matrix.condensed_rows ? (matrix.condensed_rows - first_row - 2) * matrix.col_stride : matrix.row_stride;
-    const int64_t shortening = matrix.condensed_rows ? matrix.col_stride : 0;
-    auto* const first = elements + at.distances + matrix.offset(first_row, col);
-    const auto entry = [&](int r) -> auto& { return first[r * step - r * (r - 1) / 2 * shortening]; };
-    // All loads come first, since the compiler may not move one past a store.
-    std::remove_pointer_t<decltype(elements)> values[kFinishedRows];
+  const int64_t own_end = col >= problem.cols ? top : matrix.condensed_rows ? min(col, end) : end;
+#pragma unroll 1
+  for (int64_t first = top; first < end; first += kFinishedRows) {
+    const unsigned zero_rows = __ballot_sync(kAllLanes, is_zero(first + threadIdx.x % kWarp));
+    const unsigned right_angles = is_zero_col ? kAllLanes : zero_rows;
+    const int rows = int(min<int64_t>(max<int64_t>(own_end - first, 0), kFinishedRows));
+    const unsigned changed = ((1u << rows) - 1) & (only_zero_rows ? right_angles : kAllLanes);
+    if (!changed) continue;
+    with_elements<T>(matrix, [&](auto* elements) {
+      const auto finish = [&](auto offset_of) {
+        // All loads come first, since the compiler may not move one past a store.
+        std::remove_pointer_t<decltype(elements)> values[kFinishedRows];
 #pragma unroll
-    for (int r = 0; r < kFinishedRows; ++r) {
-      if (r < rows) values[r] = entry(r);
-    }
+        for (int r = 0; r < kFinishedRows; ++r) {
+          if (changed >> r & 1) values[r] = elements[offset_of(r)];
+        }
 #pragma unroll
-    for (int r = 0; r < kFinishedRows; ++r) {
-      if (r < rows)
-        entry(r) =
-            final_value(problem.metric.form, at_right_angle_if(right_angles >> r & 1, T(values[r])), problem.features);
-    }
-  });
+        for (int r = 0; r < kFinishedRows; ++r) {
+          if (changed >> r & 1)
+            elements[offset_of(r)] = final_value(
+                problem.metric.form, at_right_angle_if(right_angles >> r & 1, T(values[r])), problem.features);
+        }
+      };
+      if (matrix.condensed_rows) return finish([&](int r) { return at.distances + matrix.offset(first + r, col); });
+      const int64_t corner = at.distances + matrix.offset(first, col);
+      finish([&](int r) { return corner + r * matrix.row_stride; });
+    });
+  }
 }
 
 }  // namespace
 
 template <>
-void launch_kernel(const Job& job, const plan::FinishValues&) {
+void launch_kernel(const Job& job, const plan::FinishValues& config) {
   const Problem& problem = std::get<Finishing>(job.plan.job).problem;
-  start(problem.real == Dtype::float64 ? finish_values<double> : finish_values<float>, job, 0, problem, job.launch);
+  start(problem.real == Dtype::float64 ? finish_values<double> : finish_values<float>, job, 0, problem, job.launch,
+        int(job.pass.tile.rows), config.only_zero_rows);
 }
 
 }  // namespace cdist::cuda

@@ -44,7 +44,7 @@ __device__ __forceinline__ bool is_crowded(const FlaggedPairs& flagged, int64_t 
 template <class T>
 __global__ void __launch_bounds__(kThreads, plan::kRecomputeBlocksPerSm)
     recompute_distances(const __grid_constant__ Problem problem, const Launch launch, const OutputView output,
-                        const FlaggedPairs flagged, const TileFlags flags, int max_pairs) {
+                        const FlaggedPairs flagged, const TileFlags flags, int max_pairs, bool halves) {
   __shared__ uint16_t list[kListLength];
   // Blocks that run together share their columns, which keeps those rows of y in the L2 cache.
   const int64_t band = blockIdx.x, left = int64_t{blockIdx.y} * kRecomputeCols;
@@ -92,8 +92,9 @@ __global__ void __launch_bounds__(kThreads, plan::kRecomputeBlocksPerSm)
     for (int first = threadIdx.x / kWarp * (kWarp / kLanes); first < length; first += kThreads / kLanes) {
       const int index = first + threadIdx.x % kWarp / kLanes, pair = list[min(index, length - 1)];
       const int row = pair / kRecomputeCols, col = pair % kRecomputeCols;
-      const T distance = distance_of<T>(
+      T distance = distance_of<T>(
           {x + row * problem.x.row_stride, y + col * problem.y.row_stride, int(problem.features), is_aligned}, metric);
+      if (halves) distance = cosine_distance(distance);
       if (index >= length || threadIdx.x % kLanes != 0 || !output.keeps(first_row + row, first_col + col)) continue;
       store(output.matrix, output.offset(0, batch, first_row + row, first_col + col), distance);
       if (problem.same_points && !output.matrix.condensed_rows)
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(kThreads, plan::kRecomputeBlocksPerSm)
 void launch_recompute_distances(const Job& job) {
   const auto& config = std::get<plan::DistanceGemm>(job.pass.config);
   start(job.problem().real == Dtype::float64 ? recompute_distances<double> : recompute_distances<float>, job, 0,
-        job.problem(), job.launch, job.output(), FlaggedPairs(job, config), job.flags(), config.max_recomputed);
+        job.problem(), job.launch, job.output(), FlaggedPairs(job, config), job.flags(), config.max_recomputed,
+        job.pass.halves);
 }
 
 }  // namespace cdist::cuda

@@ -290,8 +290,6 @@ class RowOwner {
   // offsets_ holds each row's reference, and sums_ its run and its total. The terms come before the rare move of a
   // reference, so that no branch parts them from the distances.
   __device__ __forceinline__ void add_exponentials(T (&q)[kRows][kCols], int col) {
-    constexpr T kMaxTerm = 55;  // only an exponent that passes the reference by over kMaxExcess gives more
-    static_assert(kMaxExcess == 4);
     T biases[kCols], added[kRows] = {};
     load_line(biases, &stage_.offsets[col]);
     const auto add_term = [&](int r, int c) {
@@ -304,14 +302,14 @@ class RowOwner {
     });
     bool all_stay = true;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) all_stay &= added[r] <= kCols * kMaxTerm;
+    for (int r = 0; r < kRows; ++r) all_stay &= added[r] <= kCols * T(kMaxTerm);
     if (!all_stay) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         T largest = q[r][0];
 #pragma unroll
         for (int c = 1; c < kCols; ++c) largest = fmax(largest, q[r][c]);
-        if (added[r] <= kCols * kMaxTerm || !(largest > offsets_[r])) continue;
+        if (added[r] <= kCols * T(kMaxTerm) || !(largest > offsets_[r])) continue;
         const T factor = natural_exp<Math>(offsets_[r] - largest);
         sums_[r][0] *= factor;
         sums_[r][1] *= factor;

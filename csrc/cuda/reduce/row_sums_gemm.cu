@@ -22,10 +22,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kBlocksPerSm)
                   int stages) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kCols = kWarpSums / 2;
-  extern __shared__ char unaligned[];
+  extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
   __shared__ TileColumns<T> columns;
   __shared__ ProfileConstants<T> shared_profile;  // the mainloop has no registers to spare
-  char* const shared = aligned_for_tiles(unaligned);
   // The biases, or the values as [channel][place].
   T* const staged = reinterpret_cast<T*>(shared + stages * plan::kDistanceStageBytes);
 

@@ -14,7 +14,8 @@
 //
 // A long list also gets each group's second smallest value (see plan::Selection).
 //
-// A block owns a 128 x 128 tile, and a thread 32 adjacent columns of two rows.
+// A block owns a few adjacent 128 x 128 tiles, and a thread 32 adjacent columns of two rows in each. The pipeline runs
+// on from one tile to the next, since with short rows a block would otherwise spend most of its time starting.
 #include "cuda/mainloop/gemm.cuh"
 #include "cuda/mainloop/pivot_tables.cuh"
 
@@ -24,6 +25,16 @@ namespace {
 #if __CUDA_ARCH__ >= 800
 
 constexpr int kOwnCols = plan::kMaxGemmGroup;
+
+// The packed tiles of x repeat for each tile of columns. Those of y may be followed by a pivot table that is not used.
+struct AcrossTiles {
+  int steps, y_steps;
+
+  __device__ __forceinline__ int piece(int source, int step) const {
+    const unsigned tile = unsigned(step) / steps;
+    return step - tile * steps + (source == 0 ? 0 : tile * y_steps);
+  }
+};
 
 // Stores the bounds of one of the thread's rows, for groups of kGroup columns. value_of(col) is never NaN.
 template <int kGroup, class T, class ValueOf, class Finalize>
@@ -69,80 +80,82 @@ template <Format kFormat, bool kIsProduct, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     group_min_gemm(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
                    const Operands<T> operands, const TileFlags flags, int group, int64_t second_offset, int stages,
-                   T error) {
+                   int width, T error) {
 #if __CUDA_ARCH__ >= 800
   static_assert(plan::kMinGemmGroup == 4 && kOwnCols == 32);
   constexpr T kInfinity = RealTraits<T>::kInfinity;
-  extern __shared__ char unaligned[];
-  __shared__ __align__(16) RowStats<T> y_stats[kGemmTile];
-  __shared__ __align__(16) int y_lines[kGemmTile];
+  extern __shared__ __align__(plan::kPackedTileAlignment) char shared[];
+  auto* const columns = reinterpret_cast<TileColumns<T>*>(shared + stages * plan::kDistanceStageBytes);
 
-  const GemmTile tile;
+  const GemmTile tile(width);
   const int64_t batch = launch.origin.batches + blockIdx.z, first_row = launch.origin.rows + tile.top;
   uint8_t& flag = flags.at(batch, first_row, 0);
   if (launch.origin.cols + tile.left == 0 && threadIdx.x == 0) flag = false;
-  const int64_t rows = search.problem.x.segments.real_rows(batch, first_row, launch.size.rows - tile.top);
-  const int64_t cols =
-      search.problem.y.segments.real_rows(batch, launch.origin.cols + tile.left, launch.size.cols - tile.left);
+  const int rows =
+      int(min<int64_t>(search.problem.x.segments.real_rows(batch, first_row, launch.size.rows - tile.top), kGemmTile));
+  const int cols = int(min<int64_t>(
+      search.problem.y.segments.real_rows(batch, launch.origin.cols + tile.left, launch.size.cols - tile.left), width));
   if (rows <= 0 || cols <= 0 || (launch.origin.cols > 0 && flag)) return;
 
   const bool uses_pivots = !kIsProduct && operands.centres.uses_pivots(blockIdx.z);
-  T dots[kWarpSums] = {};
+  const int tiles = int(ceil_div(cols, kGemmTile)), steps = steps_of<kFormat>(search.problem.features);
+  const AcrossTiles order{steps + (uses_pivots ? kTableSteps<T> : 0), operands.y.tile_steps};
+  auto pipeline = tile.start(operands, shared, stages, tiles * order.steps, steps, order);
   RowStats<T> x_stats[2];
-  tile.multiply<kFormat>(
-      operands, search.problem.features, aligned_for_tiles(unaligned), stages, dots, x_stats,
-      [&](RowStats<T> y) {
-        const int place = packed_row_for_adjacent(threadIdx.x);
-        const T term = kIsProduct ? -error * sqrt(y.norm) : uses_pivots ? -error * y.norm : y.norm;
-        const T norm = threadIdx.x >= cols ? kInfinity : term == term ? term : -kInfinity;
-        y_stats[place] = {norm, (kIsProduct ? -1 : -2) * y.unit};
-        if (uses_pivots)
-          y_lines[place] = table_line(operands.y.cells[blockIdx.z * operands.y.slots + tile.left + threadIdx.x]);
-      },
-      uses_pivots ? kTableSteps<T> : 0,
-      [&](Stages& pipeline, int first_step) {
-        if constexpr (!kIsProduct) {
-          const uint8_t* cells = operands.x.cells + blockIdx.z * operands.x.slots + tile.top +
-                                 threadIdx.x / kWarp * kWarpRows + sum_row(0);
-          const int x_pivots[2] = {cells[0], cells[8]};
-          __syncthreads();
+  int x_pivots[2];
+  tile.load_rows(operands.x, uses_pivots, x_stats, x_pivots);
+#pragma unroll 4
+  for (int col = threadIdx.x; col < tiles * kGemmTile; col += plan::kGemmThreads) {
+    const int64_t slot = blockIdx.z * operands.y.slots + tile.left + col;
+    const RowStats<T> y = operands.y.stats[slot];
+    const T term = kIsProduct ? -error * sqrt(y.norm) : uses_pivots ? -error * y.norm : y.norm;
+    const T norm = col >= cols ? kInfinity : term == term ? term : -kInfinity;
+    TileColumns<T>& own = columns[col / kGemmTile];
+    const int place = packed_row_for_adjacent(col % kGemmTile);
+    own.stats[place] = {norm, (kIsProduct ? -1 : -2) * y.unit};
+    if (uses_pivots) own.lines[place] = table_line(operands.y.cells[slot]);
+  }
 #pragma unroll
-          for (int e = 0; e < kWarpSums; ++e) dots[e] = x_stats[e / 2 % 2].unit * (y_stats[sum_col(e)].unit * dots[e]);
-          add_table_entries(dots, pipeline, first_step, x_pivots, y_lines);
-        }
-      });
+  for (RowStats<T>& x : x_stats) {
+    if (kIsProduct) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
+    if (uses_pivots) x.norm *= -error;
+  }
+  __syncthreads();
 
-  if constexpr (kIsProduct) {
+  const int top_row = threadIdx.x / kWarp * kWarpRows + sum_row(0), group_bits = __ffs(group) - 1;
+  T* first = static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) + (tile.left >> group_bits) +
+             (first_row + top_row) * bounds.matrix.row_stride;
+#pragma unroll 1
+  for (int n = 0; n < tiles; ++n, first += kGemmTile >> group_bits) {
+    if (n + 2 < tiles) prefetch_tile(operands.y, tile.patch, tile.left + (n + 2) * kGemmTile, steps);
+    T dots[kWarpSums] = {};
+    gemm_mainloop<kFormat, 1>(pipeline, n * order.steps, steps, dots);
+    const auto take_values = [&](auto value_of) {
 #pragma unroll
-    for (RowStats<T>& x : x_stats) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
-  }
-  const auto take_values = [&](auto value_of) {
-#pragma unroll
-    for (int e = 0; e < kWarpSums; ++e) dots[e] = value_of(x_stats[e / 2 % 2], y_stats[sum_col(e)], dots[e]);
-  };
-  if (uses_pivots) {
-    // An entry of a table may be NaN, which a minimum would ignore.
-    take_values([](RowStats<T>, RowStats<T> y, T square) { return fmax(y.norm + square, T(0)); });
-#pragma unroll
-    for (RowStats<T>& x : x_stats) x.norm *= -error;
-  } else {
-    take_values([](RowStats<T> x, RowStats<T> y, T dot) { return y.norm + x.unit * (y.unit * dot); });
-  }
-  T* first = static_cast<T*>(bounds.matrix.data) + bounds.base(0, batch) + (tile.left >> (__ffs(group) - 1));
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = threadIdx.x / kWarp * kWarpRows + sum_row(2 * h);
-    if (row >= rows) continue;
-    T* const own = first + (first_row + row) * bounds.matrix.row_stride;
-    const auto value_of = [&](int col) { return dots[col / 2 * 4 + 2 * h + col % 2]; };
-    const auto finalize = [&](T value) {
-      return kIsProduct ? code_of_signed(value * x_stats[h].norm) : value + x_stats[h].norm;
+      for (int e = 0; e < kWarpSums; ++e) dots[e] = value_of(x_stats[e / 2 % 2], columns[n].stats[sum_col(e)], dots[e]);
     };
-    switch (group) {
-      case 4: store_bounds<4>(own, second_offset, value_of, finalize); break;
-      case 8: store_bounds<8>(own, second_offset, value_of, finalize); break;
-      case 16: store_bounds<16>(own, second_offset, value_of, finalize); break;
-      default: store_bounds<32>(own, second_offset, value_of, finalize);
+    if (uses_pivots) {
+      take_values([](RowStats<T> x, RowStats<T> y, T dot) { return x.unit * (y.unit * dot); });
+      add_table_entries(dots, pipeline, n * order.steps + steps, x_pivots, columns[n].lines);
+      // An entry of a table may be NaN, which a minimum would ignore.
+      take_values([](RowStats<T>, RowStats<T> y, T square) { return fmax(y.norm + square, T(0)); });
+    } else {
+      take_values([](RowStats<T> x, RowStats<T> y, T dot) { return y.norm + x.unit * (y.unit * dot); });
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (top_row + 8 * h >= rows) continue;
+      T* const own = first + 8 * h * bounds.matrix.row_stride;
+      const auto value_of = [&](int col) { return dots[col / 2 * 4 + 2 * h + col % 2]; };
+      const auto finalize = [&](T value) {
+        return kIsProduct ? code_of_signed(value * x_stats[h].norm) : value + x_stats[h].norm;
+      };
+      switch (group) {
+        case 4: store_bounds<4>(own, second_offset, value_of, finalize); break;
+        case 8: store_bounds<8>(own, second_offset, value_of, finalize); break;
+        case 16: store_bounds<16>(own, second_offset, value_of, finalize); break;
+        default: store_bounds<32>(own, second_offset, value_of, finalize);
+      }
     }
   }
 #endif
@@ -159,7 +172,7 @@ void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
     const bool is_product = job.problem().metric.form == Form::product;
     start(is_product ? group_min_gemm<kFormat, true, T> : group_min_gemm<kFormat, false, T>, job, job.pass.shared_bytes,
           job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), selection.group,
-          selection.has_two_bounds() ? selection.pitch / 2 : 0, config.stages,
+          selection.has_two_bounds() ? selection.pitch / 2 : 0, config.stages, int(job.pass.tile.cols),
           T(is_product ? config.product_error() : 2.1 * config.row_error + 2 * config.square_error));
   });
 }

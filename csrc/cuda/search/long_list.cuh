@@ -21,17 +21,6 @@ struct alignas(2 * sizeof(T)) Candidate {
   }
 };
 
-// How many of `count` items satisfy a test that holds for a prefix of them.
-template <class Test>
-__device__ __forceinline__ int partition_point(int count, Test test) {
-  int passed = 0;
-#pragma unroll 1
-  for (int step = count > 0 ? 1 << (31 - __clz(count)) : 0; step > 0; step /= 2) {
-    if (passed + step <= count && test(passed + step - 1)) passed += step;
-  }
-  return passed;
-}
-
 // A bitonic sort by the whole block. The entries up to the next power of two are overwritten.
 template <class T>
 __device__ __forceinline__ void sort_candidates(Candidate<T>* buffer, int count) {

@@ -21,8 +21,9 @@ struct RoundSlots {
 // Two arrays of [row][pitch] entries, which successive merges read and write in turn. It is a kernel argument.
 template <class T>
 struct Runs {
-  int slots;   // of one round
-  int length;  // of a run before any merge, or 0 if there are no runs
+  int slots;                          // of one round
+  int length;                         // of a run before any merge, or 0 if there are no runs
+  int sampled_splits, sample_length;  // see Selection. Their runs are in the second array.
   int64_t entries, pitch, array_size;
   int64_t* indices;
 
@@ -30,6 +31,8 @@ struct Runs {
     const plan::Selection& selection = *job.pass.selection;
     slots = selection.k;
     length = int(selection.run_length);
+    sampled_splits = int(selection.sampled_splits);
+    sample_length = sampled_splits ? int(ceil_div(slots, sampled_splits)) : 0;
     entries = selection.splits * length;
     pitch = selection.run_pitch;
     array_size = job.launch.size.batches * job.launch.size.rows * pitch;

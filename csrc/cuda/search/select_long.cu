@@ -1,4 +1,4 @@
-// select_nearest for lists that are too long for a warp.
+// select_nearest with a block in place of a warp, which suits long lists and few rows.
 //
 // A block owns a row, or one split of its columns. A sample of the group bounds gives a threshold that a little over k
 // groups are under. Refining those limits the distance of the k-th neighbour, which usually rules out all others. If it
@@ -6,6 +6,8 @@
 //
 // Where groups have two bounds, all that is done for their nearest columns, and one more pass takes their other
 // columns.
+//
+// A row with many splits may first take a launch in which some of them find only a few neighbours each, k in all.
 #include "cuda/search/long_list.cuh"
 #include "cuda/search/row_candidates.cuh"
 #include "cuda/search/runs.cuh"
@@ -80,6 +82,16 @@ __device__ __forceinline__ int queue_groups(const RowBounds<T>& row, int first, 
   return queued + scan.total;
 }
 
+// No neighbour comes after this. The whole warp must call it.
+template <class T>
+__device__ __forceinline__ Neighbour<T> farthest_sampled(const Runs<T>& runs, int64_t row) {
+  SortKey<T> key = 0;
+  for (int split = threadIdx.x % kWarp; split < runs.sampled_splits; split += kWarp)
+    key = max(key, runs.at(1, row, int64_t{split + 1} * runs.sample_length - 1).load(0).key);
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) key = max(key, __shfl_xor_sync(kAllLanes, key, distance));
+  return key == kEmptyKey<T> ? Neighbour<T>::none() : Neighbour<T>{key, INT64_MAX};
+}
+
 template <class Metric, class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBlocksPerSm : 3)
     select_long(const __grid_constant__ Search search, const Launch launch,
@@ -96,13 +108,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
   const RowCandidates<T> row(search, launch, chunk, place, split);
   const Refiner<T> refine = row.refiner(search.problem, place, memory.stages[threadIdx.x / kWarp]);
   const RoundSlots<T> result(search, launch, place.list, runs.slots);
-  const int k = runs.length ? runs.length : result.count;
-  LongList<T> list(runs.length ? runs.at(0, place.item, split * k) : result.slots, k,
+  const bool samples = launch.kernel == plan::Kernel::sample_splits;
+  const int k = samples ? runs.sample_length : runs.length ? runs.length : result.count;
+  LongList<T> list(runs.length ? runs.at(samples, place.item, split * k) : result.slots, k,
                    runs.length ? 0 : int(min<int64_t>(row.first_col, k)), row.first_col, memory.buffer, memory.tile);
   // What earlier rounds have found is no candidate for this one.
   const Neighbour<T> taken = launch.round > 0 ? result.slots.load(-1) : Neighbour<T>{0, -1};
 
-  Neighbour<T> limit = row.limit(list.farthest(), search.problem);
+  const Neighbour<T> ceiling =
+      runs.sampled_splits > 0 && !samples ? farthest_sampled(runs, place.item) : Neighbour<T>::none();
+  const auto farthest = [&] { return ceiling.before(list.farthest()) ? ceiling : list.farthest(); };
+
+  Neighbour<T> limit = row.limit(farthest(), search.problem);
   Thresholds<T> thresholds = sample_thresholds(row.bounds, k + search.exclude_self, limit.key, memory.buffer);
   int budget = chunk.max_refined, next = 0, queued = 0, refined = 0;
   RowBounds<T> scanned = row.bounds;
@@ -130,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
       refined += kThreads;
       const T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       Neighbour<T> found{sort_key_of(distance), row.first_col + col};
-      bool is_candidate = col >= 0 && found.before(list.farthest());
+      bool is_candidate = col >= 0 && found.before(farthest());
       if (is_candidate && search.has_filter()) {
         const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
         found.key = sort_key_of(filter.distance(found.index, distance));
@@ -139,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
       if (!list.offer(is_candidate && taken.before(found), {found.key, col})) continue;
     }
     list.flush();
-    limit = row.limit(list.farthest(), search.problem);
+    limit = row.limit(farthest(), search.problem);
     if (queued > 0) continue;
     next = 0;
     if (limit.key > thresholds.first) {

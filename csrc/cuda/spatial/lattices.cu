@@ -1,4 +1,4 @@
-// Prepares periodic cells and wraps points into them. A thread owns one cell, or one point.
+// Prepares periodic cells, wraps points into them, and finds the vectors of pairs. A thread owns one of those.
 #include "cuda/arch/launch.cuh"
 
 namespace cdist::cuda {
@@ -17,6 +17,12 @@ __global__ void __launch_bounds__(kFlatThreads) wrap_points(const Wrapping wrapp
   wrapping.real == Dtype::float64 ? wrapping.run<double>(row) : wrapping.run<float>(row);
 }
 
+__global__ void __launch_bounds__(kFlatThreads) subtract_points(const PairVectors job, int64_t first) {
+  const int64_t pair = first + int64_t{blockIdx.x} * kFlatThreads + threadIdx.x;
+  if (pair >= job.count) return;
+  job.real == Dtype::float64 ? job.run<double>(pair) : job.run<float>(pair);
+}
+
 }  // namespace
 
 template <>
@@ -27,6 +33,11 @@ void launch_kernel(const Job& job, const plan::SetUpLattices&) {
 template <>
 void launch_kernel(const Job& job, const plan::WrapPoints&) {
   start(wrap_points, job, 0, std::get<Wrapping>(job.plan.job), job.launch.origin.cols);
+}
+
+template <>
+void launch_kernel(const Job& job, const plan::SubtractPoints&) {
+  start(subtract_points, job, 0, std::get<PairVectors>(job.plan.job), job.launch.origin.cols);
 }
 
 }  // namespace cdist::cuda

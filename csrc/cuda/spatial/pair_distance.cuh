@@ -7,11 +7,19 @@ namespace cdist::cuda {
 
 template <int kRun, class T, class Accumulate>
 __device__ __forceinline__ T sum_in_runs(const T* x, const T* y, int64_t features, Accumulate accumulate) {
+  constexpr int kInFlight = 4;
+  static_assert(kRun % kInFlight == 0);
   T total = 0, run = 0;
 #pragma unroll 1
-  for (int64_t k = 0; k < features; ++k) {
-    if (k > 0 && k % kRun == 0) compensated_add(total, run);
-    run = accumulate(run, x[k], y[k]);
+  for (int64_t first = 0; first < features; first += kInFlight) {
+    if (first > 0 && first % kRun == 0) compensated_add(total, run);
+    T a[kInFlight] = {}, b[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k < features) a[k] = x[first + k], b[k] = y[first + k];
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) run = accumulate(run, a[k], b[k]);
   }
   return run + total;
 }
