@@ -111,6 +111,7 @@ struct Problem {
   Batch batch;
   void* packed_y = nullptr;  // from Backend::pack_rows, for a y that all matrices share
 
+  CDIST_INLINE bool is_dense() const { return x.segments.is_dense() && y.segments.is_dense(); }
   // Null if y has no scalings.
   CDIST_INLINE const RowScaling* y_scaling(const BatchOffsets& at, int64_t col) const {
     return y.scalings ? y.scalings + at.y_scalings() + col : nullptr;

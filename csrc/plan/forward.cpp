@@ -26,9 +26,14 @@ int row_phases(const Problem& problem, const TileShape& shape) {
   constexpr int64_t kStoreBoundFeatures = 24;
   const int64_t sector = kSectorBytes / size_of(problem.real), phases = sector / std::gcd(problem.cols, sector);
   const bool little_waste = problem.rows >= shape.rows() * phases && problem.cols >= 8 * shape.cols();
-  const bool is_dense = problem.x.segments.is_dense() && problem.y.segments.is_dense();
-  const bool wanted = problem.features <= kStoreBoundFeatures && problem.distances.condensed_rows == 0 && is_dense;
+  const bool wanted =
+      problem.features <= kStoreBoundFeatures && problem.distances.condensed_rows == 0 && problem.is_dense();
   return wanted && little_waste ? int(phases) : 1;
+}
+
+int largest_shape_for(const Problem& problem) {
+  static_assert(tile_shape(1).rows() * tile_shape(1).cols() == kMaxPaddedTile);
+  return largest_tile_shape(traits_of(problem).has_large_tile && problem.is_dense());
 }
 
 Pass tiles(const Problem& problem, int shape_index, const Device& device) {
@@ -140,8 +145,7 @@ Candidate direct_distances(const Problem& problem, Summation summation, const De
   Candidate best = no_candidate();
   if (summation == Summation::any || problem.features <= kSkinnyTinyFeatures)
     best = with_best_splits(skinny(problem, device), device, limits, may_split);
-  for (int shape_index = largest_tile_shape(traits_of(problem).has_large_tile); shape_index < kTileShapeCount;
-       ++shape_index) {
+  for (int shape_index = largest_shape_for(problem); shape_index < kTileShapeCount; ++shape_index) {
     if (problem.y.is_half() && shape_index != kHalfRowsTileShape) continue;
     keep_faster(best, with_best_splits(tiles(problem, shape_index, device), device, limits, may_split));
   }
@@ -155,7 +159,7 @@ bool sums_in_order(const Pass& pass) {
 
 Candidate whole_tiles(const Problem& problem, const Device& device, const Limits& limits) {
   if (problem.y.is_half()) return with_best_splits(tiles(problem, kHalfRowsTileShape, device), device, limits, false);
-  const int shape_index = largest_tile_shape(traits_of(problem).has_large_tile);
+  const int shape_index = largest_shape_for(problem);
   const Candidate largest = with_best_splits(tiles(problem, shape_index, device), device, limits, false);
   return std::isinf(largest.expected_ns) ? with_best_splits(tiles(problem, 1, device), device, limits, false) : largest;
 }

@@ -40,6 +40,8 @@ CDIST_INLINE constexpr TileShape tile_shape(int index) {
 
 // Shape 0 is only for metrics with kHasLargeTile.
 CDIST_INLINE constexpr int largest_tile_shape(bool has_large_tile) { return has_large_tile ? 0 : 1; }
+// A larger tile has no registers to spare for the lengths of a padded batch.
+inline constexpr int kMaxPaddedTile = 64 * 64;
 // The only shape that is compiled for rows of y in a half type.
 inline constexpr int kHalfRowsTileShape = 2;
 

@@ -114,9 +114,26 @@ __device__ __forceinline__ void mainloop(const Span<T, Y>& span, T (&sums)[kSkin
   merge_lanes<kAdds>(sums, span.lanes);
 }
 
+// The rows of a span with at most kTinyFeatures features, padded with zeros.
+template <class T>
+struct TinySpan {
+  T x[kTinyFeatures], y[kTinyFeatures][kSkinnyCols];
+  int features;
+};
+
+template <bool kAdds, int kUnroll, class T, class Accumulate>
+__device__ __forceinline__ void mainloop(const TinySpan<T>& span, T (&sums)[kSkinnyCols], Accumulate accumulate) {
+#pragma unroll
+  for (int k = 0; k < kTinyFeatures; ++k) {
+    if (k >= 2 && k >= span.features) break;
+#pragma unroll
+    for (int c = 0; c < kSkinnyCols; ++c) sums[c] = accumulate(k == 0 ? T(0) : sums[c], span.x[k], span.y[k][c], c);
+  }
+}
+
 // Recomputes the distances whose sums left the safe range. Equal rows need only the first of the two mainloops.
-template <class Metric, class T, class Y>
-__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const Span<T, Y>& span,
+template <class Metric, class AnySpan, class T>
+__device__ __forceinline__ void recompute_rescaled(const Metric& metric, const AnySpan& span,
                                                    const T (&sums)[kSkinnyCols], T (&distances)[kSkinnyCols]) {
   const auto needs_recompute = [&](int c) { return sums[c] < metric.lowest || sums[c] > metric.highest; };
   bool wanted = false;
@@ -215,12 +232,13 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::skinny_blocks_per_sm
   span.lanes = kTiny ? 1 : launch.lanes;
   span.lane = threadIdx.x & (span.lanes - 1);
 
-  T y[kTinyFeatures][kSkinnyCols];
+  TinySpan<T> tiny;
+  tiny.features = span.features;
 #pragma unroll
   for (int k = 0; kTiny && k < kTinyFeatures; ++k) {
 #pragma unroll
     for (int c = 0; c < kSkinnyCols; ++c)
-      y[k][c] = k < span.features ? widened(__ldg(span.y[c] + k), span.y_dtype, span.scalings[c]) : T(0);
+      tiny.y[k][c] = k < span.features ? widened(__ldg(span.y[c] + k), span.y_dtype, span.scalings[c]) : T(0);
   }
 
   const int64_t base = output.base(split.index, item.batch);
@@ -230,15 +248,9 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::skinny_blocks_per_sm
   for (int left = kTiny ? item_rows : 1; left > 0; --left) {
     T sums[kSkinnyCols] = {}, distances[kSkinnyCols];
     if constexpr (kTiny) {
-      T x[kTinyFeatures];
 #pragma unroll
-      for (int k = 0; k < kTinyFeatures; ++k) x[k] = k < span.features ? __ldg(span.x + k) : T(0);
-#pragma unroll
-      for (int k = 0; k < kTinyFeatures; ++k) {
-        if (k >= 2 && k >= span.features) break;
-#pragma unroll
-        for (int c = 0; c < kSkinnyCols; ++c) sums[c] = metric.accumulate(sums[c], x[k], y[k][c]);
-      }
+      for (int k = 0; k < kTinyFeatures; ++k) tiny.x[k] = k < span.features ? __ldg(span.x + k) : T(0);
+      mainloop<Metric::kAdds, 1>(tiny, sums, [&](T sum, T a, T b, int) { return metric.accumulate(sum, a, b); });
     } else if constexpr (Metric::kHasSignedSums) {
       // Only searches have signed sums. They refine these, and could not bound their error from the sums alone.
       mainloop<true, kVectorWidth<T>>(span, sums,
@@ -250,7 +262,11 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::skinny_blocks_per_sm
 #pragma unroll
     for (int c = 0; c < kSkinnyCols; ++c) distances[c] = metric.finalize(sums[c]);
     // Unit rows have squared distances, which are never computed again.
-    if constexpr (Metric::kRescales && !kIsScaled<Y>) recompute_rescaled(metric, span, sums, distances);
+    if constexpr (Metric::kRescales && kTiny) {
+      recompute_rescaled(metric, tiny, sums, distances);
+    } else if constexpr (Metric::kRescales && !kIsScaled<Y>) {
+      recompute_rescaled(metric, span, sums, distances);
+    }
     if (exists) store_span(output, base, row, cols, distances);
 
     // A thread that has run out of rows repeats its last one without storing it.

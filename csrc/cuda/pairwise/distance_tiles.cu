@@ -60,7 +60,7 @@ __device__ __forceinline__ TileView<T, Y> locate(const Problem& problem, const L
             int(min<int64_t>(launch.size.cols - left, Tile::kCols)),
             problem.y.dtype,
             kIsScaled<Y> ? problem.y_scaling(at, view.first_col) : nullptr};
-  if (!problem.x.segments.is_dense() || !problem.y.segments.is_dense()) {
+  if (Tile::kRows * Tile::kCols <= plan::kMaxPaddedTile && !problem.is_dense()) {
     // Only searches have padding, and they use no row phases.
     view.x.end = int(max<int64_t>(problem.x.segments.real_rows(place.batch, view.first_row, view.x.end), 0));
     view.y.end = int(max<int64_t>(problem.y.segments.real_rows(place.batch, view.first_col, view.y.end), 0));
