@@ -9,7 +9,7 @@ import torch
 from . import passes
 from .accuracy import Reference, SearchReference
 from .peers import OURS, Peer
-from .timer import median_time
+from .timer import time_and_peak
 from .workloads import Inputs, Workload
 
 
@@ -28,12 +28,7 @@ class Result(NamedTuple):
 
 def _measure(call: Callable[[], Any], error_of: Callable[[Any], float], device: str, budget: float) -> Measurement:
     error = error_of(call())
-    if device == "cpu":
-        return Measurement(median_time(call, device, budget), None, error)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    ms = median_time(call, device, budget)
-    return Measurement(ms, (torch.cuda.max_memory_allocated() - before) / 2**20, error)
+    return Measurement(*time_and_peak(call, device, budget), error)
 
 
 def measure(

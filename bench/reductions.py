@@ -13,7 +13,7 @@ from torch import Tensor
 import torch_cdist_safe
 
 from .datasets import DATASETS, pair
-from .timer import median_time
+from .timer import mebibytes, time_and_peak
 
 Reduce = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x1, x2, and v or the bias as a column
 
@@ -144,11 +144,9 @@ def _figures(peer: Peer, row: Row, inputs: Sequence[Tensor], lengthscale: float,
     for backward, true in zip((False, True), expected, strict=True):
         call = functools.partial(_passes, function, inputs, step, backward)
         errors.append(f"{(call()[-1][sample] - true).abs().max() / true.abs().max():.0e}")
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-        times.append(f"{median_time(call, device, budget):.2f}")
-        peaks.append(f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f}" if device == "cuda" else "-")
+        ms, peak = time_and_peak(call, device, budget)
+        times.append(f"{ms:.2f}")
+        peaks.append(mebibytes(peak))
     return " | ".join(" / ".join(figures) for figures in (times, errors, peaks))
 
 

@@ -15,7 +15,7 @@ from torch_cdist_safe import Index, knn
 
 from . import embeddings
 from .datasets import DATASETS, Dataset, clusters, pair
-from .timer import median_time, milliseconds
+from .timer import mebibytes, milliseconds, time_and_peak
 
 _CHECKED_QUERIES = 32
 _CHUNK_BYTES = 2**30
@@ -116,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tokens("--no-tokens", action="store_true", help="leave out the trained token embeddings")
     options = parser.parse_args(arguments)
     sizes = options.sizes or ((1024, 10**5) if options.device == "cpu" else (4096, 10**6))
-    print(f"On {options.device}, in ms, with the share of wrong neighbours where there are any.\n")
+    print(f"On {options.device}, in ms, with a GPU's peak memory, and the share of any wrong neighbours.\n")
     half_type = torch.bfloat16 if options.device == "cpu" else torch.float16
     for number, case in enumerate(_cases(sizes[0], sizes[1], half_type, not options.no_tokens)):
         x1, x2 = _inputs(case, options.device, embeddings.token_embeddings(options.tokens))
@@ -124,8 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if number == 0:
             print(f"| Queries x rows x D | {' | '.join(contenders)} |\n{'|---' * (len(contenders) + 1)}|")
         for call in contenders.values():
-            wrong, ms = _share_wrong(case, x1, x2, call()), median_time(call, options.device, options.budget)
-            cells.append(milliseconds(ms) + (f", {100 * wrong:.2g}% wrong" if wrong else ""))
+            wrong, (ms, peak) = _share_wrong(case, x1, x2, call()), time_and_peak(call, options.device, options.budget)
+            notes = [f"{mebibytes(peak)} MiB"] * (peak is not None) + [f"{100 * wrong:.2g}% wrong"] * (wrong > 0)
+            cells.append(", ".join((milliseconds(ms), *notes)))
         print(f"| {case.name()} | {' | '.join(cells)} |", flush=True)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_cdist_safe import knn, radius
 
 from . import clouds
-from .timer import median_time, milliseconds
+from .timer import mebibytes, median_time, milliseconds, time_and_peak
 
 
 class Case(NamedTuple):
@@ -97,10 +97,11 @@ def _row(case: Case, device: str, budget: float, with_peers: bool) -> str:
     ours = []
     for call in _passes(case):
         call()
-        ours.append(median_time(call, device, budget))
+        ours.append(time_and_peak(call, device, budget))
     times = {name: median_time(peer, "cpu", budget) for name, peer in case.peers.items() if with_peers}
-    peers = "; ".join(f"{name} {ms:.0f} ({ms / ours[0]:.1f}x)" for name, ms in times.items())
-    return f"| {case.name} | {' | '.join(map(milliseconds, ours))} | {peers or '-'} |"
+    peers = "; ".join(f"{name} {ms:.0f} ({ms / ours[0][0]:.1f}x)" for name, ms in times.items())
+    cells = case.name, *(milliseconds(ms) for ms, _ in ours), mebibytes(ours[0][1]), peers or "-"
+    return f"| {' | '.join(cells)} |"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -112,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--no-peers", action="store_true", help="leave out SciPy and vesin")
     options = parser.parse_args(arguments)
     print(f"On {options.device}, in ms. The peers run on the CPU, with {torch.get_num_threads()} threads.\n")
-    print("| Search | Forward | Backward | Second backward | Peers, forward |\n|---|---|---|---|---|")
+    print("| Search | Forward | Backward | Second backward | Forward MiB | Peers, forward |\n" + "|---" * 6 + "|")
     for case in _cases(options.sizes, options.device):
         if options.rows in case.name:
             print(_row(case, options.device, options.budget, not options.no_peers), flush=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .timer import milliseconds
+from .timer import mebibytes, milliseconds
 
 Row = dict[str, Any]
 
@@ -55,7 +55,7 @@ def _error(row: Row, passes: str, found: dict[str, Any]) -> str:
 
 
 def _memory(row: Row, passes: str, found: dict[str, Any]) -> str:
-    return "-" if found["peak_mib"] is None else f"{found['peak_mib']:.0f}"
+    return mebibytes(found["peak_mib"])
 
 
 def _cells(row: Row, labels: Iterable[str], figure: Callable[..., str]) -> Iterator[str]:

@@ -40,3 +40,16 @@ def median_time(call: Callable[[], object], device: str, budget_seconds: float) 
     while len(times) < 3 or (len(times) < _MOST_REPETITIONS and time.perf_counter() < deadline):
         times.append(time_once(call, device))
     return statistics.median(times)
+
+
+def time_and_peak(call: Callable[[], object], device: str, budget_seconds: float) -> tuple[float, float | None]:
+    """median_time, and on a GPU the peak of the MiB that the call allocates."""
+    if device == "cpu":
+        return median_time(call, device, budget_seconds), None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return median_time(call, device, budget_seconds), (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def mebibytes(peak: float | None) -> str:
+    return "-" if peak is None else f"{peak:.0f}"
