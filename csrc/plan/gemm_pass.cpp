@@ -112,8 +112,12 @@ Pass tile_gemm_pass(const Config& config, Format format, const Problem& problem,
   const auto* sums = std::get_if<RowSumsGemm>(&config);
   const int staged_bytes = sums ? kGemmTile * sums->staged_values * pass.element_bytes : 0;
   constexpr int kBarrierAndProfileBytes = 384;
+  // The padding that aligns the stages follows the static arrays. A search has its columns after the stages instead.
+  const int column_bytes = tile_column_bytes(format);
   const int other_bytes =
-      staged_bytes + int(round_up(tile_column_bytes(format) + kBarrierAndProfileBytes, kPackedTileAlignment));
+      pass.kernel() == Kernel::group_min_gemm
+          ? kPackedTileAlignment + column_bytes
+          : staged_bytes + int(round_up(column_bytes + kBarrierAndProfileBytes, kPackedTileAlignment));
   // A second block hides the first's epilogue. In fp16x3 it slows the mainloop, so it pays only for short rows.
   const bool is_short = (sums || pass.kernel() == Kernel::distance_gemm) && problem.features <= kMaxShortFeatures;
   const bool may_share = format == Format::fp16 || (format == Format::fp16x3 && is_short);

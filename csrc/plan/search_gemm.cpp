@@ -31,19 +31,21 @@ Candidate with_lists(Pass pass, bool is_long, const Search& search, const Device
 
 // Gives each block several tiles of a chunk, so that it starts less often, as far as the device stays full.
 void widen_blocks(Pass& pass, const Device& device, const Limits& limits) {
-  constexpr int kMaxTiles = 8;
+  constexpr int kMaxTiles = 8, kEnoughStages = 3;
   constexpr double kStartSteps = 4, kEpilogueSteps = 1;  // their times, in steps of the mainloop
-  const Gemm& gemm = *pass.gemm();
+  Gemm& gemm = *pass.gemm();
   const int column_bytes = tile_column_bytes(gemm.format);
   const double steps = tile_steps(gemm.format, gemm.features, false) + kEpilogueSteps;
   const auto widened = [](Cost cost, int tiles) { return Cost{scaled(cost.busy, tiles), scaled(cost.waiting, tiles)}; };
+  const auto stages_for = [&](int tiles) {
+    return stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, kPackedTileAlignment + tiles * column_bytes);
+  };
   int best = 1;
   double best_steps = INFINITY;
   for (int tiles = 1; tiles <= kMaxTiles; ++tiles) {
     const int64_t blocks =
         pass.chunk.batches * ceil_div(pass.chunk.rows, kGemmTile) * ceil_div(pass.chunk.cols, tiles * kGemmTile);
-    if (stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, kPackedTileAlignment + tiles * column_bytes) <
-            gemm.stages ||
+    if (stages_for(tiles) < min(gemm.stages, +kEnoughStages) ||
         worst_ms(widened(pass.worst, tiles), pass.blocks_per_sm, blocks, pass.k_size, device) > limits.launch_ms)
       break;
     const double in_turn =
@@ -51,7 +53,8 @@ void widen_blocks(Pass& pass, const Device& device, const Limits& limits) {
     if (in_turn < best_steps) best = tiles, best_steps = in_turn;
   }
   pass.tile.cols *= best;
-  pass.shared_bytes += best * column_bytes;
+  gemm.stages = stages_for(best);
+  pass.shared_bytes = gemm.stages * kDistanceStageBytes + best * column_bytes;
   pass.worst = widened(pass.worst, best);
 }
 

@@ -237,22 +237,27 @@ Plan write_pairs(const Traversal& job, int64_t longest_row, const Device& device
   Plan plan = plan_of(job, device);
   const int64_t capacity = job.pairs.capacity;
   const double row_loads = search_steps(job.pairs.rows), features = double(job.x.features);
-  // A block may own up to twice its tile.
-  const auto add = [&](const Config& config, ItemWork each, Dtype real) {
-    const ItemWork twice{2 * each.instructions, 2 * each.real_instructions, 2 * each.sectors, 2 * each.dependent_loads};
-    schedule(pass_over(config, capacity, kSegmentKeys, twice, real, device), plan, limits);
-  };
-  const ItemWork sort_work{10 * row_loads + 10 * kRankedKeys, 0, 4, row_loads + search_steps(longest_row)};
-  for (int64_t sorted = 1; longest_row > max<int64_t>(sorted, kSegmentKeys);
-       sorted = max<int64_t>(2 * sorted, kSegmentKeys))
-    add(SortPairs{{}, sorted}, sort_work, Dtype::float32);
-
   const Work& work = traits_of(job).worst;
   const bool is_periodic = job.pairs.lattices;
+  const ItemWork sort_work{10 * row_loads + 10 * kRankedKeys, 0, 4, row_loads + search_steps(longest_row)};
   const ItemWork write_work{sort_work.instructions + 100,
                             is_periodic ? 200 : features * work.accumulate + work.finalize, 8 + features,
                             2 * row_loads + features / 4 + 4};
-  add(WritePairs{}, write_work, is_periodic ? Dtype::float64 : job.real);
+
+  // A block has a tile as long as a segment, and may own up to twice as many pairs.
+  int64_t segment = kSegmentKeys;
+  const auto pass_of = [&](const Config& config, ItemWork each, Dtype real) {
+    constexpr int kSharedBytes = 2 * kSegmentKeys * 2 * sizeof(int64_t) + 1024;
+    Pass pass = pass_over(config, capacity, 2 * segment, each, real, device);
+    pass.tile.cols = segment;
+    pass.blocks_per_sm = min(device.shared_bytes_per_sm / kSharedBytes, pass.blocks_per_sm);
+    return pass;
+  };
+  const auto writing = [&] { return pass_of(WritePairs{}, write_work, is_periodic ? Dtype::float64 : job.real); };
+  while (2 * segment > kFlatThreads && worst_ms(writing().worst, 1, 1, 0, device) > limits.launch_ms) segment /= 2;
+  for (int64_t sorted = 1; longest_row > max(sorted, segment); sorted = max(2 * sorted, segment))
+    schedule(pass_of(SortPairs{{}, sorted}, sort_work, Dtype::float32), plan, limits);
+  schedule(writing(), plan, limits);
   return plan;
 }
 

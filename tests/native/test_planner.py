@@ -130,6 +130,24 @@ def test_a_block_of_a_search_takes_several_tiles_if_the_device_stays_full():
     assert Call(1, 1, 1024, 4000, 512).search_plan(10)["passes"][0]["tile"][2] == 128
 
 
+@pytest.mark.parametrize("card", CARDS.values(), ids=list(CARDS))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_search_by_the_gemm_fits_in_shared_memory(card, dtype):
+    C.switch_planner(prefers_gemm=True)
+    try:
+        for features in (40, 2100):
+            call = Call(1, 1, 4096, 100_000, features, dtype=dtype, card=card)
+            assert_within_limits(call, [call.search_plan(10)])
+    finally:
+        C.switch_planner()
+
+
+@pytest.mark.parametrize(("features", "launch_ms"), [(128, 1), (500, 1), (50_000, 100)])
+def test_the_pairs_of_wide_rows_are_written_in_time(features, launch_ms):
+    call = Call(1, 1, 1000, 5000, features, launch_ms=launch_ms)
+    assert_within_limits(call, [call.planner(LISTED).tree_search(3000)["pairs"]])
+
+
 def test_faster_memory_does_not_give_a_narrow_backward_to_the_gemm():
     for card in (H100, H100._replace(bytes_per_ns=4800)):
         backward = Call(1, 1, 16381, 16381, 30, card=card, allow_mm=True).plans()[1]

@@ -173,6 +173,14 @@ def test_wide_and_strided_rows(device, d):
     assert 0 < check_radius(x1, x2, math.sqrt(2 * d)).offsets[-1] < 20 * 45
 
 
+@pytest.mark.sanitize
+def test_long_rows_of_wide_points_under_tiny_limits(device):
+    """A GPU then sorts shorter segments."""
+    x1, x2 = torch.randn(7, 500, device=device), torch.randn(1100, 500, device=device)
+    with tiny_limits():
+        assert 1000 < check_radius(x1, x2, math.sqrt(1000)).offsets[-1] < 7000
+
+
 def test_same_pairs_as_scipy_under_tiny_limits(device):
     spatial = pytest.importorskip("scipy.spatial")
     x = torch.rand(9000, 3, dtype=torch.float64)

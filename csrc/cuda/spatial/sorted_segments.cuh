@@ -1,7 +1,7 @@
 // Sorts the keys of a radius search in shared memory.
 //
-// A row's positions are cut into segments of kSegmentKeys. A block has a tile of as many positions, and owns the
-// segments that start in it. So it owns whole rows, unless they are long.
+// A row's positions are cut into segments of at most kSegmentKeys. A block has a tile of as many positions, and owns
+// the segments that start in it. So it owns whole rows, unless they are long.
 #pragma once
 
 #include "cuda/arch/launch.cuh"
@@ -11,7 +11,10 @@
 namespace cdist::cuda {
 
 using plan::kFlatThreads;
-using plan::kSegmentKeys;
+
+struct SegmentedPairs : PairList {
+  int64_t segment_keys;  // a power of two
+};
 
 // The run of `length` positions of a row that holds this one. The length is a power of two.
 template <class Integer>
@@ -21,9 +24,9 @@ __device__ __forceinline__ Integer start_of_run(Integer row_start, Integer posit
 
 // The segments of a long row are merged between the two halves of edge_index. This is where its keys are, once its runs
 // of `length` keys are sorted.
-__device__ __forceinline__ int64_t* keys_after(const PairList& pairs, int64_t length) {
+__device__ __forceinline__ int64_t* keys_after(const SegmentedPairs& pairs, int64_t length) {
   bool have_moved = false;
-  for (int64_t sorted = kSegmentKeys; sorted < length; sorted *= 2) have_moved = !have_moved;
+  for (int64_t sorted = pairs.segment_keys; sorted < length; sorted *= 2) have_moved = !have_moved;
   return have_moved ? pairs.edge_index : pairs.keys();
 }
 
@@ -33,11 +36,11 @@ struct TileEnds {
   int64_t rows[2], positions[2];  // the positions stop at the last pair
 
   // The whole block must call this. A warp searches together, which takes a fifth of the loads of a binary search.
-  static __device__ __forceinline__ const TileEnds& find(const PairList& pairs, int64_t first) {
+  static __device__ __forceinline__ const TileEnds& find(const SegmentedPairs& pairs, int64_t first) {
     constexpr int kWarpBits = 5;
     __shared__ TileEnds ends;
     if (const int end = threadIdx.x / kWarp, lane = threadIdx.x % kWarp; end < 2) {
-      const int64_t position = min(first + end * kSegmentKeys, min(pairs.totals->pairs, pairs.capacity));
+      const int64_t position = min(first + end * pairs.segment_keys, min(pairs.totals->pairs, pairs.capacity));
       int64_t row = 0;
       for (int bits = (63 - __clzll(pairs.rows | 1)) / kWarpBits * kWarpBits; bits >= 0; bits -= kWarpBits) {
         const int64_t probed = row + (int64_t{lane} << bits);
@@ -53,21 +56,21 @@ struct TileEnds {
   __device__ __forceinline__ bool is_empty() const { return positions[0] == positions[1]; }
 
   // The start of the first segment at or after one of the ends.
-  __device__ __forceinline__ int64_t next_segment(const PairList& pairs, int end) const {
+  __device__ __forceinline__ int64_t next_segment(const SegmentedPairs& pairs, int end) const {
     const Range row = pairs.stored(rows[end]);
-    const int64_t start = start_of_run<int64_t>(row.begin, positions[end], kSegmentKeys);
-    return start == positions[end] ? start : min(start + kSegmentKeys, row.end);
+    const int64_t start = start_of_run<int64_t>(row.begin, positions[end], pairs.segment_keys);
+    return start == positions[end] ? start : min(start + pairs.segment_keys, row.end);
   }
 };
 
 // The whole block must call sort.
 struct SortedSegments {
-  static constexpr int kMaxKeys = 2 * kSegmentKeys, kOwnKeys = kMaxKeys / kFlatThreads;
+  static constexpr int kMaxKeys = 2 * plan::kSegmentKeys, kOwnKeys = kMaxKeys / kFlatThreads;
 
   int64_t keys[kMaxKeys], rows[kMaxKeys];
 
   // Returns the positions that it now holds. With `are_merged`, the keys of long rows are in order already.
-  __device__ __forceinline__ Range sort(const PairList& pairs, const TileEnds& ends, bool are_merged) {
+  __device__ __forceinline__ Range sort(const SegmentedPairs& pairs, const TileEnds& ends, bool are_merged) {
     const Range own{ends.next_segment(pairs, 0), ends.next_segment(pairs, 1)};
     const int count = int(own.size());
     Segment segments[kOwnKeys] = {};
@@ -78,9 +81,9 @@ struct SortedSegments {
           ends.rows[0] + last_at_most(pairs.offsets + ends.rows[0], ends.rows[1] - ends.rows[0] + 1, position);
       const Range stored = pairs.stored(row);
       keys[place] = keys_after(pairs, are_merged ? stored.size() : 0)[position];
-      if (are_merged && stored.size() > kSegmentKeys) return;
-      const int64_t start = start_of_run<int64_t>(stored.begin, position, kSegmentKeys);
-      segments[n] = {int16_t(start - own.begin), int16_t(min<int64_t>(stored.end - start, kSegmentKeys))};
+      if (are_merged && stored.size() > pairs.segment_keys) return;
+      const int64_t start = start_of_run<int64_t>(stored.begin, position, pairs.segment_keys);
+      segments[n] = {int16_t(start - own.begin), int16_t(min<int64_t>(stored.end - start, pairs.segment_keys))};
       longest = max(longest, int(segments[n].length));
     });
 

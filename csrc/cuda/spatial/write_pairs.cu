@@ -11,7 +11,7 @@ namespace {
 constexpr int kBlocksPerSm = 4;
 
 // Merges pairs of a row's runs of `sorted` keys, at the given positions.
-__device__ __forceinline__ void merge_runs(const PairList& pairs, Range row, Range positions, int64_t sorted) {
+__device__ __forceinline__ void merge_runs(const SegmentedPairs& pairs, Range row, Range positions, int64_t sorted) {
   const int64_t* const keys = keys_after(pairs, sorted);
   for (int64_t position = positions.begin + threadIdx.x; position < positions.end; position += kFlatThreads) {
     const int64_t begin = start_of_run(row.begin, position, 2 * sorted), middle = min(begin + sorted, row.end);
@@ -25,11 +25,11 @@ __device__ __forceinline__ void merge_runs(const PairList& pairs, Range row, Ran
 
 // Makes longer sorted runs from those of `sorted` keys, which is 1 at first.
 __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
-    sort_pairs(const PairList pairs, int64_t first, int64_t sorted) {
+    sort_pairs(const SegmentedPairs pairs, int64_t first, int64_t sorted) {
   __shared__ SortedSegments segments;
-  const int64_t shortest = max<int64_t>(sorted, kSegmentKeys) + 1;
+  const int64_t shortest = max<int64_t>(sorted, pairs.segment_keys) + 1;
   if (pairs.totals->longest_row < shortest) return;
-  const TileEnds& ends = TileEnds::find(pairs, first + int64_t{blockIdx.x} * kSegmentKeys);
+  const TileEnds& ends = TileEnds::find(pairs, first + int64_t{blockIdx.x} * pairs.segment_keys);
   if (ends.is_empty()) return;
   const Range rows[2] = {pairs.stored(ends.rows[0]), pairs.stored(ends.rows[1])};
   if (sorted > 1) {
@@ -47,12 +47,12 @@ __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
 
 template <class Metric>
 __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
-    write_pairs(const Metric metric, const PairList pairs, const Clouds clouds, Form form, int64_t features,
+    write_pairs(const Metric metric, const SegmentedPairs pairs, const Clouds clouds, Form form, int64_t features,
                 int64_t first) {
   using T = typename Metric::Real;
   __shared__ SortedSegments segments;
-  first += int64_t{blockIdx.x} * kSegmentKeys;
-  const int64_t end = min(first + kSegmentKeys, pairs.capacity);
+  first += int64_t{blockIdx.x} * pairs.segment_keys;
+  const int64_t end = min(first + pairs.segment_keys, pairs.capacity);
   for (int64_t position = max(first, pairs.totals->pairs) + threadIdx.x; position < end; position += kFlatThreads)
     pairs.write_spare<T>(position, features);
   const TileEnds& ends = TileEnds::find(pairs, first);
@@ -74,18 +74,20 @@ __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
   }
 }
 
+SegmentedPairs pairs_of(const Job& job) { return {std::get<Traversal>(job.plan.job).pairs, job.pass.tile.cols}; }
+
 }  // namespace
 
 template <>
 void launch_kernel(const Job& job, const plan::SortPairs& config) {
-  start(sort_pairs, job, 0, std::get<Traversal>(job.plan.job).pairs, job.launch.origin.cols, config.sorted);
+  start(sort_pairs, job, 0, pairs_of(job), job.launch.origin.cols, config.sorted);
 }
 
 template <>
 void launch_kernel(const Job& job, const plan::WritePairs&) {
   const Traversal& traversal = std::get<Traversal>(job.plan.job);
   with_metric(traversal, [&](auto metric) {
-    start(write_pairs<decltype(metric)>, job, 0, metric, traversal.pairs, traversal.x.clouds, traversal.metric.form,
+    start(write_pairs<decltype(metric)>, job, 0, metric, pairs_of(job), traversal.x.clouds, traversal.metric.form,
           traversal.x.features, job.launch.origin.cols);
   });
 }
