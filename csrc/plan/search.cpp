@@ -105,13 +105,19 @@ Candidate with_groups(const Search& search, int64_t reserved, const Device& devi
                         selection_for(search, group, BoundSource::in_order, device, limits), reserved, device, limits);
 }
 
+// A warp could hold these lists too, but with few rows it is slower than a block well before its list is full.
+bool may_take_blocks(const Search& search, const Device& device) {
+  const bool has_few_rows = search.problem.batch.count * search.problem.rows <= device.num_sms;
+  return search.k > (has_few_rows ? kWarp : kMaxShortList);
+}
+
 // The best search without the GEMM.
 Candidate direct_search(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
   Candidate best = no_candidate();
   const auto consider = [&](const Candidate& distances, Summation summation, BoundSource source) {
     keep_faster(best, with_distances(search, distances, source, 0, device, limits));
-    if (search.k <= kMaxShortList) return;
+    if (!may_take_blocks(search, device)) return;
     Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
     if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
     keep_faster(best, sorted);

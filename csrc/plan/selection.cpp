@@ -59,7 +59,8 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   const Price bound = bound_read(problem, device) * (1.0 / group), insert = insertion(search.k, device);
   const Price start = instructions(150 + 15 * k, device) + Price{0, 4 * kMemoryLatencyNs};
   const Price usual = selection.refines() ? typical_refine(problem, device) : Price{};
-  selection.typical = block_cost(start + insert * (2 * k) + usual * max<double>(1.2 * k * group, kWarp),
+  const double refined = has_budget ? 1.7 : 1.2;  // groups for each neighbour, of which loose bounds leave more
+  selection.typical = block_cost(start + insert * (2 * k) + usual * max<double>(refined * k * group, kWarp),
                                  {1.2 * bound.busy, bound.waiting / 2});
 
   // In the worst case every column is refined, and is nearer than all earlier ones.
@@ -123,7 +124,9 @@ double selection_ns(const Pass& pass, const Device& device) {
                                          selection.split_cols, device);
   const double rows_share =
       double(pass.size.batches) * double(pass.size.rows) / double(pass.chunk.batches * pass.chunk.rows);
-  const double launches_ns = double(count_selections(pass)) * kLaunchNs / 2;
+  // merge_lists waits for about two loads for each slot.
+  const double merge_ns = !selection.is_long && selection.splits > 1 ? 2 * selection.k * kMemoryLatencyNs : 0;
+  const double launches_ns = double(count_selections(pass)) * kLaunchNs / 2 + merge_ns;
   return double(selection.rounds) * (rows_share * double(chunks.cols) * chunk_ms * kNsPerMs + launches_ns);
 }
 
