@@ -1,6 +1,7 @@
 """kernel_matmul and logsumexp beside torch in chunks, torch.compile and KeOps, with each one's error."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -106,13 +107,14 @@ class Peer(NamedTuple):
     label: str
     make: Callable[[Row, float], Reduce]
     in_chunks: bool = False
+    widest_backward: float = math.inf
 
 
 _OURS = Peer("ours", _ours)
 _PEERS = {
     "torch": Peer("torch.cdist, in chunks", _torch, in_chunks=True),
     "compile": Peer("torch.compile, in chunks", _compiled, in_chunks=True),
-    "keops": Peer("KeOps", _keops),
+    "keops": Peer("KeOps", _keops, widest_backward=64),  # wider rows can take a minute
 }
 
 
@@ -142,6 +144,8 @@ def _figures(peer: Peer, row: Row, inputs: Sequence[Tensor], lengthscale: float,
     function, step = peer.make(row, lengthscale), max(1, _CHUNK_PAIRS[device] // len(x2)) if peer.in_chunks else len(x1)
     times, errors, peaks = [], [], []
     for backward, true in zip((False, True), expected, strict=True):
+        if backward and row.features > peer.widest_backward:
+            break
         call = functools.partial(_passes, function, inputs, step, backward)
         errors.append(f"{(call()[-1][sample] - true).abs().max() / true.abs().max():.0e}")
         ms, peak = time_and_peak(call, device, budget)

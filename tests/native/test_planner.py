@@ -98,6 +98,7 @@ def serves_a_gemm(step, launch):
 @seeded
 @given(calls(max_bits=56), st.sampled_from([1, 10, 33, 128, 1000]))
 def test_no_launch_passes_a_limit(call, k):
+    hypothesis.assume(max(call.batch1, call.batch2) * call.rows * k < 2**63)  # larger lists are refused
     plans = *call.plans(20), call.search_plan(k, 20), *call.search_backward_plans(k, 20), call.planner(20).copy()
     assert_within_limits(call, plans)
 
@@ -112,7 +113,7 @@ def test_no_launch_for_a_long_list_passes_a_limit(call, k):
 
 @pytest.mark.parametrize(
     ("rows", "k", "kernel"),
-    [(130, 32, "select_nearest"), (130, 40, "select_long"), (130, 128, "select_long"), (65536, 40, "select_nearest")],
+    [(4096, 32, "select_nearest"), (130, 40, "select_long"), (130, 128, "select_long"), (65536, 40, "select_nearest")],
 )
 def test_a_block_takes_a_shorter_list_if_rows_are_few(rows, k, kernel):
     gemm = Call(1, 1, rows, 80021, 128).search_plan(k)["passes"][0]
@@ -424,7 +425,7 @@ def test_a_search_selects_from_each_chunk_once(call, k):
         assert len(step["launches"]) == min(step["launch_count"], LISTED)
         if step["launch_count"] > LISTED:
             continue
-        chunks = {}
+        chunks, needed = {}, {}
         for launch in step["launches"]:
             box = launch["origin"], launch["size"]
             if step["kernel"] == "select_nearest":
@@ -432,10 +433,12 @@ def test_a_search_selects_from_each_chunk_once(call, k):
             if launch["kernel"] == step["kernel"] != "select_nearest":
                 assert all(has >= needs for has, needs in zip(launch["grid"], blocks_needed(step, launch), strict=True))
                 assert chunks.setdefault(box, 0) == 0
-            elif launch["kernel"] == "select_nearest":
+            elif launch["kernel"] in ("select_nearest", "select_long"):
                 assert box == next(reversed(chunks)) and launch["first_block"] == chunks[box]
                 chunks[box] += launch["grid"][0]
-        assert all(blocks == math.ceil(size[0] * size[1] / 4) for (_, size), blocks in chunks.items())
+                rows = launch["size"][0] * launch["size"][1]
+                needed[box] = rows * launch["splits"] if launch["kernel"] == "select_long" else math.ceil(rows / 4)
+        assert chunks == needed
         boxes = [[(start, start + count) for start, count in zip(*box, strict=True)] for box in chunks]
         assert corners(boxes) == corners([[(0, size) for size in step["size"]]])
         assert math.prod(step["size"]) == max(call.batch1, call.batch2) * call.rows * call.cols

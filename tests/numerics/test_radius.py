@@ -72,6 +72,15 @@ def test_long_rows_are_sorted(device, n, method):
 
 
 @pytest.mark.sanitize
+def test_a_row_of_several_segments(device):
+    x = torch.rand(2100, 1, device=device)
+    with tree(False):
+        pairs = radius(x[:2], x, 1.0)
+    assert pairs.edge_index.tolist() == [[0] * 2100 + [1] * 2100, [*range(2100)] * 2]
+    torch.testing.assert_close(pairs.distances, (x[:2] - x.T).abs().flatten())
+
+
+@pytest.mark.sanitize
 @pytest.mark.parametrize("is_periodic", [False, True])
 def test_rows_of_very_uneven_length(device, is_periodic):
     """A GPU sorts 1024 keys at a time, and a block takes the rows that start within as many."""

@@ -158,7 +158,8 @@ def test_rows_that_give_up_are_recomputed_directly(gemm):
 @pytest.mark.sanitize
 def test_splits_of_one_row_are_merged(gpu):
     x1, x2 = points(gpu, 2, 40000, 2)
-    check_knn(x1, x2.round(decimals=1), 40)
+    for k in (32, 40):
+        check_knn(x1, x2.round(decimals=1), k)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +227,7 @@ def test_the_gemm_misses_products_without_its_error_bound(gemm):
 def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
     x1, x2 = points(gpu, 2, 40000, 2)
-    assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 40))
+    assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 32))
 
 
 def test_the_switch_gives_a_search_pivots(gemm):
