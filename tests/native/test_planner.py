@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.cards import A100, CARDS, GTX_1650, H100, RTX_4090, RTX_5090, Card
-from support.regimes import FEW_SMS, MINIATURES, REGIMES
+from support.regimes import FEW_SMS, MINIATURES, REGIMES, SPLIT_SEARCHES
 from torch_cdist_safe import limits
 from torch_cdist_safe._api.explain import planner
 from torch_cdist_safe._native import C
@@ -458,6 +458,12 @@ def test_a_search_selects_from_each_chunk_once(call, k):
 )
 def test_each_regime_of_search_gets_its_kernel(sizes, k, kernel):
     assert Call(*sizes).search_plan(k)["passes"][0]["kernel"] == kernel
+
+
+@pytest.mark.parametrize(("n", "k", "kernel"), SPLIT_SEARCHES)
+def test_the_splits_of_a_row_get_their_merge(n, k, kernel):
+    (step,) = Call(1, 1, 2, n, 2).search_plan(k)["passes"]
+    assert kernel in {launch["kernel"] for launch in step["launches"]}
 
 
 @pytest.mark.parametrize("k", [1000, 10**6])

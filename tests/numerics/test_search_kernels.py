@@ -9,6 +9,7 @@ from support.allocations import allocating_with, poisoned
 from support.cards import has_gemm
 from support.checks import FULL_TYPES, NORMS, kernels_of, points, switch_planner, tiny_limits
 from support.neighbours import assert_neighbours, check_knn, check_nearest_both
+from support.regimes import SPLIT_SEARCHES
 from support.retrieval import assert_best
 from torch_cdist_safe import knn
 
@@ -157,8 +158,8 @@ def test_rows_that_give_up_are_recomputed_directly(gemm):
 
 @pytest.mark.sanitize
 def test_splits_of_one_row_are_merged(gpu):
-    x1, x2 = points(gpu, 2, 40000, 2)
-    for k in (32, 40):
+    for n, k, _ in SPLIT_SEARCHES:
+        x1, x2 = points(gpu, 2, n, 2)
         check_knn(x1, x2.round(decimals=1), k)
 
 
@@ -222,12 +223,6 @@ def test_the_gemm_misses_products_without_its_error_bound(gemm):
     switch_planner(prefers_gemm=True, unguarded=True)
     with pytest.raises(AssertionError, match="omitted"):
         assert_best(knn(x1, x2, 1, metric="inner_product"), x1, x2, 1, "inner_product")
-
-
-def test_these_cases_reach_their_kernels(gpu):
-    """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
-    x1, x2 = points(gpu, 2, 40000, 2)
-    assert "merge_lists" in kernels_of(lambda: knn(x1, x2, 32))
 
 
 def test_the_switch_gives_a_search_pivots(gemm):

@@ -73,3 +73,7 @@ def regime_shape(name, device, shapes=REGIMES):
 def regime_points(name, device, dtype=torch.float32, shapes=REGIMES):
     b, m, n, d = regime_shape(name, device, shapes)
     return points(device, m, n, d, dtype, (b,) if b > 1 else ())
+
+
+# N, k and the kernel that merges the splits, for two queries of two features.
+SPLIT_SEARCHES = [(40_000, 40, "merge_runs"), (1_000_000, 40, "merge_lists")]
