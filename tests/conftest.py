@@ -82,6 +82,7 @@ def ranks(process_groups, device):
 @pytest.fixture(autouse=True)
 def _same_start():
     torch.manual_seed(0)
+    C.switch_planner()
     with torch_cdist_safe.limits(), allocating_with(poisoned):
         yield
 

@@ -145,21 +145,19 @@ def test_blocks_share_the_packed_rows(gpu, dtype, pivots):
     x2[::7], x1[::5] = 3 + 0.01 * x2[::7], 3 + 0.01 * x1[::5]
     x2.requires_grad_()
     switch_planner(prefers_gemm=True, pivots=pivots)
-    try:
-        with tiny_limits():
-            for rows, block in cdist_chunks(x1, x2, max_bytes=70 * 2300 * max(dtype.itemsize, 4)):
-                oracle.assert_values(block.detach(), x1[rows], x2.detach())
-                grad_output = torch.randn_like(block)
-                (gradient,) = torch.autograd.grad(block, x2, grad_output)
-                oracle.assert_gradients((None, gradient), x1[rows], x2.detach(), grad_output)
-                x2.detach()[1] += 1
-    finally:
-        switch_planner()
+    with tiny_limits():
+        for rows, block in cdist_chunks(x1, x2, max_bytes=70 * 2300 * max(dtype.itemsize, 4)):
+            oracle.assert_values(block.detach(), x1[rows], x2.detach())
+            grad_output = torch.randn_like(block)
+            (gradient,) = torch.autograd.grad(block, x2, grad_output)
+            oracle.assert_gradients((None, gradient), x1[rows], x2.detach(), grad_output)
+            x2.detach()[1] += 1
 
 
 def test_later_blocks_do_not_pack_again(gpu):
     if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
+    switch_planner(prefers_gemm=True)
     blocks = iter(cdist_chunks(*points(gpu, 2048, 20000, 128), max_bytes=1024 * 20000 * 4))
     first, second = kernels_of(lambda: next(blocks)), kernels_of(lambda: next(blocks))
     assert "find_centres" in first and "find_centres" not in second and "distance_gemm" in second

@@ -194,18 +194,15 @@ def test_packed_rows_give_the_same_results(device, metric):
     x2[7], x2[900:1400] = math.nan, x2[3]
     lengths = torch.tensor([70, 31], device=device)
     switch_planner(prefers_gemm=True)
-    try:
-        for setting in (limits, tiny_limits):
-            with setting():
-                index = Index(x2, metric=metric)
-                for k in (3, 140):
-                    found, expected = (
-                        index.knn(x1, k, lengths1=lengths),
-                        knn(x1, x2, k, lengths1=lengths, metric=metric),
-                    )
-                    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-    finally:
-        switch_planner()
+    for setting in (limits, tiny_limits):
+        with setting():
+            index = Index(x2, metric=metric)
+            for k in (3, 140):
+                found, expected = (
+                    index.knn(x1, k, lengths1=lengths),
+                    knn(x1, x2, k, lengths1=lengths, metric=metric),
+                )
+                torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_search_packs_only_the_queries(gpu):
@@ -213,9 +210,6 @@ def test_a_search_packs_only_the_queries(gpu):
     if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
     switch_planner(prefers_gemm=True)
-    try:
-        index = Index(x2)
-        plain, prepared = kernels_of(lambda: knn(x1, x2, 3)), kernels_of(lambda: index.knn(x1, 3))
-    finally:
-        switch_planner()
+    index = Index(x2)
+    plain, prepared = kernels_of(lambda: knn(x1, x2, 3)), kernels_of(lambda: index.knn(x1, 3))
     assert "find_centres" in plain and "find_centres" not in prepared and "group_min_gemm" in prepared

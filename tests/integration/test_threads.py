@@ -51,11 +51,10 @@ def test_threads_and_streams_at_once(device, function, setting):
             assert list(pool.map(call_all, range(THREADS))) == [[]] * THREADS
 
 
-def test_threads_that_launch_one_kernel_with_different_shared_memory(gpu, request):
+def test_threads_that_launch_one_kernel_with_different_shared_memory(gpu):
     """How much shared memory a kernel may have is set for the process, and not for one launch."""
     threads, rounds = 6, 60
     switch_planner(prefers_gemm=True)
-    request.addfinalizer(switch_planner)
 
     def backward_of(dtype, width):
         leaves = [x.requires_grad_() for x in points(gpu, 1100, 1200, width, dtype)]

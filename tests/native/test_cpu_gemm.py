@@ -17,8 +17,6 @@ each_full_type = pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
 def forced():
     """The GEMM runs whatever the sizes are, and however many pairs it flags."""
     switch_planner(prefers_gemm=True)
-    yield
-    switch_planner()
 
 
 def identical(actual, expected):

@@ -135,12 +135,9 @@ def test_a_block_of_a_search_takes_several_tiles_if_the_device_stays_full():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_search_by_the_gemm_fits_in_shared_memory(card, dtype):
     C.switch_planner(prefers_gemm=True)
-    try:
-        for features in (40, 2100):
-            call = Call(1, 1, 4096, 100_000, features, dtype=dtype, card=card)
-            assert_within_limits(call, [call.search_plan(10)])
-    finally:
-        C.switch_planner()
+    for features in (40, 2100):
+        call = Call(1, 1, 4096, 100_000, features, dtype=dtype, card=card)
+        assert_within_limits(call, [call.search_plan(10)])
 
 
 @pytest.mark.parametrize(("features", "launch_ms"), [(128, 1), (500, 1), (50_000, 100)])

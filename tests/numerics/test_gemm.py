@@ -33,8 +33,7 @@ def pivots(gpu, request):
         pytest.skip("the GEMM needs sm_80")
 
     switch_planner(prefers_gemm=True, pivots=request.param)
-    yield request.param
-    switch_planner()
+    return request.param
 
 
 @contextlib.contextmanager

@@ -18,8 +18,6 @@ ANGLES = ("cosine", "correlation")
 @pytest.fixture(params=[False, True], ids=["as planned", "by group bounds"])
 def bounds(request):
     switch_planner(prefers_gemm=request.param)
-    yield
-    switch_planner()
 
 
 @pytest.mark.sanitize

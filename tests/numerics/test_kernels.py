@@ -55,8 +55,7 @@ def test_every_compute_mode(device, mode):
 @pytest.fixture
 def miniature(device):
     switch_planner(num_sms=FEW_SMS)
-    yield lambda name, dtype=torch.float32: regime_points(name, device, dtype, MINIATURES)
-    switch_planner()
+    return lambda name, dtype=torch.float32: regime_points(name, device, dtype, MINIATURES)
 
 
 @pytest.mark.sanitize

@@ -26,8 +26,6 @@ from torch_cdist_safe import knn, limits
 def selection(request):
     """Left alone, the planner merges sorted runs for so few rows. The other way, it takes group bounds if it can."""
     switch_planner(prefers_gemm=request.param == "in place", tree=False)
-    yield
-    switch_planner()
 
 
 @pytest.mark.sanitize
@@ -132,15 +130,12 @@ def test_shorter_lists_of_few_rows(gpu, k):
 
 def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
-    try:
-        for d, preferred, kernel in [
-            (2, False, "merge_runs"),
-            (2, True, "group_min_tiles"),
-            (20, True, "group_min_gemm"),
-        ]:
-            switch_planner(prefers_gemm=preferred, tree=False)
-            x1, x2 = points(gpu, 2, 32768, d)
-            kernels = kernels_of(lambda x1=x1, x2=x2: knn(x1, x2, 150))
-            assert "select_long" in kernels and (kernel in kernels or (d == 20 and not has_gemm()))
-    finally:
-        switch_planner()
+    for d, preferred, kernel in [
+        (2, False, "merge_runs"),
+        (2, True, "group_min_tiles"),
+        (20, True, "group_min_gemm"),
+    ]:
+        switch_planner(prefers_gemm=preferred, tree=False)
+        x1, x2 = points(gpu, 2, 32768, d)
+        kernels = kernels_of(lambda x1=x1, x2=x2: knn(x1, x2, 150))
+        assert "select_long" in kernels and (kernel in kernels or (d == 20 and not has_gemm()))

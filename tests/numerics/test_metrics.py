@@ -110,10 +110,7 @@ def test_cosine_by_the_matrix_product(device):
     x1, x2 = (x + 3 for x in points(device, 300, 700, 200))
     x1[5], x2[9], x2[10] = 0, 0, x1[0]
     switch_planner(prefers_gemm=True)
-    try:
-        found, lists = cdist(x1, x2, metric="cosine"), knn(x1, x2, 5, metric="cosine")
-    finally:
-        switch_planner()
+    found, lists = cdist(x1, x2, metric="cosine"), knn(x1, x2, 5, metric="cosine")
     assert_values(found[:20], *reference(x1[:20], x2, "cosine"))
     assert_best([part[:20] for part in lists], x1[:20], x2, 5, "cosine")
     assert found[0, 10] == 0
@@ -130,11 +127,8 @@ def test_cosines_that_the_kernels_halve_as_they_store(device, mode, dtype):
     x, (i, j) = x.to(dtype), torch.triu_indices(700, 700, 1, device=device)
     expected, allowed = reference(x, x, "cosine")
     switch_planner(prefers_gemm=mode != NO_MM, num_sms=2, pivots=False)
-    try:
-        found = cdist(x, x[20:], 2, mode, metric="cosine")
-        assert_values(pdist(x, metric="cosine"), expected[i, j], allowed[i, j])
-    finally:
-        switch_planner()
+    found = cdist(x, x[20:], 2, mode, metric="cosine")
+    assert_values(pdist(x, metric="cosine"), expected[i, j], allowed[i, j])
     assert_values(found, expected[:, 20:], allowed[:, 20:])
     assert found.nan_to_num().max() <= 2
 
@@ -167,10 +161,7 @@ def test_searches(device, metric, m, n, d, k, has_labels):
     choice = labels if has_labels else {"exclude_self": True}
     for prefers_groups in (False, True):
         switch_planner(prefers_gemm=prefers_groups, tree=False)
-        try:
-            found = knn(x1, x2, k, metric=metric, **choice)
-        finally:
-            switch_planner()
+        found = knn(x1, x2, k, metric=metric, **choice)
         assert_best(found, x1, x2, k, metric, **choice)
 
 

@@ -10,12 +10,6 @@ from torch_cdist_safe import Index, knn, nearest_both, radius
 METRICS = [{"p": p} for p in NORMS] + [{"metric": "cosine"}, {"metric": "inner_product"}]
 
 
-@pytest.fixture(autouse=True)
-def planner_is_restored():
-    yield
-    switch_planner()
-
-
 def matrix_of(found):
     return torch.empty_like(found.distances).scatter_(-1, found.indices, found.distances)
 

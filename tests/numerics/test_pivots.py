@@ -19,8 +19,7 @@ def gemm(gpu):
     if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
     switch_planner(prefers_gemm=True, pivots=True)
-    yield gpu
-    switch_planner()
+    return gpu
 
 
 def check_plain_and_squared(x1, x2, grad_output=None):
@@ -104,15 +103,12 @@ def test_equal_rows_give_equal_columns(device, dtype, close_rows):
     x1[:64], x2[:close_rows] = x2[0] + 1e-3 * x1[:64], x2[0] + 1e-3 * x2[:close_rows]
     x2[5] = x2[-1]
     x2[-2] = x2[3]
-    try:
-        for pivots in (None, False, True):
-            switch_planner(prefers_gemm=pivots is not None, pivots=pivots)
-            for setting in (limits, tiny_limits):
-                with setting():
-                    distances = cdist(x1, x2)
-                assert torch.equal(distances[:, [5, 3]], distances[:, [-1, -2]])
-    finally:
-        switch_planner()
+    for pivots in (None, False, True):
+        switch_planner(prefers_gemm=pivots is not None, pivots=pivots)
+        for setting in (limits, tiny_limits):
+            with setting():
+                distances = cdist(x1, x2)
+            assert torch.equal(distances[:, [5, 3]], distances[:, [-1, -2]])
     oracle.assert_values(distances, x1, x2)
 
 

@@ -157,22 +157,16 @@ def test_data_that_a_matrix_product_gets_wrong(device, kind, features):
         "near-duplicate": (x1, x1 + 1e-4 * x2[:130], 1e-4),
         "equal": (x1, x1, 1),
     }[kind]
-    try:
-        switch_planner(prefers_gemm=True)
-        check_all(x1, x2, spread * features**0.5)
-    finally:
-        switch_planner()
+    switch_planner(prefers_gemm=True)
+    check_all(x1, x2, spread * features**0.5)
 
 
 def test_wide_rows_take_the_gemm_in_both_passes(gpu):
     if not has_gemm():
         pytest.skip("this card has no GEMM")
     x1, _ = points(gpu, 300, 0, 130)
-    try:
-        switch_planner(prefers_gemm=True)
-        used = kernels_of(lambda: check_logsumexp(x1, x1, normal(x1, 300), 0.01))
-    finally:
-        switch_planner()
+    switch_planner(prefers_gemm=True)
+    used = kernels_of(lambda: check_logsumexp(x1, x1, normal(x1, 300), 0.01))
     assert "distance_gemm" in used and "gradient_gemm" in used
 
 

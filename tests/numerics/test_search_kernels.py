@@ -18,8 +18,7 @@ from torch_cdist_safe import knn
 def group_min(gpu):
     """Left alone, the planner would write the distances themselves for these small inputs."""
     switch_planner(prefers_gemm=True)
-    yield gpu
-    switch_planner()
+    return gpu
 
 
 @pytest.fixture
@@ -133,10 +132,7 @@ def test_group_bounds_do_not_change_the_result(gpu, d):
     x2[2500:] = x2[:2500]
     plain = knn(x1, x2, 5, p=1)
     switch_planner(prefers_gemm=True)
-    try:
-        assert all(map(torch.equal, knn(x1, x2, 5, p=1), plain))
-    finally:
-        switch_planner()
+    assert all(map(torch.equal, knn(x1, x2, 5, p=1), plain))
 
 
 @pytest.mark.sanitize

@@ -157,8 +157,7 @@ def sweep():
                 raise RuntimeError(f"{name} {number}: {draw.notes}") from error
         assert not failures, "\n".join(failures)
 
-    yield run
-    switch_planner()
+    return run
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -26,8 +26,7 @@ def gemm(gpu, request):
     if not has_gemm():
         pytest.skip("the GEMM needs sm_80")
     switch_planner(prefers_gemm=True, pivots=request.param, num_sms=1)
-    yield gpu
-    switch_planner()
+    return gpu
 
 
 def normal(like, *shape):
