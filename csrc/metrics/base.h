@@ -90,7 +90,7 @@ struct MetricDefaults {
   // A pair whose sum exceeds this is farther than `distance`, even if recomputed. Inf or NaN rules out nothing.
   CDIST_INLINE T sum_bound(T distance) const { return distance; }
   // A pair whose sum is at most this is no farther than `distance`. A negative number says nothing.
-  CDIST_INLINE T sure_sum(T) const { return -1; }
+  CDIST_INLINE T inner_sum_bound(T) const { return -1; }
   // Whether a distance is at least as large as each of its differences. Only trees ask, and only for p >= 1.
   CDIST_INLINE bool bounds_differences() const { return true; }
 

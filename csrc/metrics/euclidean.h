@@ -38,7 +38,7 @@ struct Euclidean : MetricDefaults<T> {
     const T bound = distance * distance * T(1 + 0x1p-20);
     return bound < Traits::kMax / 2 ? max(bound, lowest) : Traits::kInfinity;
   }
-  CDIST_INLINE T sure_sum(T distance) const {
+  CDIST_INLINE T inner_sum_bound(T distance) const {
     if (squared) return distance;
     const T bound = min(distance * magnitude(distance) * T(1 - 0x1p-16), +Traits::kMax);
     return bound >= 2 * lowest ? bound : T(-1);

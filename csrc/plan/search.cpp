@@ -106,9 +106,8 @@ Candidate with_groups(const Search& search, int64_t reserved, const Device& devi
 }
 
 // A warp could hold these lists too, but with few rows it is slower than a block well before its list is full.
-bool may_take_blocks(const Search& search, const Device& device) {
-  const bool has_few_rows = search.problem.batch.count * search.problem.rows <= device.num_sms;
-  return search.k > (has_few_rows ? kWarp : kMaxShortList);
+bool may_merge_runs(const Search& search, const Device& device) {
+  return search.k > (has_few_rows(search, device) ? kWarp : kMaxShortList);
 }
 
 // The best search without the GEMM.
@@ -117,7 +116,7 @@ Candidate direct_search(const Search& search, const Device& device, const Limits
   Candidate best = no_candidate();
   const auto consider = [&](const Candidate& distances, Summation summation, BoundSource source) {
     keep_faster(best, with_distances(search, distances, source, 0, device, limits));
-    if (!may_take_blocks(search, device)) return;
+    if (!may_merge_runs(search, device)) return;
     Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
     if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
     keep_faster(best, sorted);

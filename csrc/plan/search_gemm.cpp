@@ -90,7 +90,7 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   // A block for each row is often faster well before a warp's list is full, and at any k with very few rows.
   Candidate best = no_candidate();
   if (search.k <= kMaxShortList) best = with_lists(pass, false, search, device, limits);
-  if (search.k > kWarp || problem.batch.count * problem.rows <= device.num_sms)
+  if (search.k > kWarp || has_few_rows(search, device))
     keep_faster(best, with_lists(pass, true, search, device, limits));
   if (!std::isinf(best.expected_ns)) widen_blocks(best.pass, device, limits);
   return best;

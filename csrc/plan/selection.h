@@ -17,6 +17,11 @@ int best_group(const Search& search, double bound_ns, int minimum, int maximum, 
 // The number of rows that fill the device, at one warp per row.
 int64_t rows_in_wave(const Device& device);
 
+// Whether each row could have an SM to itself.
+inline bool has_few_rows(const Search& search, const Device& device) {
+  return search.problem.batch.count * search.problem.rows <= device.num_sms;
+}
+
 // Appends the group bounds and lists of one chunk to the pass's workspace, and cuts its selection into launches.
 void place_selection(Pass& pass, const Device& device, const Limits& limits);
 

@@ -187,14 +187,14 @@ class QueryWarp {
   }
 
   // Takes the candidates that are clearly within the radius, which needs no distance, and returns the others.
-  __device__ __forceinline__ uint32_t take_sure_pairs(Range leaf, uint32_t candidates) {
-    const T sure = metric_.sure_sum(T(job_.pairs.radius) - (kIsPeriodic ? image_.slack : 0));
+  __device__ __forceinline__ uint32_t accept_early(Range leaf, uint32_t candidates) {
+    const T inner_bound = metric_.inner_sum_bound(T(job_.pairs.radius) - (kIsPeriodic ? image_.slack : 0));
     uint32_t others = 0;
 #pragma unroll 1
     for (; candidates; candidates &= candidates - 1) {
       const int n = __ffs(candidates) - 1;
       const int64_t col = sums_.row_of(leaf, n);
-      if (sums_.sum_of(n) <= sure && col != excluded_) {
+      if (sums_.sum_of(n) <= inner_bound && col != excluded_) {
         collector_.take(job_, kIsPeriodic ? col << kImageBits | image_.code : col);
       } else {
         others |= 1u << n;
@@ -207,7 +207,7 @@ class QueryWarp {
     const uint32_t within_bound = sums_.sum_leaf(leaf, job_.x.point_at<T>(slot_), sum_bound_);
     uint32_t candidates = is_active_ ? within_bound : 0;
     if (Metric::kIsEuclidean && job_.k == 0 && !job_.has_filter() && collector_.heap.k == 0)
-      candidates = take_sure_pairs(leaf, candidates);
+      candidates = accept_early(leaf, candidates);
     for (; candidates; candidates &= candidates - 1) {
       const int n = __ffs(candidates) - 1;
       const T sum = sums_.sum_of(n);
