@@ -16,6 +16,14 @@ struct Device {
   double bytes_per_ns;
 };
 
+// The driver keeps this much shared memory for each block.
+inline constexpr int kReservedSharedBytes = 1024;
+
+// The blocks that an SM holds at once, if its registers allow `maximum` of them.
+inline int resident_blocks(const Device& device, int shared_bytes, int maximum) {
+  return max(min(device.shared_bytes_per_sm / (shared_bytes + kReservedSharedBytes), maximum), 1);
+}
+
 // The thresholds of the GEMM's guards, which docs/accuracy.md derives.
 struct Guards {
   double centre, pivots, pivots_if_squared, gradient;

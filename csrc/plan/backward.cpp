@@ -40,8 +40,7 @@ Pass tiles(const Vjp& vjp, int vectors, int max_threads, const Device& device) {
   pass.threads = kWarp * max(warps, min(groups / 4, 4));
   pass.k_granule = step;
   pass.shared_bytes = kGradientStepBytes * int(planes * (pass.tile.rows + width) + pass.tile.cols);
-  pass.blocks_per_sm =
-      min(2 * kGradientThreads / pass.threads, max(device.shared_bytes_per_sm / (pass.shared_bytes + 1024), 1));
+  pass.blocks_per_sm = resident_blocks(device, pass.shared_bytes, 2 * kGradientThreads / pass.threads);
 
   const Rates rates(device, problem.real);
   const MetricTraits& traits = traits_of(problem);

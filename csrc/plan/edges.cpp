@@ -107,8 +107,7 @@ Slot schedule_sort(const EdgeChunk& chunk, bool is_sorted, WorkspaceLayout& work
   pass.size = {chunk.matrices, 1, chunk.edges};
   pass.tile = {1, 1, round_up(ceil_div(chunk.edges, blocks), kSortTile)};
   pass.threads = kDigits;
-  constexpr int kSharedBytes = 26 * 1024;
-  pass.blocks_per_sm = min(device.shared_bytes_per_sm / kSharedBytes, +kSortBlocksPerSm);
+  pass.blocks_per_sm = resident_blocks(device, kSortSharedBytes, kSortBlocksPerSm);
   pass.workspace = workspace;
   const Rates rates(device, Dtype::float32);
   const double edges = double(min(pass.tile.cols, chunk.edges)), tiles = double(pass.tile.cols / kSortTile);

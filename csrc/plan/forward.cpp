@@ -136,8 +136,7 @@ void schedule_distances(Plan& plan, const Limits& limits) {
 
 int tile_blocks_per_sm(int shape_index, const Device& device) {
   const TileShape shape = tile_shape(shape_index);
-  const int shared_bytes = 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8) + 1024;
-  return min(shape.blocks_per_sm, max(device.shared_bytes_per_sm / shared_bytes, 1));
+  return resident_blocks(device, 2 * shape.step_bytes * (shape.rows() + shape.cols() + 8), shape.blocks_per_sm);
 }
 
 Candidate direct_distances(const Problem& problem, Summation summation, const Device& device, const Limits& limits) {

@@ -66,8 +66,8 @@ class RowSumLaunches {
   RowSumLaunches(const Pass& pass, const RowSumsGemm& gemm, const Device& device)
       : device_(device),
         split_tiles_(gemm.split_tiles),
-        blocks_per_sm_(std::clamp(device.shared_bytes_per_sm / (kRecomputedSumSharedBytes + 2048), 1,
-                                  recomputed_sum_blocks_per_sm(pass.element_bytes))) {
+        blocks_per_sm_(resident_blocks(device, kRecomputedSumSharedBytes + 1024,
+                                       recomputed_sum_blocks_per_sm(pass.element_bytes))) {
     const Rates rates = rates_of(gemm, device), sum_rates(device, Dtype::float64);
     const PairCost pair(gemm, device);
     const double pairs = kRecomputedSumRows * kGemmTile, listed = pairs / kMaxRecomputedShare;
@@ -130,7 +130,7 @@ Launch pivot_terms(const Pass& pass, const GradientGemm& gemm, const Launch& who
   const int64_t blocks =
       pass.chunk.batches * ceil_div(pass.chunk.rows, rows) * ceil_div(pass.chunk_splits, gemm.pivot_splits);
   // Where there are plenty of blocks, several share an SM, so that one's arithmetic overlaps another's loads.
-  const int fitting = min((device.shared_bytes_per_sm - 1024) / kWarpBytes, +kMaxWeightWarps);
+  const int fitting = min((device.shared_bytes_per_sm - kReservedSharedBytes) / kWarpBytes, +kMaxWeightWarps);
   const int most = blocks >= 8 * device.num_sms ? min(fitting, +kWarpsInPlenty) : fitting;
   const int64_t wanted = max(cols * rows / (kWarp * kThreadCols), ceil_div(fitting * device.num_sms, blocks));
   const int warps = int(std::clamp<int64_t>(wanted, 2, most)) / 2 * 2;
@@ -150,9 +150,7 @@ Launch pivot_terms(const Pass& pass, const GradientGemm& gemm, const Launch& who
   return launch;
 }
 
-int term_blocks_per_sm(const Device& device) {
-  return min(device.shared_bytes_per_sm / (kTermSharedBytes + 1024), +kTermBlocksPerSm);
-}
+int term_blocks_per_sm(const Device& device) { return resident_blocks(device, kTermSharedBytes, kTermBlocksPerSm); }
 
 // Of a block of recompute_gradient if every pair is flagged, by number of steps. Its warps then share the rows of y.
 Cost recompute_gradient_cost(const Gemm& gemm, const Device& device) {

@@ -62,8 +62,7 @@ double plan_pivots(Gemm& gemm, const Problem& problem, int64_t batches, double p
 }
 
 int stages_within(const Device& device, int blocks_per_sm, int stage_bytes, int other_bytes) {
-  constexpr int kReservedBytes = 1024;
-  const int room = device.shared_bytes_per_sm / blocks_per_sm - kReservedBytes;
+  const int room = device.shared_bytes_per_sm / blocks_per_sm - kReservedSharedBytes;
   return min((room - other_bytes) / stage_bytes, +kMaxStages);
 }
 

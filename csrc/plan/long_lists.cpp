@@ -12,7 +12,7 @@ constexpr int64_t kMaxSampledSplits = 64;
 constexpr int kMergeBlocksPerSm = 4;
 
 int long_blocks_per_sm(const Device& device) {
-  return std::clamp(device.shared_bytes_per_sm / (kLongSelectSharedBytes + 1024), 1, kLongSelectBlocksPerSm);
+  return resident_blocks(device, kLongSelectSharedBytes, kLongSelectBlocksPerSm);
 }
 
 int buffer_capacity(const Problem& problem) { return long_buffer_capacity(size_of(problem.real)); }

@@ -47,8 +47,7 @@ Pass row_sums_pass(const RowSums& job, const Device& device) {
   pass.k_granule = shape.stage_cols();
   pass.element_bytes = bytes;
   pass.threads = kRowSumThreads;
-  pass.blocks_per_sm =
-      std::clamp(device.shared_bytes_per_sm / (shape.shared_bytes(bytes) + 1024), 1, shape.blocks_per_sm(bytes));
+  pass.blocks_per_sm = resident_blocks(device, shape.shared_bytes(bytes), shape.blocks_per_sm(bytes));
 
   const Rates rates(device, terms.real);
   // Warps without rows only help to stage.

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMinSplitLength = 8192;  // columns
 
 int select_blocks_per_sm(const Device& device) {
-  return std::clamp(device.shared_bytes_per_sm / (kSelectSharedBytes + 1024), 1, kSelectBlocksPerSm);
+  return resident_blocks(device, kSelectSharedBytes, kSelectBlocksPerSm);
 }
 
 Cost block_cost(Price fixed, Price per_col) {

@@ -99,7 +99,7 @@ inline constexpr int kLongBufferBytes = 16 * 1024, kLongSelectSharedBytes = 42 *
 CDIST_INLINE constexpr int long_buffer_capacity(int element_bytes) { return kLongBufferBytes / (2 * element_bytes); }
 
 // sort_edges: the entries that a block ranks at a time.
-inline constexpr int kSortTile = 2048, kSortBlocksPerSm = 3;
+inline constexpr int kSortTile = 2048, kSortBlocksPerSm = 3, kSortSharedBytes = 25 * 1024;
 
 // gradient_edges: a thread owns kSmallFeatures features of a row, and loads kEdgesInFlight edges before it adds them.
 inline constexpr int kEdgesInFlight = 4, kEdgeBlocksPerSm = 3;

@@ -176,7 +176,6 @@ int64_t column_splits(const Traversal& job, const Device& device) {
 // The warps stay resident, and stop when the SM's clock says that the launch has had its time. The host cannot know
 // when they are done, so it issues as many launches as the worst data needs. Those that find no work end at once.
 Plan traverse(const Traversal& job, const Device& device, const Limits& limits) {
-  constexpr int kReservedSharedBytes = 1024;
   constexpr int64_t kHeapSlotBytes = 2 * sizeof(int64_t), kMaxHeapSlots = int64_t{1} << 48;
   Plan plan = plan_of(job, device);
   const int64_t slots = min(job.heap_slots(), kMaxHeapSlots),
@@ -188,8 +187,8 @@ Plan traverse(const Traversal& job, const Device& device, const Limits& limits) 
   pass.threads = kWalkWarps * kWarp;
   pass.shared_bytes =
       kWalkWarps * walk_shared_bytes(config.shares_heaps ? int(slots) : 0, job.x.features, size_of(job.real));
-  pass.blocks_per_sm = min(device.shared_bytes_per_sm / (pass.shared_bytes + kReservedSharedBytes),
-                           walk_blocks_per_sm(size_of(job.real), job.pairs.lattices));
+  pass.blocks_per_sm =
+      resident_blocks(device, pass.shared_bytes, walk_blocks_per_sm(size_of(job.real), job.pairs.lattices));
 
   // Long lists are heaps in the result itself. Other heaps are in the workspace, or are saved there between launches.
   const int64_t heap_bytes = config.shares_heaps || job.collects != Collect::lists ? kWarp * slots * kHeapSlotBytes : 0;
@@ -247,10 +246,9 @@ Plan write_pairs(const Traversal& job, int64_t longest_row, const Device& device
   // A block has a tile as long as a segment, and may own up to twice as many pairs.
   int64_t segment = kSegmentKeys;
   const auto pass_of = [&](const Config& config, ItemWork each, Dtype real) {
-    constexpr int kSharedBytes = 2 * kSegmentKeys * 2 * sizeof(int64_t) + 1024;
     Pass pass = pass_over(config, capacity, 2 * segment, each, real, device);
     pass.tile.cols = segment;
-    pass.blocks_per_sm = min(device.shared_bytes_per_sm / kSharedBytes, pass.blocks_per_sm);
+    pass.blocks_per_sm = resident_blocks(device, kSegmentSharedBytes, pass.blocks_per_sm);
     return pass;
   };
   const auto writing = [&] { return pass_of(WritePairs{}, write_work, is_periodic ? Dtype::float64 : job.real); };

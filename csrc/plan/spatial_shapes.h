@@ -59,6 +59,6 @@ struct CountSums {
 };
 
 // A block sorts segments of up to kSegmentKeys keys of a row. It first ranks runs of kRankedKeys, and then merges them.
-inline constexpr int kSegmentKeys = 1024, kRankedKeys = 64;
+inline constexpr int kSegmentKeys = 1024, kRankedKeys = 64, kSegmentSharedBytes = 32 * 1024;
 
 }  // namespace cdist::plan

@@ -16,6 +16,7 @@ struct SortMemory {
   int shifts[kDigits];  // from a digit's place in the tile to its place in the result
   SortedEdge tile[kSortTile];
 };
+static_assert(sizeof(SortMemory) <= plan::kSortSharedBytes);
 
 // A warp takes adjacent entries of a tile, in rounds of one for each lane.
 __device__ __forceinline__ int position_of(int tile, int round) {

@@ -135,5 +135,6 @@ struct SortedSegments {
     return place - (place < middle ? 0 : sorted) + lower;
   }
 };
+static_assert(sizeof(SortedSegments) <= plan::kSegmentSharedBytes);
 
 }  // namespace cdist::cuda
