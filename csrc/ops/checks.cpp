@@ -1,5 +1,6 @@
 #include "ops/checks.h"
 
+#include "core/lattice.h"
 #include "metrics/metrics.h"
 
 namespace cdist::ops {
@@ -98,6 +99,15 @@ void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorV
           "ptr1 and ptr2 must both have shape (B + 1,), but have ", ptr1->sizes, " and ", ptr2->sizes);
   require(ptr1->size(0) > 1 || x1.size(1) + x2.size(1) == 0, "ptr1 and ptr2 hold no cloud, but the inputs have ",
           x1.size(1), " and ", x2.size(1), " rows");
+}
+
+void check_cell_shape(const TensorView& cell, int64_t features, int64_t clouds) {
+  require<std::invalid_argument>(features >= 1 && features <= kLatticeAxes,
+                                 "a cell needs points of 1 to 3 dimensions, but they have ", features);
+  require(cell.dtype == Dtype::float64, "the cell must be float64, but is ", cell.dtype_name);
+  const Sizes one{features, features}, each{clouds, features, features};
+  require(cell.sizes == one || cell.sizes == each, "cell must have shape ", one, " or ", each, ", but has ",
+          cell.sizes);
 }
 
 }  // namespace cdist::ops

@@ -45,4 +45,7 @@ void check_labels(const TensorView& labels, const Sizes& sizes, int side);
 // The types and shapes of a ragged batch's offsets, of which one may be null by mistake.
 void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2);
 
+// One cell for all clouds, or one for each.
+void check_cell_shape(const TensorView& cell, int64_t features, int64_t clouds);
+
 }  // namespace cdist::ops
