@@ -140,6 +140,8 @@ class Call final : public Allocator {
     return operation(ops::Context{*this, backend, limits_in_force()});
   } catch (const std::invalid_argument& error) {
     throw_value_error(error.what());
+  } catch (const cuda::OutOfMemory& error) {
+    throw_out_of_memory(error.what());
   }
 
  private:

@@ -1,9 +1,16 @@
-// The interface to the CUDA kernels. Failures throw std::runtime_error.
+// The interface to the CUDA kernels. Failures throw OutOfMemory or std::runtime_error.
 #pragma once
+
+#include <stdexcept>
 
 #include "plan/plan.h"
 
 namespace cdist::cuda {
+
+// The driver loads each kernel at its first launch, and takes the memory for that itself.
+struct OutOfMemory : std::runtime_error {
+  using runtime_error::runtime_error;
+};
 
 plan::Device device_properties(int device);
 

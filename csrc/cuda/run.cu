@@ -18,6 +18,8 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   std::string message = std::string("torch_cdist_safe: ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorMemoryAllocation)
+    throw OutOfMemory(message + ". The driver cannot use torch's cached memory, which torch.cuda.empty_cache() frees.");
   if (status == cudaErrorNoKernelImageForDevice) message += ". Install it again with this GPU in TORCH_CUDA_ARCH_LIST.";
   throw std::runtime_error(message);
 }
@@ -31,6 +33,19 @@ int select(int device) {
   return earlier;
 }
 
+// The architecture that the device's kernels were compiled for, or 0 if it has none. Any other failure must throw,
+// since the answer is kept.
+int compiled_capability(int device) {
+  cudaFuncAttributes attributes{};
+  const int earlier = select(device);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, any_kernel());
+  cudaGetLastError();
+  select(earlier);
+  if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction)
+    check(status, "loading the kernels");
+  return attributes.ptxVersion;
+}
+
 plan::Device query(int device) {
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
@@ -38,11 +53,9 @@ plan::Device query(int device) {
     return value;
   };
   constexpr double kSlowClockGhz = 0.5, kSlowBytesPerNs = 50;  // for drivers that report no clocks
-  const int earlier = select(device), compiled = compiled_capability();
-  select(earlier);
   const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth) / 8.0;
   return {10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
-          compiled,
+          compiled_capability(device),
           attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),

@@ -116,7 +116,7 @@ void launch_selection(const Job& job);
 void launch_long_selection(const Job& job);
 void launch_run_merge(const Job& job);
 
-// The architecture that the current device's kernels were compiled for, or 0 if it has none.
-int compiled_capability();
+// All kernels are compiled for the same architectures, so the driver can be asked about this one.
+const void* any_kernel();
 
 }  // namespace cdist::cuda

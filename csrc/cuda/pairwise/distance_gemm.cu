@@ -150,10 +150,6 @@ void launch_kernel(const Job& job, const plan::DistanceGemm& config) {
   });
 }
 
-int compiled_capability() {
-  cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, distance_gemm<Format::fp16x3, 1, float>) != cudaSuccess) cudaGetLastError();
-  return attributes.ptxVersion;
-}
+const void* any_kernel() { return reinterpret_cast<const void*>(distance_gemm<Format::fp16x3, 1, float>); }
 
 }  // namespace cdist::cuda
