@@ -44,6 +44,9 @@ file(GLOB host_sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp csrc/pla
 pybind11_add_module(_C NO_EXTRAS csrc/bindings/module.cpp csrc/bindings/plans.cpp csrc/bindings/python.cpp
   ${host_sources})
 
+# Most of these files are short, and would spend half of their time on the standard headers.
+target_precompile_headers(_C PRIVATE <algorithm> <cmath> <functional> <memory> <optional> <sstream> <variant> <vector>)
+
 # Only the stable ABI is used, so the module loads beside any torch from 2.10 on. No other file may see torch's
 # headers, since some releases ship a pybind11 among them that would hide ours.
 add_library(cdist_torch OBJECT csrc/bindings/ops.cpp)
