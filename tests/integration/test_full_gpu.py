@@ -33,9 +33,10 @@ def main():
         lambda: radius(x1, x2, 7.0),
         lambda: kernel_matmul(x1, x2, x2[:, 0], lengthscale=x1[0, 0]),
     )
+    spare = [torch.empty(MIB, dtype=torch.uint8, device="cuda") for _ in range(16)]
     blocks = all_free_memory()
-    # Each of these shares a segment with a block that stays, so torch has room for the calls and the driver has none.
-    del blocks[-8::2]
+    # Each of these shares a segment with one that stays, so torch has room for the calls and the driver has none.
+    del spare[::2]
     messages = []
     for call in calls:
         try:
