@@ -81,18 +81,27 @@ def test_it_follows_every_change_of_its_rows(device, metric):
     assert_is_knn(index.double(), x1.double(), metric=metric)
     assert_is_knn(index.cpu(), x1.double().cpu(), metric=metric)
 
-    index = Index(torch.nn.Parameter(x2), metric=metric)
-    optimizer = torch.optim.SGD(index.parameters(), lr=0.5)
-    index.knn(x1, 4).distances.sum().backward()
-    optimizer.step()
-    with torch.no_grad():
-        assert_is_knn(index, x1, metric=metric)
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_it_follows_an_optimiser(device, metric, fused):
+    x1, x2 = points(device, 9, 100, 3)
+    index = Index(torch.nn.Parameter(x2, requires_grad=False), metric=metric).requires_grad_()
+    optimizer = torch.optim.SGD(index.parameters(), lr=0.5, fused=fused)
+    for _ in range(2):
+        index.knn(x1, 4).distances.sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            assert_is_knn(index, x1, metric=metric)
+    assert_is_knn(index.requires_grad_(False), x1, metric=metric)
 
 
 def test_inference_mode(device):
     x1, x2 = points(device, 9, 100, 3)
     with torch.inference_mode():
         index, inside = Index(x2, metric="cosine"), Index(x2.clone(), metric="cosine")
+        assert_is_knn(inside, x1, metric="cosine")
+        inside.load_state_dict(Index(-x2, metric="cosine").state_dict())
         assert_is_knn(inside, x1, metric="cosine")
     assert torch.autograd.grad(index.knn(x1.requires_grad_()).distances.sum(), x1)[0].any()
 

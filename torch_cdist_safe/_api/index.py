@@ -48,8 +48,8 @@ class Index(nn.Module):
     """Prepares x2 once for many searches, which give the results of `knn` and `radius` on it.
 
     It follows `.to()`, and an in-place change of x2 that torch's version counter sees. `state_dict` and pickle store
-    only the arguments. Gradients reach the queries, and x2 if it needs them. A compiled, exported or CUDA graph
-    prepares x2 again each time that it runs.
+    only the arguments. Gradients reach the queries, and x2 if it needs them. Each search prepares x2 again if it
+    requires grad, and so does each run of a compiled, exported or CUDA graph.
 
     Args:
         x2: shape (..., N, D). It is not copied. An `nn.Parameter` becomes a parameter, and any other tensor a buffer.
@@ -84,7 +84,6 @@ class Index(nn.Module):
             self.register_buffer("x2", x2)
         self.register_buffer("ptr2", ptr2)
         self.register_buffer("labels2", labels2)
-        self._prepared: _Prepared | None = None
         self._prepare()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -95,6 +94,8 @@ class Index(nn.Module):
             raise ValueError(f"this release reads indexes up to format {_FORMAT}, but this one has {state['format']}")
         _checks.check_metric(*metrics.chosen(state["metric"], state["p"], False, takes_products=True)[:2])
         self._p, self._metric = state["p"], state["metric"]
+        # load_state_dict calls this, and its copy into an inference tensor changes no version.
+        self._prepared: _Prepared | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_prepared": None}
@@ -109,9 +110,12 @@ class Index(nn.Module):
         return f"{tuple(self.x2.shape)}, {metric}"
 
     def _prepare(self) -> _Prepared | None:
-        """Returns the cached rows and layout, or None while tracing, since a later release may change their layout."""
+        """Returns the cached rows and layout, if they can be trusted. No graph may hold them, as their layout may change."""
         x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
+            return None
+        if x2.requires_grad:
+            self._prepared = None  # a fused optimiser changes the rows, but not their version
             return None
         # A CUDA graph would replay on what was prepared for earlier rows, even after that has been freed.
         if x2.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -156,7 +160,7 @@ class Index(nn.Module):
         rows1 = metrics.rows_for(metric, x1)
         if takes_half_rows and unit_rows is None and x2.dtype in HALF_TYPES and x2.shape[-1] > 0:
             return rows1, x2, scalings
-        if unit_rows is None or (x2.requires_grad and torch.is_grad_enabled()):
+        if unit_rows is None:
             unit_rows = rows1 if x2 is x1 else metrics.rows_for(metric, x2)
         return rows1, unit_rows, layout
 
