@@ -155,6 +155,26 @@ def test_a_graph_holds_only_the_rows(device, fresh_compiler):
         assert_same_bits(function(x), model(x))
 
 
+def test_symbolic_trace_records_the_searches(device):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.index = Index(torch.nn.Parameter(torch.randn(100, 3, device=device)))
+
+        def forward(self, x):
+            return self.index.knn(x, 4, squared=True).distances, self.index.radius(x, 0.8, k=3).edge_index
+
+    model, x = Model(), torch.randn(9, 3, device=device)
+    traced = torch.fx.symbolic_trace(model)
+    for module in (traced, pickle.loads(pickle.dumps(traced))):
+        assert_same_bits(module(x), model(x))
+
+
+def test_an_error_names_the_shape_of_the_rows():
+    with pytest.raises(RuntimeError, match=r"shapes \(3,\) and \(100, 3\)"):
+        Index(torch.randn(100, 3), metric="cosine").knn(torch.randn(3))
+
+
 def test_a_cuda_graph_replays_on_new_rows(gpu):
     x1, x2 = points(gpu, 40, 3000, 3)
     index, graph = Index(x2, metric="cosine"), torch.cuda.CUDAGraph()

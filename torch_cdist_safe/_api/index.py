@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 
 from .. import _checks
 from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, widened
@@ -42,6 +43,11 @@ def _stamp_of(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), version_of(tensor)
+
+
+def _call_method(index: "Index", name: str, *args: Any, **kwargs: Any) -> Any:
+    """What torch.fx records, since it can name only the functions of a module."""
+    return getattr(index, name)(*args, **kwargs)
 
 
 class Index(nn.Module):
@@ -110,7 +116,7 @@ class Index(nn.Module):
         return f"{tuple(self.x2.shape)}, {metric}"
 
     def _prepare(self) -> _Prepared | None:
-        """Returns the cached rows and layout, if they can be trusted. No graph may hold them, as their layout may change."""
+        """Returns what is cached, if it can be trusted. No graph may hold it, since a later release may change it."""
         x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
             return None
@@ -156,6 +162,7 @@ class Index(nn.Module):
         if metric.form != COSINE:
             return x1, widened(x2) if x1.dtype == torch.float32 and not takes_half_rows else x2, layout
         like = x2.new_empty(0, x2.shape[-1])
+        _checks.check_ranks(x1.shape, x2.shape)
         metrics.check_together(x1, widened(like) if x1.dtype == torch.float32 else like)
         rows1 = metrics.rows_for(metric, x1)
         if takes_half_rows and unit_rows is None and x2.dtype in HALF_TYPES and x2.shape[-1] > 0:
@@ -176,6 +183,15 @@ class Index(nn.Module):
         labels1: Tensor | None = None,
     ) -> Neighbours:
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
+        if stand_ins := arguments.stand_ins(x1, k, lengths1, ptr1, labels1):
+            options = {
+                "squared": squared,
+                "exclude_self": exclude_self,
+                "lengths1": lengths1,
+                "ptr1": ptr1,
+                "labels1": labels1,
+            }
+            return handle_torch_function(_call_method, stand_ins, self, "knn", x1, k, **options)
         arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
         rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=not fallback.is_needed(x1))
@@ -195,6 +211,11 @@ class Index(nn.Module):
         capacity: SupportsIndex | None = None,
     ) -> Pairs:
         """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
+        options: Any = {"ptr1": ptr1, "k": k, "cell": cell, "pbc": pbc, "capacity": capacity}
+        if stand_ins := arguments.stand_ins(x1, *options.values()):
+            return handle_torch_function(
+                _call_method, stand_ins, self, "radius", x1, r, exclude_self=exclude_self, **options
+            )
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
         rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=False)
