@@ -50,5 +50,10 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALF_TYPES else x
 
 
+def distinct_part(x: Tensor) -> Tensor:
+    """The rows that x does not merely repeat by a stride of 0."""
+    return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-1])]
+
+
 def gradient_reads_distances(p: float, squared: bool) -> bool:
     return p not in (0, 1) and not squared

@@ -13,7 +13,7 @@ from support import formula, reductions
 from support.checks import GIB, MIB, assert_sample, both_passes, check, pdist_passes, points, require_gpu_memory
 from support.neighbours import assert_sampled_neighbours
 from support.reductions import kernel_call, logsumexp_call
-from torch_cdist_safe import cdist, knn, limits, nearest_both, pdist
+from torch_cdist_safe import Index, cdist, knn, limits, nearest_both, pdist
 
 
 @pytest.fixture(autouse=True)
@@ -185,6 +185,33 @@ def test_search_in_the_smallest_workspace(device, shape1, shape2, k, dtype):
     x1, x2 = (torch.randn(shape, device=device, dtype=dtype) for shape in (shape1, shape2))
     with limits(workspace_bytes=MIB):
         check_search_memory(x1, x2, k, copies=2 * (x1.nbytes + x2.nbytes) if dtype == torch.float16 else 0)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("metric", ["euclidean", "correlation", "inner_product"])
+def test_the_gradient_of_few_queries_copies_no_half_rows(device, metric, dtype, batch):
+    x1 = torch.randn(*batch, 5, 64, device=device, dtype=dtype, requires_grad=True)
+    x2 = torch.randn(9000, 64, device=device, dtype=torch.float16).expand(*batch, -1, -1)
+    lengths, weights = torch.tensor(4, device=device), torch.randn(*batch, 5, 7, device=device, dtype=dtype)
+
+    def peak_and_gradient(rows):
+        distances = Index(rows, metric=metric).knn(x1, 7, lengths1=lengths).distances
+        return peak_bytes(lambda: torch.autograd.grad(distances, x1, weights)[0], device)
+
+    (peak, found), (_, expected) = map(peak_and_gradient, (x2, x2.detach().requires_grad_()))
+    assert peak < 9000 * 64
+    assert found[..., :4, :].all() and torch.equal(found, expected)
+
+
+def test_cosine_does_not_expand_a_batch(device):
+    x1, x2 = points(device, 4, 1000, 64)
+    x1, repeated = x1.repeat(50, 1, 1), x2.expand(50, -1, -1)
+    for call in (functools.partial(knn, k=3), lambda *x, metric: (cdist(*x, metric=metric),)):
+        with limits(workspace_bytes=MIB):
+            peak, found = peak_bytes(functools.partial(call, x1, repeated, metric="cosine"), device)
+        assert peak < 3 * MIB
+        torch.testing.assert_close(found, call(x1, x2, metric="cosine"))
 
 
 @pytest.mark.parametrize("batch", [(), (4,)], ids=str)

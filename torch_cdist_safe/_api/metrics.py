@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._native import COSINE, FRACTION, HALF_TYPES, NORM, PRODUCT, widened
+from .._native import COSINE, FRACTION, HALF_TYPES, NORM, PRODUCT, distinct_part, widened
+from .._ops.define import is_constant
 from .._ops.unit_rows import unit_rows
 from . import arguments, fallback
 
@@ -56,7 +57,11 @@ def rows_for(metric: Metric, x: Tensor) -> Tensor:
     _checks.check_rank(x.shape)
     if x.shape[-1] == 0:
         x = torch.nn.functional.pad(x, (0, 1))  # these are zero rows, which need a feature to be marked by
-    return fallback.unit_rows(x, metric.centres) if fallback.is_needed(x) else unit_rows(x, metric.centres)[0]
+    if fallback.is_needed(x):
+        return fallback.unit_rows(x, metric.centres)
+    if is_constant(x) and x.layout == torch.strided and 0 in x.stride():
+        return unit_rows(distinct_part(x), metric.centres)[0].expand(x.shape)
+    return unit_rows(x, metric.centres)[0]
 
 
 def check_together(x1: Tensor, x2: Tensor) -> None:

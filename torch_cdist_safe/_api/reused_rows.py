@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
-from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, computing_type, widened
+from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, computing_type, distinct_part, widened
 from .._ops import pairwise as ops
 from .._ops.define import is_plain_eager, version_of
 from .._ops.unit_rows import UnitRows, unit_rows
@@ -51,8 +51,9 @@ class _KnownUnitRows(torch.autograd.Function):
 
 def _in_kernel_layout(x: Tensor) -> Tensor:
     """The computing type, with adjacent features. What x repeats by a stride of 0 is copied once."""
-    distinct = x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-1])]
-    return distinct.to(computing_type(x.dtype), memory_format=torch.contiguous_format, copy=True).expand(x.shape)
+    return (
+        distinct_part(x).to(computing_type(x.dtype), memory_format=torch.contiguous_format, copy=True).expand(x.shape)
+    )
 
 
 class _KnownCopy(torch.autograd.Function):

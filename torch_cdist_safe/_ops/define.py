@@ -50,6 +50,11 @@ def is_plain_eager() -> bool:
     return not (is_making_graph() or is_in_dual_level() or torch._C._are_functorch_transforms_active())
 
 
+def is_constant(x: torch.Tensor) -> bool:
+    """Whether no derivative can reach x, so that any other tensor of the same values may stand for it."""
+    return is_plain_eager() and not x.requires_grad
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import _checks
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
-from .._native import COSINE, NORM, PRODUCT, computing_type, gradient_reads_distances, widened
+from .._native import COSINE, HALF_TYPES, NORM, PRODUCT, computing_type, gradient_reads_distances, widened
 from .batching import Dims, aligned, looped, mapped_first, with_rank
-from .define import Op, Saved, define
+from .define import Op, Saved, define, is_constant
 from .edges import search_backward, with_slots
 from .unit_rows import unit_rows, unit_rows_jvp, unit_rows_vjp
 
@@ -58,17 +58,30 @@ def _in_type_of(x1: Tensor, x2: Tensor) -> Tensor:
     return widened(x2) if x1.dtype == torch.float32 else x2
 
 
+def _chosen_rows(x2: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of x2 for each slot of the lists, and the lists' indices among those rows."""
+    flat = indices.flatten(-2)
+    source = x2.expand(*flat.shape[:-1], -1, -1)
+    rows = source.gather(-2, flat.clamp(min=0).unsqueeze(-1).expand(*flat.shape, x2.shape[-1]))
+    slots = torch.arange(flat.shape[-1], device=flat.device)
+    return rows, slots.where(flat >= 0, -1).view(indices.shape)
+
+
 def knn_gradients(
     x1: Tensor,
     x2: Tensor,
-    lists: Sequence[Tensor | None],
+    lists: Sequence[Any],
     metric: Sequence[Any],
     needs: Sequence[bool],
     form: int,
     normalization2: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
     """`lists` holds the grad_output, distances and indices, and `normalization2` the last two arguments of Knn."""
-    lists, (normalizes, centres) = (*lists, None, None, None), normalization2
+    (*values, indices), (normalizes, centres) = lists, normalization2
+    # The kernels read float32, so a few queries convert their neighbours and not all of x2.
+    if x2.dtype in HALF_TYPES and is_constant(x2) and 2 * indices.numel() < x2.shape[:-1].numel():
+        x2, indices = _chosen_rows(x2, indices)
+    lists = *values, indices, None, None, None
     if not normalizes:
         return gradients_of(x1, _in_type_of(x1, x2), lists, metric, needs, form)
     rows, inverse = unit_rows(x2, centres)
