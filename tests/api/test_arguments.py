@@ -108,6 +108,8 @@ def test_sparse_inputs_are_refused_by_name(device, function):
     x = torch.eye(3, device=device)
     with pytest.raises(RuntimeError, match=r"must be dense.*sparse_coo"):
         function(x, x.to_sparse())
+    with pytest.raises(RuntimeError, match=r"must be dense.*sparse_coo"):
+        cdist(x, x.to_sparse(), metric="cosine")
 
 
 @every_function

@@ -10,10 +10,10 @@ from torch._subclasses import FakeTensorMode
 
 from support import formula, oracle
 from support.checks import HALF_TYPES, NORMS, points
-from support.devices import device_types, native_ops_called
+from support.devices import cpu_without_kernels, device_types, native_ops_called
 from support.neighbours import check_knn, check_nearest_both
 from torch_cdist_safe import __main__ as command
-from torch_cdist_safe import cdist, cdist_chunks, explain, knn, limits, nearest_both, pdist
+from torch_cdist_safe import cdist, cdist_chunks, explain, knn, limits, logsumexp, nearest_both, pdist, radius
 from torch_cdist_safe._api import fallback
 
 CALLS = {
@@ -149,6 +149,25 @@ def test_searches_hold_to_the_oracle(without_kernels, p):
     x2[1, 5:] = math.nan
     check_knn(x1, x2, 7, p, exclude_self=True, lengths2=torch.tensor([0, 5, 9]))
     check_nearest_both(x1, x2, p, lengths2=torch.tensor([0, 5, 9]))
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 1.5, 2, 3, math.inf])
+@pytest.mark.parametrize("name", ["knn", "radius", "logsumexp"])
+def test_second_derivatives_at_equal_rows_and_coordinates(name, p):
+    x = torch.tensor([[0, 0, 0], [0.3, 0.1, 0.2], [0.3, 0.7, 0.6]], dtype=torch.float64, requires_grad=True)
+    call = {
+        "knn": lambda: knn(x, x, 3, p).distances,
+        "radius": lambda: radius(x, x, 9, p).distances,
+        "logsumexp": lambda: logsumexp(x, x, p=p, squared=False),
+    }[name]
+
+    def derivatives():
+        (gradient,) = torch.autograd.grad(call().sin().sum(), x, create_graph=True)
+        return gradient, *torch.autograd.grad((gradient + x).square().sum(), x)
+
+    with cpu_without_kernels():
+        found = derivatives()
+    torch.testing.assert_close(found, derivatives())
 
 
 @pytest.mark.parametrize("sizes", [(0, 4, 3), (4, 0, 3), (4, 5, 0)])

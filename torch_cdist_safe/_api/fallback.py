@@ -186,11 +186,20 @@ def _kernel_rows(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int)
     return _product(kernel, v)
 
 
+def _norms(vectors: Tensor, p: float) -> Tensor:
+    """torch's, except that a singular derivative is 0 and not NaN, and that p=0 stays in the graph."""
+    if p == 0:
+        return vectors.abs().sign().masked_fill(vectors.isnan(), math.nan).sum(-1)
+    is_zero = _are_zero(vectors)
+    vectors = vectors.masked_fill(vectors == 0, 0) if p < 2 else vectors
+    return torch.linalg.vector_norm(vectors.masked_fill(is_zero, 1), p, -1).masked_fill(is_zero[..., 0], 0)
+
+
 def _logsumexp_rows(x1: Tensor, x2: Tensor, scale: Tensor, bias: Tensor, p: float, squared: bool) -> Tensor:
     if squared or is_exporting_onnx():
         distances = _formula(x1, x2, p, squared)
     else:
-        distances = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+        distances = _norms(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
     # torch's gradient is NaN where no term is left.
     is_empty = (bias == -math.inf).all(-2, keepdim=True)
     exponents = bias.masked_fill(is_empty, 0).transpose(-1, -2) - scale * distances
@@ -262,13 +271,11 @@ def differentiable_values(
         edges = (differences.square().sum(-1, keepdim=True) / 2).masked_fill(_are_zero(a) | _are_zero(b), 1)[..., 0]
     elif squared:
         edges = differences.square().sum(-1)
-    elif p == 0:
-        edges = differences.sign().sum(-1)
     elif p == math.inf:
         sizes = differences.abs()
         edges = sizes.where(sizes == distances.unsqueeze(-1), 0.0).sum(-1)  # each tied coordinate gets the gradient
     else:
-        edges = torch.linalg.vector_norm(differences, p, -1)
+        edges = _norms(differences, p)
     # The search's own values stay, since these may round differently and so be out of order.
     return distances + (edges - edges.detach()).where(edges.isfinite(), 0.0)
 
