@@ -26,23 +26,27 @@ class Pairs(NamedTuple):
 allow_in_saved_programs(Pairs)
 
 
-def _as_list(flags: Any) -> Any:
+def _as_lists(flags: Any) -> Any:
+    if isinstance(flags, (list, tuple)):
+        return [_as_lists(part) for part in flags]
     return flags.tolist() if hasattr(flags, "tolist") else flags
+
+
+def _are_flags(flags: Any) -> bool:
+    return isinstance(flags, list) and all(flag in (0, 1) for flag in flags)
 
 
 def _periodic_axes(pbc: Any, x: Tensor) -> tuple[Tensor | None, int]:
     """Returns the flags as a tensor or, if that can be avoided, as a bit mask, which needs no copy to the device."""
-    if isinstance(pbc, (list, tuple)):
-        pbc = [_as_list(flags) for flags in pbc]
-    elif not isinstance(pbc, Tensor):
-        pbc = _as_list(pbc)
-    if isinstance(pbc, (list, tuple)) and all(flag in (0, 1) for flag in pbc):
-        if len(pbc) != x.shape[-1]:
-            raise RuntimeError(f"pbc must have a flag for each of the {x.shape[-1]} axes, but is {pbc!r}")
-        return None, sum(int(flag) << axis for axis, flag in enumerate(pbc)) & _ALL_AXES
-    if isinstance(pbc, int) and pbc in (0, 1):
-        return None, _ALL_AXES if pbc else 0
-    flags = torch.tensor(pbc) if isinstance(pbc, (list, tuple)) else pbc
+    flags = pbc if isinstance(pbc, Tensor) else _as_lists(pbc)
+    if _are_flags(flags):
+        if len(flags) != x.shape[-1]:
+            raise RuntimeError(f"pbc must have a flag for each of the {x.shape[-1]} axes, but is {flags!r}")
+        return None, sum(int(flag) << axis for axis, flag in enumerate(flags)) & _ALL_AXES
+    if isinstance(flags, int) and flags in (0, 1):
+        return None, _ALL_AXES if flags else 0
+    if isinstance(flags, list) and all(_are_flags(row) and len(row) == len(flags[0]) for row in flags):
+        flags = torch.tensor(flags)
     if not isinstance(flags, Tensor) or flags.is_floating_point() or flags.is_complex():
         raise TypeError(f"pbc must be a bool, or bools for the axes, but is {pbc!r}")
     return (flags if flags.dim() else flags.expand(x.shape[-1])).to(x.device, torch.int64), _ALL_AXES
