@@ -122,6 +122,17 @@ def case_nan_and_inf(device):
     assert check_search(x1, x2, 2, 3).distances.isfinite().all()
 
 
+def case_second_derivatives_of_every_metric(device):
+    x1, x2 = points(device, 2, 23, 3, torch.float64)
+
+    def hessian(search, rows, options):
+        return torch.autograd.functional.hessian(lambda x: search(x, rows, 4, **options).distances.sin().sum(), x1)
+
+    for metric in ("euclidean", "sqeuclidean", "cityblock", "chebyshev", "cosine", "correlation", "inner_product"):
+        found = hessian(distributed.knn, x2[own_rows(23, 8)], {"metric": metric})
+        torch.testing.assert_close(found, hessian(knn, x2, {"metric": metric}), msg=metric)
+
+
 def case_second_derivatives(device):
     (x1, x2), (direction1, direction2) = (points(device, 9, 23, 5, torch.float64) for _ in range(2))
     rows, indices = own_rows(23, 8), knn(x1, x2, 4, 3).indices

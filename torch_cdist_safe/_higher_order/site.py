@@ -56,6 +56,7 @@ class Site(NamedTuple):
 
     @staticmethod
     def of_edges(x1: Tensor, x2: Tensor, distances: Tensor | None, indices: Tensor, p: float, squared: bool) -> "Site":
+        distances = distances if gradient_reads_distances(p, squared) else None
         return Site((widened(x1), widened(x2)), distances, (p, False, squared), recomputed=False, indices=indices)
 
     def jvp(self, directions: Sequence[Sides]) -> Tensor:
