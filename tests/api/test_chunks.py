@@ -121,6 +121,16 @@ def test_a_change_of_x2_reaches_the_next_block(device):
         x2.add_(1)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_step_of_an_optimiser_reaches_the_next_block(device, fused):
+    x1, x2 = points(device, 3, 9, 20)
+    optimizer = torch.optim.Adam([x2.requires_grad_()], lr=0.3, fused=fused)
+    for rows, block in cdist_chunks(x1, x2, max_bytes=1, metric="cosine"):
+        torch.testing.assert_close(block, cdist(x1[rows], x2, metric="cosine"))
+        block.sum().backward()
+        optimizer.step()
+
+
 def test_inputs_on_two_devices(gpu):
     x1, x2 = points("cpu", 50, 40, 3)
     for device in (gpu, "cpu"):

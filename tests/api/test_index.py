@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from support.allocations import recorded_allocations
 from support.cards import has_gemm
@@ -153,6 +154,16 @@ def test_a_graph_holds_only_the_rows(device, fresh_compiler):
     assert not any(torch.is_tensor(constant) for constant in program.constants.values())
     for function in (program.module(), torch.compile(model, fullgraph=True, backend="aot_eager")):
         assert_same_bits(function(x), model(x))
+
+
+def test_make_fx_keeps_nothing_of_its_example(device):
+    x1, x2 = points(device, 4, 50, 3)
+    index = Index(x2, metric="cosine")
+    graph = make_fx(lambda x: index.knn(x, 4))(x1)
+    x2.neg_()
+    assert_same_bits(graph(x1), index.knn(x1, 4))
+    graph = make_fx(lambda a, b: knn(a, b, 4, metric="cosine"))(x1, x2.expand(2, -1, -1))
+    assert_same_bits(graph(x1, torch.stack([x2, -x2])), knn(x1, torch.stack([x2, -x2]), 4, metric="cosine"))
 
 
 def test_symbolic_trace_records_the_searches(device):

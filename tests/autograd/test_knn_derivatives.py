@@ -133,3 +133,12 @@ def test_editing_a_result_that_backward_reads_raises(device, output):
     found[output].mul_(0)
     with pytest.raises(RuntimeError, match="inplace"):
         found.distances.sum().backward()
+
+
+def test_rows_that_are_frozen_after_forward(device):
+    x1, x2 = (x.requires_grad_() for x in points(device, 3, 100, 20, torch.float16))
+    (expected,) = torch.autograd.grad(knn(x1, x2, 2).distances.sum(), x1)
+    loss = knn(x1, x2, 2).distances.sum()
+    x2.requires_grad_(False)
+    loss.backward()
+    assert torch.equal(x1.grad, expected)

@@ -183,7 +183,7 @@ class Index(nn.Module):
         labels1: Tensor | None = None,
     ) -> Neighbours:
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
-        if stand_ins := arguments.stand_ins(x1, k, lengths1, ptr1, labels1):
+        if stand_ins := arguments.stand_ins(x1, self.x2, k, lengths1, ptr1, labels1):
             options = {
                 "squared": squared,
                 "exclude_self": exclude_self,
@@ -212,7 +212,7 @@ class Index(nn.Module):
     ) -> Pairs:
         """`radius(x1, x2, r, ...)`. The queries may be float32 where x2 is of a half type."""
         options: Any = {"ptr1": ptr1, "k": k, "cell": cell, "pbc": pbc, "capacity": capacity}
-        if stand_ins := arguments.stand_ins(x1, *options.values()):
+        if stand_ins := arguments.stand_ins(x1, self.x2, *options.values()):
             return handle_torch_function(
                 _call_method, stand_ins, self, "radius", x1, r, exclude_self=exclude_self, **options
             )

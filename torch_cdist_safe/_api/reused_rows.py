@@ -79,7 +79,6 @@ class ReusedRows:
 
     def _rows(self) -> Tensor:
         x2, is_cosine, centres = self._x2, self._metric.form == COSINE, self._metric.centres
-        # An optimiser may change x2 between two blocks.
         if not self._parts or self._version != version_of(x2):
             self._parts, self._packed, self._version = (), None, version_of(x2)
             # What is made in inference mode could not be used in a later block with gradients.
@@ -98,4 +97,11 @@ class ReusedRows:
     def distances_from(self, x1: Tensor) -> Tensor:
         p, squared, form, _ = self._metric
         rows1, rows2 = widened(metrics.rows_for(self._metric, x1)), self._rows()
-        return ops.pairwise(rows1, rows2, p, self._allow_mm, squared, form, x1.dtype, self._packed)
+        block = ops.pairwise(rows1, rows2, p, self._allow_mm, squared, form, x1.dtype, self._packed)
+        if block.grad_fn is not None and self._x2.requires_grad:
+            block.grad_fn.register_prehook(self._forget)
+        return block
+
+    def _forget(self, _: object) -> None:
+        """After a backward, a fused optimiser may change x2 but not its version."""
+        self._parts = ()

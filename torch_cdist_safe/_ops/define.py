@@ -21,6 +21,7 @@ Saved = tuple[Any, ...]  # tensors, and None
 _library = torch.library.Library(NAMESPACE, "DEF")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _any_requires_grad = torch._C._any_requires_grad
 _is_grad_enabled = torch.is_grad_enabled
@@ -47,7 +48,9 @@ def is_in_dual_level() -> bool:
 
 def is_plain_eager() -> bool:
     """Whether tensors are just what they seem, so that one may be kept for later or a function run again."""
-    return not (is_making_graph() or is_in_dual_level() or torch._C._are_functorch_transforms_active())
+    if is_making_graph() or is_in_dual_level() or torch._C._are_functorch_transforms_active():
+        return False
+    return not any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def is_constant(x: torch.Tensor) -> bool:

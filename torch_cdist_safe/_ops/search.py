@@ -79,7 +79,8 @@ def knn_gradients(
     """`lists` holds the grad_output, distances and indices, and `normalization2` the last two arguments of Knn."""
     (*values, indices), (normalizes, centres) = lists, normalization2
     # The kernels read float32, so a few queries convert their neighbours and not all of x2.
-    if x2.dtype in HALF_TYPES and is_constant(x2) and 2 * indices.numel() < x2.shape[:-1].numel():
+    is_fixed_half = x2.dtype in HALF_TYPES and not needs[1] and is_constant(x2)
+    if is_fixed_half and 2 * indices.numel() < x2.shape[:-1].numel():
         x2, indices = _chosen_rows(x2, indices)
     lists = *values, indices, None, None, None
     if not normalizes:
