@@ -162,6 +162,7 @@ def case_second_derivatives(device):
         case_half_types_are_ordered_before_rounding,
         case_nan_and_inf,
         case_second_derivatives,
+        case_second_derivatives_of_every_metric,
     ],
 )
 def test_sharded_search(ranks, case):
