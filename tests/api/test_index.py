@@ -130,6 +130,14 @@ def test_only_the_arguments_are_stored(device):
         other.set_extra_state({"format": 2})
 
 
+def test_the_options_are_stored_as_a_tensor():
+    stored = torch.tensor(list(b'{"format": 1, "p": Infinity, "metric": null}'), dtype=torch.uint8)
+    assert torch.equal(Index(torch.eye(2), math.inf).state_dict()["_extra_state"], stored)
+    index = Index(torch.zeros(2, 2), metric="cosine")
+    index.load_state_dict({"x2": torch.eye(2), "_extra_state": stored})
+    assert index.knn(torch.tensor([[4.0, 2]])).distances.item() == 3
+
+
 def test_what_an_earlier_release_saved_opens():
     whole, state = torch.load(SAVED / "index.pt", weights_only=False), torch.load(SAVED / "index_state.pt")
     restored = Index(state["x2"], ptr2=state["ptr2"], labels2=state["labels2"])

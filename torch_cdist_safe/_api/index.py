@@ -1,5 +1,6 @@
 """The public Index."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
@@ -92,10 +93,13 @@ class Index(nn.Module):
         self.register_buffer("labels2", labels2)
         self._prepare()
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "p": self._p, "metric": self._metric}
+    def get_extra_state(self) -> Tensor:
+        """The options, as the bytes of their JSON, since safetensors and the legacy ONNX exporter take only tensors."""
+        text = json.dumps({"format": _FORMAT, "p": self._p, "metric": self._metric})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: Any) -> None:
+        state = json.loads(bytes(state.tolist())) if isinstance(state, Tensor) else state
         if state["format"] > _FORMAT:
             raise ValueError(f"this release reads indexes up to format {_FORMAT}, but this one has {state['format']}")
         _checks.check_metric(*metrics.chosen(state["metric"], state["p"], False, takes_products=True)[:2])
