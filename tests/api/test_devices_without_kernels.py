@@ -152,13 +152,14 @@ def test_searches_hold_to_the_oracle(without_kernels, p):
 
 
 @pytest.mark.parametrize("p", [0, 0.5, 1, 1.5, 2, 3, math.inf])
-@pytest.mark.parametrize("name", ["knn", "radius", "logsumexp"])
+@pytest.mark.parametrize("name", ["knn", "radius", "logsumexp", "logsumexp by default"])
 def test_second_derivatives_at_equal_rows_and_coordinates(name, p):
-    x = torch.tensor([[0, 0, 0], [0.3, 0.1, 0.2], [0.3, 0.7, 0.6]], dtype=torch.float64, requires_grad=True)
+    x = torch.tensor([[0, 0, 0], [0.3, 0.1, 0.2], [0.3, 0.7, 0.7]], dtype=torch.float64, requires_grad=True)
     call = {
         "knn": lambda: knn(x, x, 3, p).distances,
         "radius": lambda: radius(x, x, 9, p).distances,
         "logsumexp": lambda: logsumexp(x, x, p=p, squared=False),
+        "logsumexp by default": lambda: logsumexp(x, x, p=p),
     }[name]
 
     def derivatives():
@@ -168,6 +169,20 @@ def test_second_derivatives_at_equal_rows_and_coordinates(name, p):
     with cpu_without_kernels():
         found = derivatives()
     torch.testing.assert_close(found, derivatives())
+
+
+@pytest.mark.parametrize("p", NORMS)
+def test_nan_is_last_and_zero_distances_pass_no_gradient(without_kernels, p):
+    x1, x2 = torch.zeros(1, 2, requires_grad=True), torch.tensor([[math.nan, 0], [1, 1], [0, 0]])
+    assert knn(x1, x2, 3, p).indices.tolist() == [[2, 1, 0]]
+    assert radius(x1, x2, 0.5, p).edge_index.tolist() == [[0], [2]]
+    assert not torch.autograd.grad(knn(x1, x2, 1, p).distances.sqrt().sum(), x1)[0].any()
+
+
+def test_no_rows_and_no_features(without_kernels):
+    x = torch.zeros(0, 4, requires_grad=True)
+    assert torch.autograd.grad(pdist(x).sum(), x)[0].shape == (0, 4)
+    torch.testing.assert_close(logsumexp(x.T, x.T, p=math.inf), torch.full((4,), math.log(4)))
 
 
 @pytest.mark.parametrize("sizes", [(0, 4, 3), (4, 0, 3), (4, 5, 0)])

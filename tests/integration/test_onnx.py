@@ -10,6 +10,7 @@ from support import formula, oracle
 from support.checks import NORMS, points
 from support.neighbours import assert_neighbours
 from torch_cdist_safe import (
+    Index,
     cdist,
     chamfer_distance,
     kernel_matmul,
@@ -80,15 +81,19 @@ def test_cdist_gives_what_torch_cdist_gives(export):
         torch.testing.assert_close(found.double(), oracle.distances(x1, x2, squared=squared), rtol=1e-3, atol=0)
 
 
-def test_every_norm_of_knn_and_pdist(export):
+def test_every_norm(export):
     x1, x2 = (x + 100 for x in points("cpu", 6, 7, 3))
     x2[5] = x2[2] = x1[0]
-    run = export(lambda a, b: [x for p in NORMS for x in (*knn(a, b, 3, p), pdist(b, p))], (x1, x2))
+    run = export(
+        lambda a, b: [x for p in NORMS for x in (*knn(a, b, 3, p), pdist(b, p), cdist(a, b, p, squared=p == 2))],
+        (x1, x2),
+    )
     found = iter(run(x1, x2))
     i, j = torch.triu_indices(7, 7, 1)
     for p in NORMS:
         assert_neighbours((next(found), next(found)), x1, x2, 3, p)
         oracle.assert_distances(next(found), oracle.distances(x2, x2, p)[i, j], p)
+        oracle.assert_values(next(found), x1, x2, p, squared=p == 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
@@ -191,6 +196,22 @@ def test_spatial_searches(export):
     run = export(searches, (torch.randn(12, 2), torch.tensor([0, 5, 12]), torch.arange(12) // 5))
     inputs = torch.randn(12, 2), torch.tensor([0, 9, 12]), torch.arange(12) // 3
     torch.testing.assert_close(run(*inputs), list(searches(*inputs)))
+
+
+def test_a_model_that_holds_an_index(tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.index = Index(torch.randn(20, 3), metric="cosine")
+
+        def forward(self, x):
+            return self.index.knn(x, 3)
+
+    model, x, path = Model().eval(), torch.randn(5, 3), str(tmp_path / "model.onnx")
+    for dynamo in (False, True):
+        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo)
+        found = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": x.numpy()})
+        torch.testing.assert_close(list(map(torch.from_numpy, found)), list(model(x)))
 
 
 def test_named_metrics(export):

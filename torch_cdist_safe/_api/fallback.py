@@ -89,7 +89,8 @@ def _formula(x1: Tensor, x2: Tensor, p: float, squared: bool) -> Tensor:
         return sizes.amax(-1).masked_fill(sizes.sum(-1).isnan(), math.nan)
 
     def sum_over(features: slice) -> Tensor:
-        sizes = (x1[..., features].unsqueeze(-2) - x2[..., features].unsqueeze(-3)).abs()
+        differences = x1[..., features].unsqueeze(-2) - x2[..., features].unsqueeze(-3)
+        sizes = differences if p == 2 else differences.abs()  # the second derivative of abs at 0 is 0
         return (sizes.sign() if p == 0 else sizes.pow(p)).sum(-1)
 
     # The runtime holds one slice of the differences at a time. Slices are strided, so they cover any other width too.
@@ -140,9 +141,10 @@ def _in_form(matrix: Tensor, x1: Tensor, x2: Tensor, form: int) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: str, squared: bool, form: int, dtype: torch.dtype) -> Tensor:
     _checks.check_metric(p, squared)
     if is_exporting_onnx():
-        if form == NORM:
+        if p == 2 and not squared:
             return _matrix(x1, x2, p, compute_mode, squared)
-        return _in_form(_formula(x1, x2, p, squared), x1, x2, form).to(dtype)
+        keep_names(x1, x2)
+        return search_matrix(widened(x1), widened(x2), p, squared, form).to(dtype)
     x1, x2 = checked_and_widened(x1, x2)
     return rounded(_in_form(_matrix(x1, x2, p, compute_mode, squared), x1, x2, form), dtype)
 
@@ -159,7 +161,7 @@ def pdist(x: Tensor, p: float, squared: bool, form: int, dtype: torch.dtype) -> 
     if is_exporting_onnx():
         return _above_diagonal(search_matrix(x, x, p, squared, form)).to(dtype)
     wide, _ = checked_and_widened(x, x)
-    if x.dim() == 2 and form == NORM and not squared:
+    if x.dim() == 2 and len(x) > 0 and form == NORM and not squared:  # torch's backward crashes without rows
         return rounded(torch_pdist(wide, p), dtype)
     chunks = row_chunks(x.shape[-2], PAIR_BYTES * math.prod(x.shape[:-1]))
     blocks = (search_matrix(wide[..., rows, :], wide[..., rows.start :, :], p, squared, form) for rows in chunks)
@@ -187,7 +189,12 @@ def _kernel_rows(x1: Tensor, x2: Tensor, scale: Tensor, v: Tensor, profile: int)
 
 
 def _norms(vectors: Tensor, p: float) -> Tensor:
-    """torch's, except that a singular derivative is 0 and not NaN, and that p=0 stays in the graph."""
+    """torch's, but with the kernels' derivatives where coordinates are 0 or tie, and at p=0."""
+    if p == math.inf:
+        sizes = torch.nn.functional.pad(vectors.abs(), (0, 1))  # amax refuses rows without features
+        largest = sizes.detach().amax(-1, keepdim=True)
+        is_tied = (sizes == largest) & (sizes > 0) & sizes.isfinite()
+        return largest[..., 0] + (sizes - sizes.detach()).where(is_tied, 0.0).sum(-1)
     if p == 0:
         return vectors.abs().sign().masked_fill(vectors.isnan(), math.nan).sum(-1)
     is_zero = _are_zero(vectors)
@@ -246,7 +253,11 @@ def nearest_in(matrix: Tensor, absent: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def search_matrix(x1: Tensor, x2: Tensor, p: float, squared: bool, form: int) -> Tensor:
     if form == PRODUCT:
         return _product(x1, x2.transpose(-1, -2))
-    matrix = _formula(x1, x2, p, squared) if is_exporting_onnx() else _matrix(x1, x2, p, NO_MM, squared)
+    if is_exporting_onnx():
+        return _in_form(_formula(x1, x2, p, squared), x1, x2, form)
+    matrix = _matrix(x1, x2, p, NO_MM, squared)
+    if p == math.inf:  # torch's maximum drops a NaN
+        matrix = matrix.masked_fill(x1.isnan().any(-1).unsqueeze(-1) | x2.isnan().any(-1).unsqueeze(-2), math.nan)
     return _in_form(matrix, x1, x2, form)
 
 
@@ -271,9 +282,6 @@ def differentiable_values(
         edges = (differences.square().sum(-1, keepdim=True) / 2).masked_fill(_are_zero(a) | _are_zero(b), 1)[..., 0]
     elif squared:
         edges = differences.square().sum(-1)
-    elif p == math.inf:
-        sizes = differences.abs()
-        edges = sizes.where(sizes == distances.unsqueeze(-1), 0.0).sum(-1)  # each tied coordinate gets the gradient
     else:
         edges = _norms(differences, p)
     # The search's own values stay, since these may round differently and so be out of order.
