@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
 from build_support.cuda import CPU_SWITCH, CudaBuild, choose_cuda_build, cuda_requirements  # noqa: E402
-from build_support.system import BuildError, job_count  # noqa: E402
+from build_support.system import BuildError, job_options  # noqa: E402
 from build_support.torch_root import TORCH_REQUIREMENT, find_torch  # noqa: E402
 
 
@@ -34,7 +34,7 @@ def cmake_environment(cuda: CudaBuild | None) -> dict[str, str]:
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        cuda, jobs, torch_root = choose_cuda_build(), job_count(), find_torch()
+        cuda, jobs, torch_root = choose_cuda_build(), job_options(), find_torch()
         if torch_root is None:
             raise BuildError(f"The build needs the headers of {TORCH_REQUIREMENT}. Install torch, then try again.")
         import pybind11
@@ -52,7 +52,7 @@ class CMakeBuild(build_ext):
         print(f"torch_cdist_safe: building for {purpose}, against {torch_root}", flush=True)
         for arguments in (
             ["--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp, *definitions],
-            ["--build", self.build_temp, "--parallel", str(jobs)],
+            ["--build", self.build_temp, *jobs],
         ):
             if subprocess.run(["cmake", *arguments], env=cmake_environment(cuda)).returncode:
                 raise BuildError(f"The build for {purpose} failed: see above. {CPU_SWITCH if cuda else ''}")

@@ -66,6 +66,12 @@ def _request() -> Request | None:
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     visible = nvidia.visible_cards()
     cards = [card for card in visible if card >= architectures.OLDEST]
+    # Drivers before CUDA 11.6 cannot report a capability, so their cards must not pass for none.
+    if not (visible or switch) and (driver := nvidia.driver_version()) and driver < _OLDEST_NVCC:
+        raise BuildError(
+            f"This machine has a GPU, but its driver supports only CUDA {driver}. The kernels need {_OLDEST_NVCC}.\n"
+            f"Update the driver to release 580 or later.\n{CPU_SWITCH}"
+        )
     if not (cards or switch) and (visible or not _candidates()):
         return None
     return Request(
@@ -93,6 +99,8 @@ def _refusal(request: Request, candidates: list[Nvcc]) -> BuildError:
                 "Or install a CUDA 12 toolkit, from NVIDIA or with "
                 f"`conda install -c conda-forge cuda-nvcc cuda-version={request.driver}`, and put its nvcc on PATH."
             )
+    if any(number not in nvcc.capabilities for nvcc in candidates for number, _ in request.listed):
+        lines.append("Or leave only the cards that you need in TORCH_CUDA_ARCH_LIST.")
     return BuildError("\n".join([*lines, CPU_SWITCH]))
 
 

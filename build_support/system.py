@@ -31,8 +31,9 @@ def package_folders() -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)]
 
 
-def job_count() -> int:
-    wanted = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-    if not wanted.isdecimal() or int(wanted) < 1:
+def job_options() -> list[str]:
+    """For `cmake --build`. Left alone, Ninja counts the cores that this process may use."""
+    wanted = os.environ.get("MAX_JOBS")
+    if wanted and not (wanted.isdecimal() and int(wanted) > 0):
         raise BuildError(f"MAX_JOBS must be a positive integer, but is {wanted!r}.")
-    return int(wanted)
+    return ["--parallel", wanted] if wanted else []

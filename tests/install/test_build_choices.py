@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from build_support.cuda import choose_cuda_build, cuda_requirements
-from build_support.system import BuildError, job_count
+from build_support.system import BuildError, job_options
 from build_support.torch_root import find_torch
 from support.machine import bare_machine
 
@@ -88,6 +88,15 @@ def test_a_driver_for_cuda_11_is_told_only_to_update(machine):
     with pytest.raises(BuildError, match="Update the driver") as caught:
         choose_cuda_build()
     assert "conda" not in str(caught.value)
+
+
+def test_a_driver_too_old_to_name_its_cards(machine, monkeypatch):
+    machine.add_cards('Field "compute_cap" is not a valid field to query.', driver="11.4")
+    assert_refused("only CUDA 11.4", "Update the driver")
+    machine.add_nvcc("13.0")
+    assert_refused("only CUDA 11.4")
+    monkeypatch.setenv("TORCH_CDIST_SAFE_CUDA", "0")
+    assert_cpu_only()
 
 
 def test_an_nvcc_that_is_too_new_for_the_driver(machine):
@@ -170,7 +179,7 @@ def test_targets_of_a_list(machine, monkeypatch, arch_list, expected):
 def test_a_listed_card_that_nvcc_does_not_know(machine, monkeypatch):
     machine.add_nvcc("12.4")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6;12.0")
-    assert_refused("does not know 12.0")
+    assert_refused("does not know 12.0", "leave only the cards that you need")
 
 
 def test_a_list_that_is_meant_for_other_packages_does_not_stop_a_cpu_build(machine, monkeypatch):
@@ -186,8 +195,8 @@ def test_a_list_that_is_meant_for_other_packages_does_not_stop_a_cpu_build(machi
         ("TORCH_CUDA_ARCH_LIST", "6.1;7.0", choose_cuda_build),
         ("CUDACXX", "no-such-nvcc", choose_cuda_build),
         ("TORCH_CDIST_SAFE_TORCH", "no-such-torch", find_torch),
-        ("MAX_JOBS", "0", job_count),
-        ("MAX_JOBS", "many", job_count),
+        ("MAX_JOBS", "0", job_options),
+        ("MAX_JOBS", "many", job_options),
     ],
 )
 def test_a_bad_variable_is_named_with_its_value(machine, monkeypatch, name, value, reader):
