@@ -1,4 +1,4 @@
-"""The suite needs torch, NumPy and pytest. A test that needs one of these modules too is skipped without it."""
+"""The suite needs torch, NumPy, pytest and setuptools. A test that also needs one of these is skipped without it."""
 
 OPTIONAL_MODULES = (
     "PIL", "ase", "expecttest", "faiss", "hypothesis", "matplotlib", "onnx", "onnxruntime", "onnxscript", "scipy",
