@@ -50,6 +50,11 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALF_TYPES else x
 
 
+def origins(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros in the shape of x, which take the memory of one row."""
+    return x.new_zeros(x.shape[-1], dtype=dtype).expand(x.shape)
+
+
 def distinct_part(x: Tensor) -> Tensor:
     """The rows that x does not merely repeat by a stride of 0."""
     return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride()[:-1])]

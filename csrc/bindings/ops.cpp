@@ -212,10 +212,12 @@ std::tuple<Tensor, Tensor> unit_rows(const Tensor& x, bool centres) {
   return {tensor_of(std::move(unit.rows)), tensor_of(std::move(unit.inverse_norms))};
 }
 
-Tensor prepare_search(const Tensor& x2, const MaybeTensor& ptr2, double p, bool squared, int64_t form) {
+Tensor prepare_search(const Tensor& x2, const MaybeTensor& ptr2, double p, bool squared, int64_t form,
+                      const MaybeTensor& scalings2) {
   Call call(x2);
   return tensor_of(call.run([&](const ops::Context& context) {
-    return ops::prepare_search(context, call.view(x2, "x2"), call.view(ptr2, "ptr2"), p, squared, form);
+    return ops::prepare_search(context, call.view(x2, "x2"), call.view(ptr2, "ptr2"), p, squared, form,
+                               call.view(scalings2, "the scalings"));
   }));
 }
 
@@ -246,15 +248,24 @@ std::tuple<Tensor, Tensor> knn(const Tensor& x1, const Tensor& x2, const MaybeTe
                                const MaybeTensor& lengths2, int64_t k, double p, bool squared, bool exclude_self,
                                const MaybeTensor& ptr1, const MaybeTensor& ptr2, int64_t form,
                                const MaybeTensor& labels1, const MaybeTensor& labels2, const MaybeTensor& prepared2,
-                               bool normalizes2, bool centres2) {
+                               bool normalizes2, bool centres2, const MaybeTensor& scalings2) {
   Call call(x1);
   return tensors_of(call.run([&](const ops::Context& context) {
-    return ops::knn(
-        context,
-        {call.view(x1, "x1"), call.view(x2, "x2"), call.view(lengths1, "lengths1"), call.view(lengths2, "lengths2"), p,
-         squared, form, call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"), call.view(labels1, "labels1"),
-         call.view(labels2, "labels2"), call.view(prepared2, "the prepared rows"), normalizes2, centres2},
-        k, exclude_self);
+    return ops::knn(context,
+                    {call.view(x1, "x1"),
+                     call.view(x2, "x2"),
+                     call.view(lengths1, "lengths1"),
+                     call.view(lengths2, "lengths2"),
+                     p,
+                     squared,
+                     form,
+                     call.view(ptr1, "ptr1"),
+                     call.view(ptr2, "ptr2"),
+                     call.view(labels1, "labels1"),
+                     call.view(labels2, "labels2"),
+                     call.view(prepared2, "the prepared rows"),
+                     {normalizes2, centres2, call.view(scalings2, "the scalings")}},
+                    k, exclude_self);
   }));
 }
 
@@ -274,13 +285,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> radius(const Tensor& x1, const Tensor
                                                   const MaybeTensor& pbc, int64_t periodic_axes, double r, double p,
                                                   bool exclude_self, std::optional<int64_t> k,
                                                   std::optional<int64_t> capacity, bool squared, int64_t form,
-                                                  ScalarType rounded, const MaybeTensor& prepared2) {
+                                                  ScalarType rounded, const MaybeTensor& prepared2, bool normalizes2,
+                                                  bool centres2, const MaybeTensor& scalings2) {
   Call call(x1);
   ops::Pairs found = call.run([&](const ops::Context& context) {
-    return ops::radius(
-        context, {call.view(x1, "x1"), call.view(x2, "x2"), call.view(ptr1, "ptr1"), call.view(ptr2, "ptr2"),
-                  call.view(cell, "cell"), call.view(pbc, "pbc"), int(periodic_axes), r, p, exclude_self, k, capacity,
-                  squared, form, row_of(rounded).dtype, call.view(prepared2, "the prepared rows")});
+    return ops::radius(context, {call.view(x1, "x1"),
+                                 call.view(x2, "x2"),
+                                 call.view(ptr1, "ptr1"),
+                                 call.view(ptr2, "ptr2"),
+                                 call.view(cell, "cell"),
+                                 call.view(pbc, "pbc"),
+                                 int(periodic_axes),
+                                 r,
+                                 p,
+                                 exclude_self,
+                                 k,
+                                 capacity,
+                                 squared,
+                                 form,
+                                 row_of(rounded).dtype,
+                                 call.view(prepared2, "the prepared rows"),
+                                 {normalizes2, centres2, call.view(scalings2, "the scalings")}});
   });
   return {tensor_of(std::move(found.edge_index)), tensor_of(std::move(found.distances)),
           tensor_of(std::move(found.offsets)), tensor_of(std::move(found.shifts))};
@@ -323,6 +348,22 @@ std::tuple<Tensor, Tensor> pairs_backward(const Tensor& x1, const Tensor& x2, co
     return ops::pairs_backward(context, call.view(x1, "x1"), call.view(x2, "x2"),
                                {&of_distances, call.view(distances, "the distances"), &indices}, p, squared,
                                {need1, need2});
+  }));
+}
+
+std::tuple<Tensor, Tensor> cosine_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output,
+                                           const Tensor& distances, const Tensor& indices, bool are_pairs,
+                                           bool centres2, const MaybeTensor& scalings2, bool need1, bool need2) {
+  Call call(x1);
+  const TensorView of_distances = call.view(grad_output, "the gradient of the distances"),
+                   values = call.view(distances, "the distances"), chosen = call.view(indices, "the indices");
+  return tensors_of(call.run([&](const ops::Context& context) {
+    const TensorView side1 = call.view(x1, "x1"), side2 = call.view(x2, "x2");
+    const ops::FoundLists found{&of_distances, &values, &chosen};
+    const Call::MaybeView scalings = call.view(scalings2, "the scalings");
+    const ops::Normalizing normalizing2{true, centres2, scalings};
+    return are_pairs ? ops::pairs_backward(context, side1, side2, found, 2, true, {need1, need2}, normalizing2)
+                     : ops::search_backward(context, side1, side2, {found, {}}, 2, true, {need1, need2}, normalizing2);
   }));
 }
 
@@ -390,6 +431,7 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_rounded", TORCH_BOX(&rounded));
   library.impl("_search_backward", TORCH_BOX(&search_backward));
   library.impl("_pairs_backward", TORCH_BOX(&pairs_backward));
+  library.impl("_cosine_backward", TORCH_BOX(&cosine_backward));
   library.impl("_reduce", TORCH_BOX(&reduce));
   library.impl("_reduce_backward", TORCH_BOX(&reduce_backward));
 }
@@ -401,7 +443,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_cdist_safe, CUDA, library) { register_kernels(li
 
 // For the kernels of higher derivatives, which are written in Python, and for Index. No traced graph holds these.
 STABLE_TORCH_LIBRARY(_torch_cdist_safe_native, library) {
-  library.def("prepare_search(Tensor x2, Tensor? ptr2, float p, bool squared, int form) -> Tensor");
+  library.def("prepare_search(Tensor x2, Tensor? ptr2, float p, bool squared, int form, Tensor? scalings2) -> Tensor");
   library.def("prepare_scalings(Tensor x2, bool centres) -> Tensor");
   library.def("prepare_distances(Tensor x2, float p) -> Tensor");
   library.def("allocate(Tensor like, int[] sizes, ScalarType dtype) -> Tensor");

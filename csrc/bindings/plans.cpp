@@ -60,22 +60,24 @@ class Planner {
   Planner(const TensorView& x1, const TensorView& x2, double p, bool allow_mm, std::optional<plan::Device> device,
           size_t max_launches)
       : inputs_{x1, x2},
-        operands_{converted(x1), converted(x2)},
+        operands_(converted(ops::Keeps::neither)),
         options_{ops::checked_metric(p, false), allow_mm, false},
         pairs_(ops::pair_sizes(x1, x2)),
         device_(device),
         max_launches_(max_launches) {}
 
-  // The bytes of the copy that each input needs, or 0.
-  std::array<int64_t, 2> copied_bytes(bool is_search) const {
-    const auto bytes = [](const TensorView& points) -> int64_t {
-      const std::optional<TensorView> layout = ops::kernel_layout(points);
+  // The bytes of the copy that each input needs, or 0, and whether it keeps the input's type.
+  std::array<std::pair<int64_t, bool>, 2> copies(bool is_search) const {
+    const auto bytes = [](const TensorView& points, Dtype dtype) -> int64_t {
+      const std::optional<TensorView> layout = ops::kernel_layout(points, dtype);
       if (!layout || layout->is_empty()) return 0;
       int64_t span = 1;
       for (size_t d = 0; d < layout->rank(); ++d) span += (layout->size(d) - 1) * layout->stride(d);
       return span * size_of(layout->dtype);
     };
-    return {bytes(inputs_.x1), is_search && is_searched_in_place() ? 0 : bytes(inputs_.x2)};
+    const std::array<Dtype, 2> types = ops::kernel_types(inputs_, is_search ? ops::Keeps::x2 : ops::Keeps::neither);
+    return {{{bytes(inputs_.x1, types[0]), types[0] == inputs_.x1.dtype},
+             {bytes(inputs_.x2, types[1]), types[1] == inputs_.x2.dtype}}};
   }
 
   py::dict forward(int threads) const {
@@ -102,7 +104,7 @@ class Planner {
   }
 
   py::dict search(int64_t k) const {
-    const ops::Operands operands{operands_.x1, is_searched_in_place() ? inputs_.x2 : operands_.x2};
+    const ops::Operands operands = converted(ops::Keeps::x2);
     const Search search{simplified(ops::describe(operands, nullptr, nullptr, options_)), k, false, nullptr, nullptr};
     return listed(plan::search(search, device_.value(), limits_));
   }
@@ -185,13 +187,14 @@ class Planner {
   }
 
  private:
-  static TensorView converted(const TensorView& points) {
-    TensorView view = ops::kernel_layout(points).value_or(points);
-    view.data = points.data;
-    return view;
-  }
-  bool is_searched_in_place() const {
-    return ops::is_searched_in_place(inputs_, device_ ? INT64_MAX : cpu::kMaxHalfFeatures);
+  ops::Operands converted(ops::Keeps keeps) const {
+    const auto side = [](const TensorView& points, Dtype dtype) {
+      TensorView view = ops::kernel_layout(points, dtype).value_or(points);
+      view.data = points.data;
+      return view;
+    };
+    const std::array<Dtype, 2> types = ops::kernel_types(inputs_, keeps);
+    return {side(inputs_.x1, types[0]), side(inputs_.x2, types[1])};
   }
   TensorView array(const Sizes& sizes, Dtype dtype) const {
     return {inputs_.x1.data, dtype, sizes, contiguous_strides(sizes)};
@@ -231,7 +234,7 @@ void bind_plans(py::module_& module) {
       .def_readonly("clock_ghz", &plan::Device::clock_ghz);
   py::class_<Planner>(module, "Planner")
       .def(py::init<TensorView, TensorView, double, bool, std::optional<plan::Device>, size_t>())
-      .def("copied_bytes", &Planner::copied_bytes)
+      .def("copies", &Planner::copies)
       .def("forward", &Planner::forward)
       .def("backward", &Planner::backward)
       .def("copy", &Planner::copy)

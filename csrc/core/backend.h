@@ -15,7 +15,6 @@ class Backend : public SpatialStages {
  public:
   struct Traits {
     int64_t min_workspace_bytes;  // the workspace that a stage needs, whatever the problem size
-    int64_t max_half_features;    // a search reads wider rows only in the computing type
     bool has_gemm;
     int64_t max_chunk_bytes;  // a larger chunk of a reduction's distances would be no faster
   };

@@ -37,6 +37,8 @@ struct Edge {
 //
 // Edges that are not grouped by row of x are transposed by a stable sort: the incoming ones always, and the outgoing
 // ones if a row has too many for one thread. Each matrix numbers the edges that it sorts from 0, outgoing ones first.
+//
+// At most one side has scalings. If that is x, the terms are those of metrics/cosine_gradient.h.
 struct EdgeVjp {
   MetricSpec metric;
   Dtype real;
@@ -74,6 +76,14 @@ struct EdgeVjp {
     const int64_t degree = summed * (is_outgoing ? outgoing.k : incoming.k);
     const int64_t list = degree == 1 ? number : number / degree;
     return edge(is_outgoing, matrix, list, number - list * degree);
+  }
+
+  // The place of a row among the scalings of its side. If such a side has several matrices, it is contiguous.
+  CDIST_INLINE int64_t scaled_row(int64_t matrix_offset, int64_t row) const {
+    return matrix_offset == 0 ? row : matrix_offset / features + row;
+  }
+  CDIST_INLINE const RowScaling* scaling_of(const Points& side, int64_t matrix_offset, int64_t row) const {
+    return side.scalings ? side.scalings + scaled_row(matrix_offset, row) : nullptr;
   }
 
   CDIST_INLINE bool has_y_row(int64_t row) const { return uint64_t(row) < uint64_t(cols); }

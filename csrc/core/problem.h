@@ -28,8 +28,8 @@ struct MetricSpec {
   Form form = Form::norm;
 };
 
-// Rows of coordinates, with adjacent features. They are in the computing type, except that a search over all pairs
-// reads y in a half type as it is. If that search is by cosine, y also has a scaling for each row.
+// Rows of coordinates, with adjacent features. They are in the computing type, except that a search reads y in a half
+// type as it is, and its backward reads both sides so. By cosine, rows of a half type also have a scaling each.
 struct Points {
   const void* data;
   int64_t row_stride;
@@ -38,6 +38,8 @@ struct Points {
   const RowScaling* scalings = nullptr;
 
   CDIST_INLINE bool is_half() const { return cdist::is_half(dtype); }
+  // Null if the rows have none.
+  CDIST_INLINE const RowScaling* scaling_of(int64_t row) const { return scalings ? scalings + row : nullptr; }
 };
 
 // One value for each pair of rows, stored in any floating-point type.

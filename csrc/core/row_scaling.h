@@ -18,6 +18,15 @@ struct alignas(16) RowScaling {
   CDIST_INLINE float operator()(float coordinate) const { return fmaf(fmaf(coordinate, scale, shift), factor, offset); }
 };
 
+CDIST_INLINE RowScaling load_scaling(const RowScaling* scaling) {
+#ifdef __CUDA_ARCH__
+  const float4 numbers = __ldg(reinterpret_cast<const float4*>(scaling));
+  return {numbers.x, numbers.y, numbers.z, numbers.w};
+#else
+  return *scaling;
+#endif
+}
+
 inline constexpr int kScalingFloats = sizeof(RowScaling) / sizeof(float);
 
 }  // namespace cdist

@@ -47,6 +47,7 @@ struct PairList {
     offsets[rows] = all.refused_cloud < 0 ? all.pairs : INT64_MAX;
   }
 
+  // In a cell, the points are always in the computing type.
   template <class T>
   static CDIST_INLINE Vector3 point_of(const Points& side, int64_t row, int64_t features) {
     return Vector3::load(static_cast<const T*>(side.data) + row * side.row_stride, features);
@@ -63,8 +64,7 @@ struct PairList {
   template <class T>
   CDIST_INLINE void write_in_form(Form form, int64_t position, int64_t row, int64_t col, T distance) const {
     const bool has_zero_row =
-        form == Form::cosine && (is_zero_row(static_cast<const T*>(x.data) + row * x.row_stride) ||
-                                 is_zero_row(static_cast<const T*>(y.data) + col * y.row_stride));
+        form == Form::cosine && (StoredRow<T>{&x, row}.is_zero() || StoredRow<T>{&y, col}.is_zero());
     write(position, row, col, at_right_angle_if(has_zero_row, distance));
   }
 

@@ -7,6 +7,7 @@
 
 #include "core/clouds.h"
 #include "core/search.h"
+#include "core/stored_row.h"
 
 namespace cdist {
 
@@ -30,6 +31,7 @@ struct NodeTies {
 inline constexpr int64_t kMaxTreeRows = (int64_t{1} << 31) - 1, kMaxTreeFeatures = 16;
 
 // An unsorted tree has the input's own rows in its slots, and no boxes. Searching it is brute force within each cloud.
+// Only such a tree can have rows of a half type.
 struct Tree {
   Clouds clouds;
   int64_t features;
@@ -41,6 +43,7 @@ struct Tree {
 
   CDIST_INLINE bool is_sorted() const { return rows != nullptr; }
   CDIST_INLINE int64_t row_at(int64_t slot) const { return rows ? rows[slot] : slot; }
+  // Not for rows of a half type.
   template <class T>
   CDIST_INLINE const T* point_at(int64_t slot) const {
     return static_cast<const T*>(points.data) + slot * points.row_stride;
@@ -88,16 +91,18 @@ struct TreeBuild {
   Points source;
 
   template <class T>
-  CDIST_INLINE const T* source_row(int64_t row) const {
-    return static_cast<const T*>(source.data) + row * source.row_stride;
+  CDIST_INLINE StoredRow<T> source_row(int64_t row) const {
+    return {&source, row};
   }
 
   // Once `rows` is final, this fills in one slot.
   template <class T>
   CDIST_INLINE void copy_point(int64_t slot) const {
     T* const to = const_cast<T*>(tree.point_at<T>(slot));
-    const T* const from = tree.is_real(slot) ? source_row<T>(tree.rows[slot]) : nullptr;
-    for (int64_t k = 0; k < tree.features; ++k) to[k] = from ? from[k] : RealTraits<T>::kNan;
+    const bool is_real = tree.is_real(slot);
+    const StoredRow<T> from = source_row<T>(tree.rows[slot]);
+    for (int64_t k = 0; k < tree.features; ++k) to[k] = is_real ? from[k] : RealTraits<T>::kNan;
+    if (source.scalings && is_real) to[0] = Normalization::first_coordinate(to[0], source.scalings[from.row].factor);
   }
 };
 
@@ -117,7 +122,7 @@ struct SplitAxis {
     if (high - low > extent) *this = {other, is_finite(typical) ? typical : low, min(high - low, +RealTraits<T>::kMax)};
   }
 
-  CDIST_INLINE uint32_t key_of(const T* row) const {
+  CDIST_INLINE uint32_t key_of(StoredRow<T> row) const {
     const T offset = row[feature] - origin;
     const float scaled = float(sizeof(T) == 8 && extent > 0 ? offset / extent : offset);
     // The sign is as likely one way as the other, so it must not become a branch.

@@ -101,7 +101,7 @@ bool CpuBackend::try_gemm(const Problem& problem, Direction direction, const Lim
 }
 
 Backend::Traits CpuBackend::traits() const {
-  return {kMaxPartialsBytes + kBackwardScratchBytes, kMaxHalfFeatures, false, kMaxChunkBytes};
+  return {kMaxPartialsBytes + kBackwardScratchBytes, false, kMaxChunkBytes};
 }
 
 void CpuBackend::copy(const Copies& copies, const Limits& limits) {

@@ -78,10 +78,10 @@ class Builder {
   }
 
  private:
-  const T* row_in(int64_t slot) const { return build_.source_row<T>(uint32_t(entries_[slot])); }
+  StoredRow<T> row_in(int64_t slot) const { return build_.source_row<T>(uint32_t(entries_[slot])); }
 
   SplitAxis<T> widest_axis(Range cut) const {
-    const T* samples[kSplitSamples];
+    StoredRow<T> samples[kSplitSamples];
     const int count = int(min<int64_t>(cut.size(), kSplitSamples));
     for (int n = 0; n < count; ++n) samples[n] = row_in(count < kSplitSamples ? cut.begin + n : sample_of(cut, n));
     SplitAxis<T> axis{};

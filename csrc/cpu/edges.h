@@ -5,8 +5,9 @@
 // roundings of the sum of the terms' sizes, plus that of the terms.
 #pragma once
 
-#include "cpu/storage.h"
+#include "cpu/half_rows.h"
 #include "cpu/workers.h"
+#include "metrics/cosine_gradient.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
@@ -19,7 +20,7 @@ struct RowSums {
 // A vector's worth of one row's edges. Their loads overlap, and their coefficients are computed together.
 template <class T>
 struct StagedEdges {
-  const T* y[kLanes<T>];
+  int64_t y_matrices[kLanes<T>], y_rows[kLanes<T>];
   T grad_outputs[kLanes<T>] = {}, distances[kLanes<T>] = {};
   int count = 0;
 
@@ -27,15 +28,23 @@ struct StagedEdges {
     const int64_t j = edge.y_row();
     if (!vjp.has_y_row(j)) return;
     const T* const saved = static_cast<const T*>(edge.source->distances);
-    y[count] = static_cast<const T*>(vjp.y.data) + edge.y_matrix + j * vjp.y.row_stride + first_feature;
-    prefetch_to_l2(y[count]);
+    y_matrices[count] = edge.y_matrix;
+    y_rows[count] = j;
+    prefetch_row<T>(vjp.y, edge.y_matrix + j * vjp.y.row_stride + first_feature);
     grad_outputs[count] = static_cast<const T*>(edge.source->grad_output)[edge.grad_output];
     distances[count++] = saved ? saved[edge.position] : T(1);
   }
 
   template <class Metric>
-  CDIST_INLINE void add_to(RowSums<T>& sums, const Metric& metric, const T* x, int64_t features) {
+  CDIST_INLINE void add_to(RowSums<T>& sums, const Metric& metric, const EdgeVjp& vjp, int64_t x_matrix, int64_t row,
+                           Range part, T* widened) {
     if (count == 0) return;
+    const int64_t features = part.size(), pitch = widened_pitch(vjp.y, features);
+    const auto read = [&](const Points& side, int64_t matrix, int64_t i, int place) CDIST_INLINE_LAMBDA {
+      return read_rows(side, matrix, {i, i + 1}, part, vjp.scaling_of(side, matrix, i), widened + place * pitch).data;
+    };
+    const T *const x = read(vjp.x, x_matrix, row, kLanes<T>), *y[kLanes<T>];
+    for (int n = 0; n < count; ++n) y[n] = read(vjp.y, y_matrices[n], y_rows[n], n);
     constexpr int kParts = Metric::kCoefficientParts;
     Vector<T> coefficients[kParts];
     metric.grad_coefficient(load(grad_outputs), load(distances), coefficients);
@@ -74,12 +83,13 @@ CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule,
   const int64_t unsorted = chunk.is_first && !vjp.sorts_outgoing ? vjp.out_degree() : 0;
   RowSums<T> sums;
   StagedEdges<T> staged;
+  T* const widened = schedule.scratch_bytes > 0 ? &worker.scratch<T>() : nullptr;
   for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task) {
     int64_t in_chunk = task;
     const Range columns = schedule.features.take(in_chunk), items = schedule.rows.take(in_chunk);
     const Range features{chunk.first_feature + columns.begin, chunk.first_feature + columns.end};
     const int64_t matrix = chunk.first_matrix + in_chunk, width = round_up(features.size(), kLanes<T>);
-    const T* x = static_cast<const T*>(vjp.x.data) + (vjp.summed ? vjp.x_matrix(matrix) : 0) + features.begin;
+    const int64_t x_matrix = vjp.summed ? vjp.x_matrix(matrix) : 0;
     const SortedEdge* entries = schedule.entries + in_chunk * chunk.edges;
     int64_t next = range_of_row(entries, int(chunk.edges), uint32_t(items.begin)).begin;
 
@@ -100,9 +110,9 @@ CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule,
         const Edge edge = n < unsorted ? vjp.edge(true, matrix, row, n)
                                        : vjp.sorted_edge(matrix, chunk.first_edge + entries[next++].number);
         staged.stage(vjp, edge, features.begin);
-        if (staged.count == kLanes<T>) staged.add_to(sums, metric, x + row * vjp.x.row_stride, features.size());
+        if (staged.count == kLanes<T>) staged.add_to(sums, metric, vjp, x_matrix, row, features, widened);
       }
-      staged.add_to(sums, metric, x + row * vjp.x.row_stride, features.size());
+      staged.add_to(sums, metric, vjp, x_matrix, row, features, widened);
 
       if (!chunk.is_last) {
         for (int64_t k = 0; k < features.size(); ++k) carry[2 * k] = sums.totals[k], carry[2 * k + 1] = sums.runs[k];
@@ -110,6 +120,11 @@ CDIST_NOINLINE void sum_edges(const Metric metric, const EdgeSchedule& schedule,
       }
       for (int64_t k = 0; k < width; k += kLanes<T>)
         store(sums.totals + k, load(sums.totals + k) + load(sums.runs + k));
+      if constexpr (std::is_same_v<Metric, Vectorized<CosineGradient>>) {
+        const RowScaling scaling = *vjp.scaling_of(vjp.x, x_matrix, row);
+        for (int64_t k = 0; k < width; k += kLanes<T>)
+          store(sums.totals + k, CosineGradient::over_norm(load(sums.totals + k), scaling));
+      }
       const int64_t first = (matrix * vjp.rows + row) * vjp.features + features.begin;
       write({vjp.gradient.data, vjp.gradient.dtype, first, 1, features.size()}, sums.totals);
     }

@@ -1,4 +1,4 @@
-// Widens the rows that a search reads in a half type, a block at a time.
+// Widens the rows that a search or its backward reads in a half type, a block at a time.
 #pragma once
 
 #include "cpu/storage.h"
@@ -16,25 +16,38 @@ CDIST_NOINLINE void widen_rows(const Rows<uint16_t> rows, const RowScaling* scal
     };
     int64_t k = 0;
     for (; k + kLanes<float> <= rows.features; k += kLanes<float>) widen_vector(k, kLanes<float>);
-    if (k < rows.features) widen_vector(k, rows.features - k);
+    // Reading on into the next rows is faster than loading part of a vector, and fills only the padding.
+    if (k < rows.features) widen_vector(k, rows.features - k + (rows.count - 1 - i) * rows.stride);
   }
 }
 
-// Rows of y as an array of the computing type: in place, or widened into `buffer`, whose rows are `pitch` apart.
+// A block of points in the computing type: in place, or widened into `buffer`, whose rows are widened_pitch apart. The
+// scalings start at the block's first row, or are null.
 template <class T>
-CDIST_INLINE Rows<T> read_y(const Problem& problem, BatchOffsets at, Range cols, T* buffer, int64_t pitch) {
-  const Range features{0, problem.features};
+CDIST_INLINE Rows<T> read_rows(const Points& points, int64_t batch_offset, Range rows, Range features,
+                               const RowScaling* scalings, T* buffer) {
   if constexpr (sizeof(T) == 4) {
-    if (problem.y.is_half()) {
-      const RowScaling* const scalings = problem.y_scaling(at, cols.begin);
-      const auto widen = problem.y.dtype == Dtype::bfloat16
+    if (points.is_half()) {
+      const auto widen = points.dtype == Dtype::bfloat16
                              ? (scalings ? widen_rows<Dtype::bfloat16, true> : widen_rows<Dtype::bfloat16, false>)
                              : (scalings ? widen_rows<Dtype::float16, true> : widen_rows<Dtype::float16, false>);
-      widen({problem.y, at.y, cols, features}, scalings, buffer, pitch);
-      return {{buffer, pitch}, 0, {0, cols.size()}, features};
+      const int64_t pitch = widened_pitch(points, features.size());
+      widen({points, batch_offset, rows, features}, scalings, buffer, pitch);
+      return {{buffer, pitch}, 0, {0, rows.size()}, {0, features.size()}};
     }
   }
-  return {problem.y, at.y, cols, features};
+  return {points, batch_offset, rows, features};
+}
+
+// The same for one whole row of 2-D points.
+template <class T>
+CDIST_INLINE const T* read_row(const Points& points, int64_t row, int64_t features, T* buffer) {
+  return read_rows(points, 0, {row, row + 1}, {0, features}, points.scaling_of(row), buffer).data;
+}
+
+template <class T>
+CDIST_INLINE void prefetch_row(const Points& points, int64_t offset) {
+  prefetch_to_l2(static_cast<const char*>(points.data) + offset * (points.is_half() ? 2 : sizeof(T)));
 }
 
 }  // namespace cdist::cpu::CDIST_INSTRUCTION_SET

@@ -46,6 +46,7 @@ void search_merge(const SearchSchedule& schedule, Worker& worker, Range tasks) {
 }
 
 CDIST_FLATTEN void edges_sum(const EdgeSchedule& schedule, Worker& worker, Range tasks) {
+  if (schedule.vjp.x.scalings) return sum_edges(vector_form(CosineGradient{}), schedule, worker, tasks);
   with_gradient_metric(schedule.vjp, [&](auto metric) { sum_edges(vector_form(metric), schedule, worker, tasks); });
 }
 

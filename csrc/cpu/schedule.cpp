@@ -142,10 +142,10 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
   int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
-  const int64_t widened_pitch = problem.y.is_half() ? round_up(problem.features, kWidestVectorBytes / size) : 0;
-  if (widened_pitch > 0) {
+  const int64_t widened_bytes = widened_pitch(problem.y, problem.features) * size;
+  if (widened_bytes > 0) {
     // The skinny kernel does too little with a row to pay for reading it back from the L2 cache.
-    const int64_t fitting = (lanes_hold_features ? kPanelBytes : kMaxWidenedBytes) / (widened_pitch * size);
+    const int64_t fitting = (lanes_hold_features ? kPanelBytes : kMaxWidenedBytes) / widened_bytes;
     const int64_t unit = fitting >= quantum ? quantum : fitting >= kFewRows ? kFewRows : 1;
     step_cols = std::clamp<int64_t>(fitting / unit * unit, 1, step_cols);
   }
@@ -163,25 +163,30 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t tasks = problem.batch.count * parts.count * rows.count;
   const int64_t merge_tasks = parts.count > 1 ? lists : 0;
   const int64_t partials_bytes = parts.count > 1 ? parts.count * part_bytes : 0;
-  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes + step_cols * widened_pitch * size},
+  return {{wanted > 1, tasks, merge_tasks, partials_bytes, kForwardScratchBytes + step_cols * widened_bytes},
           search,
           lanes_hold_features,
           rows,
           parts,
-          step_cols,
-          widened_pitch};
+          step_cols};
 }
 
 EdgeSchedule schedule_edges(const EdgeVjp& vjp, const EdgeChunk& chunk, const SortedEdge* entries) {
   constexpr double kEdgeOverhead = 200, kFeatureCost = 4;
   const Cut features{chunk.features, kEdgeFeatureBytes / size_of(vjp.real)};
+  const int64_t width = min(features.piece, chunk.features);
   const double row_edges = double(vjp.out_degree()) + double(chunk.edges) / double(chunk.rows);
-  const double row_work =
-      (row_edges + 0.25) *
-      (kEdgeOverhead + kFeatureCost * double(min(features.piece, chunk.features)) * traits_of(vjp).cpu_cost);
+  const double row_work = (row_edges + 0.25) * (kEdgeOverhead + kFeatureCost * double(width) * traits_of(vjp).cpu_cost);
   const Cut rows{chunk.rows, int64_t(std::clamp(kTaskWork / row_work, 1.0, double(chunk.rows)))};
   const bool threaded = row_work * double(chunk.matrices * chunk.rows * features.count) > 2 * kTaskWork;
-  return {{threaded, chunk.matrices * rows.count * features.count, 0, 0, 0}, vjp, chunk, entries, rows, features};
+  const int64_t scratch_bytes =
+      (kMaxFloatLanes * widened_pitch(vjp.y, width) + widened_pitch(vjp.x, width)) * sizeof(float);
+  return {{threaded, chunk.matrices * rows.count * features.count, 0, 0, scratch_bytes},
+          vjp,
+          chunk,
+          entries,
+          rows,
+          features};
 }
 
 NormalizationSchedule schedule_normalization(const Normalization& job) {

@@ -9,7 +9,7 @@
 namespace cdist::cpu {
 
 // Blocks are sized to these buffers, which together stay in the L2 cache.
-inline constexpr int kWidestVectorBytes = 64;
+inline constexpr int kWidestVectorBytes = 64, kMaxFloatLanes = kWidestVectorBytes / sizeof(float);
 inline constexpr int kSumsBytes = 48 << 10;        // a block of results; as much again holds its current runs
 inline constexpr int kPanelBytes = 32 << 10;       // forward: a run of features of a block's columns
 inline constexpr int kMaxPanelK = 128;             // forward: the maximum number of features in that run
@@ -72,11 +72,17 @@ struct SearchSchedule : Tasks {
   bool lanes_hold_features;
   Cut rows, parts;
   int64_t step_cols;
-  int64_t widened_pitch;  // a step's rows in a half type are widened into the scratch, this far apart
 };
-inline constexpr int64_t kMaxWidenedBytes = 256 << 10, kMaxHalfFeatures = kMaxWidenedBytes / sizeof(float);
 
-// A task is one block of rows and features of one matrix of a chunk. The sorted edges are [matrix][edge].
+// Rows of a half type are widened into the scratch, this many floats apart. Other rows take no room there.
+CDIST_INLINE int64_t widened_pitch(const Points& points, int64_t features) {
+  return points.is_half() ? round_up(features, kMaxFloatLanes) : 0;
+}
+// They take at most this, or else one row.
+inline constexpr int64_t kMaxWidenedBytes = 256 << 10;
+
+// A task is one block of rows and features of one matrix of a chunk. The sorted edges are [matrix][edge]. The scratch
+// has room to widen a vector's worth of rows of y, and then one of x.
 struct EdgeSchedule : Tasks {
   const EdgeVjp& vjp;
   const EdgeChunk& chunk;

@@ -114,7 +114,7 @@ CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedu
   const Problem& problem = schedule.search.problem;
   const Rows<T> x(problem.x, at.x, rows, {0, problem.features});
   T* const widened = reinterpret_cast<T*>(&worker.scratch<char>() + kForwardScratchBytes);
-  const Rows<T> y = read_y(problem, at, cols, widened, schedule.widened_pitch);
+  const Rows<T> y = read_rows(problem.y, at.y, cols, {0, problem.features}, problem.y_scaling(at, cols.begin), widened);
   const int64_t stride = round_up(y.count, kLanes<T>);
   T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
   if (worker.is_interrupted()) return false;

@@ -14,7 +14,8 @@ RowSchedule<Traversal> schedule_traversal(const Traversal& job) {
   const double work = double(slots.length) * double(job.y.clouds.rows + 256) * double(job.x.features + 4);
   int64_t heap_bytes = job.collects == Collect::counts ? job.k : 0;
   if (!multiply_checked(heap_bytes, kLeafSlots * 2 * sizeof(int64_t))) heap_bytes = INT64_MAX / 2;
-  return {{work > kThreadWork, slots.count, 0, 0, kGroupScratchBytes + heap_bytes}, job, slots};
+  const int64_t row_bytes = widened_pitch(job.y.points, job.y.features) * sizeof(float);
+  return {{work > kThreadWork, slots.count, 0, 0, kGroupScratchBytes + row_bytes + heap_bytes}, job, slots};
 }
 
 RowSchedule<Traversal> schedule_writing(const Traversal& job) {
@@ -22,7 +23,9 @@ RowSchedule<Traversal> schedule_writing(const Traversal& job) {
   const PairList& pairs = job.pairs;
   const Cut rows{pairs.rows, 16};
   const int64_t spare_tasks = ceil_div(max<int64_t>(pairs.capacity - pairs.totals->pairs, 0), kSpareEntriesPerTask);
-  return {{pairs.capacity > kThreadWork / (job.x.features + 1), rows.count + spare_tasks, 0, 0, 0}, job, rows};
+  const int64_t scratch_bytes = pairs_at_once(job) * widened_pitch(pairs.y, job.y.features) * sizeof(float);
+  return {
+      {pairs.capacity > kThreadWork / (job.x.features + 1), rows.count + spare_tasks, 0, 0, scratch_bytes}, job, rows};
 }
 
 // Times are in nanoseconds for one thread, fitted to uniform points. Those are the worst case for a tree.

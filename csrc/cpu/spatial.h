@@ -14,8 +14,17 @@ inline constexpr int kLeafBits = 4, kLeafSlots = 1 << kLeafBits;
 inline constexpr int kMaxVectorList = 128;
 // The transposed queries of a group are kept for up to this many features. Wider ones are transposed at each leaf.
 inline constexpr int kMaxKeptFeatures = 2048;
-// The scratch of a traversal has this much for those arrays, and then a heap for each lane if there is a cap.
-inline constexpr int64_t kGroupScratchBytes = (2 * kMaxVectorList + kMaxKeptFeatures + kLeafSlots) * kWidestVectorBytes;
+// The scratch of a traversal has this much for those arrays, and for a run of a leaf's widened rows. Then it has room
+// to widen one whole row, and a heap for each lane if there is a cap.
+inline constexpr int64_t kGroupScratchBytes =
+    (2 * kMaxVectorList + kMaxKeptFeatures + kLeafSlots + kMaxPanelK) * kWidestVectorBytes;
+
+// How many of a row's pairs the last stage of a radius search takes at a time. Their rows are widened into its scratch.
+CDIST_INLINE int64_t pairs_at_once(const Traversal& job) {
+  const int64_t row_bytes = widened_pitch(job.pairs.y, job.y.features) * sizeof(float);
+  return row_bytes * kMaxFloatLanes <= kMaxWidenedBytes ? kMaxFloatLanes
+                                                        : max<int64_t>(kMaxWidenedBytes / row_bytes, 1);
+}
 
 // A task is one piece of the rows, or of the query slots.
 template <class Job>

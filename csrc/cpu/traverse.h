@@ -3,18 +3,23 @@
 
 #include "core/collector.h"
 #include "core/walk.h"
+#include "cpu/half_rows.h"
 #include "cpu/pair_distances.h"
 #include "cpu/spatial.h"
 #include "cpu/vector_lists.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
+// The most points of a leaf that are summed together.
+inline constexpr int kMaxTileSlots = 8;
+
 template <class T>
 struct GroupScratch {
   VectorLists<T> lists;
   Vector<T> queries[kMaxKeptFeatures], sums[kLeafSlots];
+  T widened[kMaxTileSlots * kMaxPanelK];
 };
-static_assert(sizeof(GroupScratch<float>) <= kGroupScratchBytes);
+static_assert(max(sizeof(GroupScratch<float>), sizeof(GroupScratch<double>)) <= kGroupScratchBytes);
 
 // The queries in some adjacent slots of one cloud.
 template <class Metric>
@@ -106,11 +111,15 @@ class QueryGroup {
  private:
   CDIST_INLINE T* panel() const { return reinterpret_cast<T*>(scratch_.queries); }
 
+  CDIST_INLINE T* widened_row() const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(&scratch_) + kGroupScratchBytes);
+  }
+
   CDIST_INLINE NeighbourHeap<T> heap_of(int lane) const {
     if (job_.collects == Collect::lists) return job_.list_of<T>(rows_[lane]);
     const int64_t slots = job_.heap_slots();
     int64_t* const indices =
-        reinterpret_cast<int64_t*>(reinterpret_cast<char*>(&scratch_) + kGroupScratchBytes) + 2 * lane * slots;
+        reinterpret_cast<int64_t*>(widened_row() + widened_pitch(job_.y.points, job_.y.features)) + 2 * lane * slots;
     return {reinterpret_cast<T*>(indices + slots), indices, slots};
   }
 
@@ -165,20 +174,23 @@ class QueryGroup {
 
   // Stores the sums of the leaf's points, and returns a bit for each that some query may want.
   CDIST_INLINE uint32_t sum_leaf(Range leaf) const {
-    constexpr int kTile = Metric::kTileRows >= 8 ? 8 : Metric::kTileRows >= 4 ? 4 : 2;
+    constexpr int kTile = Metric::kTileRows >= kMaxTileSlots ? kMaxTileSlots : Metric::kTileRows >= 4 ? 4 : 2;
     const int64_t features = queries_.features;
     uint32_t candidates = 0;
     for (int first = 0; first < leaf.size(); first += kTile) {
-      const T* points[kTile];
-      CDIST_UNROLL
-      for (int n = 0; n < kTile; ++n) points[n] = job_.y.point_at<T>(min(leaf.begin + first + n, leaf.end - 1));
+      const Range slots{leaf.begin + first, min(leaf.begin + first + kTile, leaf.end)};
       V sums[kTile];
       sum_in_runs<Metric>(sums, features, [&](V(&runs)[kTile], Range run) CDIST_INLINE_LAMBDA {
         const bool is_kept = features <= kMaxKeptFeatures;
         if (!is_kept && worker_.is_interrupted()) return;
         if (!is_kept) pack_panel(queries_.sliced(run), panel());
         const V* query = scratch_.queries + (is_kept ? run.begin : 0);
-        for (int64_t k = run.begin; k < run.end; ++k, ++query) {
+        const Rows<T> rows =
+            read_rows(job_.y.points, 0, slots, run, job_.y.points.scaling_of(slots.begin), scratch_.widened);
+        const T* points[kTile];
+        CDIST_UNROLL
+        for (int n = 0; n < kTile; ++n) points[n] = rows[min<int64_t>(n, rows.count - 1)];
+        for (int64_t k = 0; k < run.size(); ++k, ++query) {
           CDIST_UNROLL
           for (int n = 0; n < kTile; ++n) runs[n] = metric_.accumulate(runs[n], *query, splat(points[n][k]));
         }
@@ -225,9 +237,9 @@ class QueryGroup {
     }
     V distances = finalize_pairs(
         metric_, sums, wanted, queries_.features, [&](int lane) CDIST_INLINE_LAMBDA { return queries_[lane]; },
-        [&](int) CDIST_INLINE_LAMBDA { return job_.y.point_at<T>(slot); });
+        [&](int) CDIST_INLINE_LAMBDA { return read_row(job_.y.points, slot, queries_.features, widened_row()); });
     if (job_.metric.form == Form::cosine) {
-      const Mask<V> has_zero_row = is_zero_row(job_.y.point_at<T>(slot)) ? ~Mask<V>{} : zero_rows_;
+      const Mask<V> has_zero_row = StoredRow<T>{&job_.y.points, slot}.is_zero() ? ~Mask<V>{} : zero_rows_;
       distances = (has_zero_row & (distances == distances)) ? splat(T(2)) : distances;
     }
     const Neighbours candidates{sort_keys_of(distances), cols};

@@ -1,6 +1,7 @@
 // The last stage of a radius search: sorts each row's keys, and replaces them with its pairs.
 #pragma once
 
+#include "cpu/half_rows.h"
 #include "cpu/pair_distances.h"
 #include "cpu/spatial.h"
 
@@ -31,11 +32,11 @@ CDIST_NOINLINE void sort_row(int64_t* keys, int64_t count, int64_t cols, int ima
   for (int n = 0; n < count; ++n) keys[ranks[n]] = unsorted[n];
 }
 
-CDIST_INLINE void prefetch_rows(const PairList& pairs, Range stored, int image_bits, int element_bytes) {
+template <class T>
+CDIST_INLINE void prefetch_rows(const PairList& pairs, Range stored, int image_bits) {
   constexpr int64_t kMaxPrefetches = 128;
   for (int64_t at = stored.begin; at < min(stored.end, stored.begin + kMaxPrefetches); ++at)
-    prefetch_to_l2(static_cast<const char*>(pairs.y.data) +
-                   (pairs.keys()[at] >> image_bits) * pairs.y.row_stride * element_bytes);
+    prefetch_row<T>(pairs.y, (pairs.keys()[at] >> image_bits) * pairs.y.row_stride);
 }
 
 template <class T>
@@ -44,7 +45,7 @@ CDIST_NOINLINE void write_periodic_row(const Traversal& job, int64_t row, Range 
   const Lattice lattice = pairs.lattices[job.x.clouds.of_row(row)];
   const int64_t features = job.x.features;
   const Lattice::Wrapped point = lattice.wrap(PairList::point_of<T>(pairs.x, row, features));
-  prefetch_rows(pairs, stored, kImageBits, sizeof(T));
+  prefetch_rows<T>(pairs, stored, kImageBits);
   sort_row(pairs.keys() + stored.begin, stored.size(), job.y.clouds.rows, kImageBits, kImageBits - lattice.code_bits());
   for (int64_t at = stored.begin; at < stored.end; ++at)
     pairs.write_periodic<T>(at, row, point, pairs.keys()[at], lattice, features);
@@ -59,14 +60,17 @@ CDIST_INLINE void write_row(const Metric& metric, const Traversal& job, int64_t 
   const int64_t* const keys = pairs.keys();
   if (stored.size() == 0) return;
   if (pairs.lattices) return write_periodic_row<T>(job, row, stored);
-  prefetch_rows(pairs, stored, 0, sizeof(T));
+  prefetch_rows<T>(pairs, stored, 0);
   sort_row(pairs.keys() + stored.begin, stored.size(), job.y.clouds.rows, 0, 0);
   const T* const x = static_cast<const T*>(pairs.x.data) + row * pairs.x.row_stride;
-  for (int64_t first = stored.begin; first < stored.end && !worker.is_interrupted(); first += kLanes<T>) {
-    const int count = int(min<int64_t>(stored.end - first, kLanes<T>));
+  const int64_t step = min<int64_t>(pairs_at_once(job), kLanes<T>), pitch = widened_pitch(pairs.y, features);
+  T* const widened = pitch > 0 ? &worker.scratch<T>() : nullptr;
+  for (int64_t first = stored.begin; first < stored.end && !worker.is_interrupted(); first += step) {
+    const int count = int(min(stored.end - first, step));
     const T* y[kLanes<T>];
-    for (int lane = 0; lane < kLanes<T>; ++lane)
-      y[lane] = static_cast<const T*>(pairs.y.data) + keys[first + min(lane, count - 1)] * pairs.y.row_stride;
+    for (int lane = 0; lane < count; ++lane)
+      y[lane] = read_row(pairs.y, keys[first + lane], features, widened + lane * pitch);
+    for (int lane = count; lane < kLanes<T>; ++lane) y[lane] = y[0];
     const Vector<T> distances = pair_distances(metric, x, y, count, features);
     for (int lane = 0; lane < count; ++lane)
       pairs.write_in_form<T>(job.metric.form, first + lane, row, keys[first + lane], distances[lane]);

@@ -83,7 +83,9 @@ void check_labels(const TensorView& labels, const Sizes& sizes, int side) {
           labels.sizes);
 }
 
-void check_unit_rows(MetricSpec metric, const TensorView& x) {
+void check_unit_rows(MetricSpec metric, const TensorView& x, bool normalizes) {
+  require<std::invalid_argument>(!normalizes || metric.form == Form::cosine, "form ", int(metric.form),
+                                 " has no unit rows");
   require(metric.form != Form::cosine || x.size(0) > 0, "unit rows need a feature, but have shape ", x.sizes);
 }
 

@@ -1,6 +1,5 @@
 #include "ops/convert.h"
 
-#include "core/tree.h"
 #include "core/workspace.h"
 #include "ops/blocks.h"
 #include "ops/checks.h"
@@ -14,26 +13,27 @@ TensorView distinct_part(TensorView tensor) {
   return tensor;
 }
 
-std::optional<TensorView> kernel_layout(const TensorView& points) {
-  const Dtype real = computing_type(points.dtype);
-  if (points.dtype == real && (points.size(0) <= 1 || points.stride(0) == 1)) return std::nullopt;
-  TensorView layout{nullptr, real, points.sizes, contiguous_strides(distinct_part(points).sizes)};
+std::optional<TensorView> kernel_layout(const TensorView& points, Dtype dtype) {
+  if (points.dtype == dtype && (points.size(0) <= 1 || points.stride(0) == 1)) return std::nullopt;
+  TensorView layout{nullptr, dtype, points.sizes, contiguous_strides(distinct_part(points).sizes)};
   for (size_t d = 0; d + 1 < points.rank(); ++d) {
     if (points.strides[d] == 0) layout.strides[d] = 0;
   }
   return layout;
 }
 
-bool is_searched_in_place(const Operands& operands, int64_t max_half_features) {
-  const TensorView& x2 = operands.x2;
-  return is_half(x2.dtype) && x2.size(0) > kMaxTreeFeatures && x2.size(0) <= max_half_features && x2.stride(0) == 1 &&
-         !operands.are_same();
+std::array<Dtype, 2> kernel_types(const Operands& operands, Keeps keeps) {
+  const Dtype type1 = operands.x1.dtype, type2 = operands.x2.dtype;
+  if (keeps == Keeps::both) return {type1, type2};
+  const bool keeps_x2 = keeps == Keeps::x2 && is_half(type2) && !operands.are_same();
+  return {computing_type(type1), keeps_x2 ? type2 : computing_type(type2)};
 }
 
 ConvertedOperands::ConvertedOperands(const Context& context, const TensorView& given1, const TensorView& given2,
-                                     bool keeps_x2)
+                                     Keeps keeps)
     : Operands{given1, given2} {
-  std::optional<TensorView> layouts[2] = {kernel_layout(x1), keeps_x2 ? std::nullopt : kernel_layout(x2)};
+  const std::array<Dtype, 2> types = kernel_types(*this, keeps);
+  std::optional<TensorView> layouts[2] = {kernel_layout(x1, types[0]), kernel_layout(x2, types[1])};
   if (!layouts[0] && !layouts[1]) return;
   const bool is_one_view = are_same();
   if (is_one_view) layouts[1].reset();

@@ -1,6 +1,7 @@
 // Copies tensors that are not in the type or the layout that the kernels read.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "ops/context.h"
@@ -11,19 +12,21 @@ namespace cdist::ops {
 // The part of a tensor that it does not merely repeat.
 TensorView distinct_part(TensorView tensor);
 
-// The layout of the copy that points need, if they need one: the computing type, with adjacent features. The copy does
-// not repeat what the points only repeat by a stride of 0.
-std::optional<TensorView> kernel_layout(const TensorView& points);
+// The layout of the copy that points need to be of this type and have adjacent features, if they need one. The copy
+// does not repeat what the points only repeat by a stride of 0.
+std::optional<TensorView> kernel_layout(const TensorView& points, Dtype dtype);
 
-// Whether a search of x2 reads it in its half type. Narrow rows are copied, as a tree would copy them anyway, and so
-// are rows that are also the queries.
-bool is_searched_in_place(const Operands& operands, int64_t max_half_features);
+// The sides that keep their own type, even a half type. The others get the computing type.
+enum class Keeps { neither, x2, both };
+
+// The types in which the kernels get the two sides. If x2 is also x1, it shares the copy of x1.
+std::array<Dtype, 2> kernel_types(const Operands& operands, Keeps keeps);
 
 // Both sides, ready for the kernels. One view is copied once, so that they still see that the result is symmetric.
 struct ConvertedOperands : Operands {
   Array storage;
 
-  ConvertedOperands(const Context& context, const TensorView& x1, const TensorView& x2, bool keeps_x2 = false);
+  ConvertedOperands(const Context& context, const TensorView& x1, const TensorView& x2, Keeps keeps = Keeps::neither);
 };
 
 // A contiguous tensor of this type and these sizes, to which the source broadcasts. It is a copy only if it must be.

@@ -15,7 +15,7 @@ class CudaBackend final : public Backend {
   CudaBackend(Allocator& allocator, int index, void* stream)
       : allocator_(allocator), index_(index), stream_(stream), device_(cuda::device_properties(index)) {}
 
-  Traits traits() const override { return {kMinLimits.workspace_bytes / 2, INT64_MAX, true, INT64_MAX}; }
+  Traits traits() const override { return {kMinLimits.workspace_bytes / 2, true, INT64_MAX}; }
   void copy(const Copies& copies, const Limits& limits) override { run(plan::copy(copies, device_, limits)); }
   void forward(const Problem& problem, const Limits& limits) override { run(plan::forward(problem, device_, limits)); }
   bool backward(const Problem& problem, Gradient of_x, Gradient of_y, const Limits& limits) override {

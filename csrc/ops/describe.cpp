@@ -52,8 +52,8 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   problem.rows = x1.size(1);
   problem.cols = x2.size(1);
   problem.features = x1.size(0);
-  problem.x = {x1.data, x1.stride(1), operands.segments1};
-  problem.y = {x2.data, x2.stride(1), operands.segments2, x2.dtype};
+  problem.x = operands.points1();
+  problem.y = operands.points2();
   const auto matrix_of = [&](const TensorView* tensor) -> PairMatrix {
     if (!tensor) return {nullptr, problem.real, 0, 0, 0};
     if (options.condensed) return {tensor->data, tensor->dtype, 0, tensor->stride(0), problem.rows};
@@ -61,7 +61,6 @@ Problem describe(const Operands& operands, const TensorView* distances, const Te
   };
   problem.distances = matrix_of(distances);
   problem.grad_output = matrix_of(grad_output);
-  if (operands.scalings2) problem.y.scalings = static_cast<const RowScaling*>(operands.scalings2->data);
   describe_batch(problem.batch, operands, distances, grad_output ? grad_output : operands.scalings2,
                  options.condensed ? 1 : 2);
   return problem;
@@ -72,9 +71,9 @@ EdgeVjp describe_edges(const Operands& operands, const ListViews* of_x1, const L
   const TensorView &x1 = operands.x1, &x2 = operands.x2;
   EdgeVjp vjp{};
   vjp.metric = metric;
-  vjp.real = x1.dtype;
-  vjp.x = {x1.data, x1.stride(1)};
-  vjp.y = {x2.data, x2.stride(1)};
+  vjp.real = computing_type(x1.dtype);
+  vjp.x = operands.points1();
+  vjp.y = operands.points2();
   vjp.matrices = 1;
   for (size_t d = 2; d < x1.rank(); ++d) vjp.matrices *= x1.size(d);
   vjp.rows = x1.size(1);

@@ -16,12 +16,19 @@ struct Options {
 struct Operands {
   TensorView x1, x2;
   Segments segments1{}, segments2{};
-  const TensorView* scalings2 = nullptr;  // from row_scalings, for a search
+  const TensorView *scalings1 = nullptr, *scalings2 = nullptr;  // from row_scalings
 
   bool are_same() const {
     return x1.data == x2.data && x1.dtype == x2.dtype && x1.sizes == x2.sizes && x1.strides == x2.strides;
   }
-  Operands swapped() const { return {x2, x1, segments2, segments1}; }
+  Operands swapped() const { return {x2, x1, segments2, segments1, scalings2, scalings1}; }
+  Points points1() const { return points_of(x1, segments1, scalings1); }
+  Points points2() const { return points_of(x2, segments2, scalings2); }
+
+  static Points points_of(const TensorView& side, Segments segments, const TensorView* scalings) {
+    return {side.data, side.stride(1), segments, side.dtype,
+            scalings ? static_cast<const RowScaling*>(scalings->data) : nullptr};
+  }
 };
 
 // Either pair matrix may be null. The batch index runs in the order of a contiguous result.

@@ -8,6 +8,10 @@
 namespace cdist::ops {
 namespace {
 
+void check_directions(const TensorView& x) {
+  require(x.size(0) > 0, "rows without features have no direction, but the shape is ", x.sizes);
+}
+
 // The rows of all matrices, if they have adjacent features and are evenly spaced.
 std::optional<Points> as_one_matrix(const TensorView& x) {
   if (x.size(0) > 1 && x.stride(0) != 1) return std::nullopt;
@@ -23,7 +27,7 @@ std::optional<Points> as_one_matrix(const TensorView& x) {
 
 UnitRows unit_rows(const Context& context, const TensorView& x, bool centres) {
   pair_sizes(x, x);
-  require(x.size(0) > 0, "rows without features have no direction, but the shape is ", x.sizes);
+  check_directions(x);
   const Dtype real = computing_type(x.dtype);
   Sizes sizes = x.sizes;
   sizes.back() = 1;
@@ -46,6 +50,7 @@ Sizes scaling_sizes(const TensorView& x) {
 }
 
 Array row_scalings(const Context& context, const TensorView& x, bool centres) {
+  check_directions(x);
   const Sizes sizes = scaling_sizes(x);
   TensorView rows{x.data, x.dtype, sizes, x.strides};
   rows.sizes.back() = x.size(0);

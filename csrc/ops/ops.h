@@ -44,6 +44,12 @@ struct Neighbours {
   Array distances, indices;
 };
 
+// For a search by cosine whose x2 is not yet unit rows.
+struct Normalizing {
+  bool is_needed = false, centres = false;
+  const TensorView* scalings = nullptr;  // from prepare_scalings
+};
+
 struct SearchInputs {
   const TensorView &x1, &x2;
   const TensorView *lengths1, *lengths2;
@@ -51,9 +57,8 @@ struct SearchInputs {
   bool squared;
   int64_t form;
   const TensorView *ptr1 = nullptr, *ptr2 = nullptr, *labels1 = nullptr, *labels2 = nullptr;
-  const TensorView* prepared2 = nullptr;  // from prepare_search, or from prepare_scalings with `normalizes2`
-  // For knn by cosine: x2 is not yet unit rows, and its means are to be subtracted.
-  bool normalizes2 = false, centres2 = false;
+  const TensorView* prepared2 = nullptr;  // from prepare_search
+  Normalizing normalizing2{};
 };
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self);
@@ -62,9 +67,9 @@ std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInput
 
 // The bytes that searches of a 2-D x2 can reuse: a tree of narrow rows, or wide rows packed for the GEMM, or none.
 Array prepare_search(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
-                     int64_t form);
+                     int64_t form, const TensorView* scalings2);
 
-// What dense searches with `normalizes2` can reuse. It is empty if they would make unit rows of this x2 instead.
+// A RowScaling for each row of an x2 of a half type.
 Array prepare_scalings(const Context& context, const TensorView& x2, bool centres);
 
 struct RadiusInputs {
@@ -78,6 +83,7 @@ struct RadiusInputs {
   int64_t form;
   Dtype rounded;  // the type that the distances will be rounded to
   const TensorView* prepared2;
+  Normalizing normalizing2;
 };
 
 // The distances are in the computing type. Without a cell, the shifts have no columns.
@@ -99,12 +105,14 @@ struct FoundLists {
   const TensorView *grad_output, *distances, *indices;
 };
 
+// If x2 is to be normalised, it must be of a half type, and the lists' distances are the cosine distances.
 Gradients search_backward(const Context& context, const TensorView& x1, const TensorView& x2,
-                          const std::array<FoundLists, 2>& lists, double p, bool squared, Needs needs);
+                          const std::array<FoundLists, 2>& lists, double p, bool squared, Needs needs,
+                          const Normalizing& normalizing2 = {});
 
 // The backward of radius without a cell. The indices are its edge_index, whose rows rise.
 Gradients pairs_backward(const Context& context, const TensorView& x1, const TensorView& x2, const FoundLists& pairs,
-                         double p, bool squared, Needs needs);
+                         double p, bool squared, Needs needs, const Normalizing& normalizing2 = {});
 
 inline Array allocate_gradient(const Context& context, const TensorView& input, bool is_needed) {
   return context.allocator.allocate(is_needed ? input.sizes : Sizes{0}, input.dtype);

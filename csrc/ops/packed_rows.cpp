@@ -7,8 +7,9 @@ namespace cdist::ops {
 
 Array pack_rows(const Context& context, const TensorView& x2, MetricSpec metric, PackedFor use) {
   require(pair_sizes(x2, x2).size() == 2, "only 2-D rows can be prepared, but these have shape ", x2.sizes);
-  // Rows that each call would copy gain little from being packed as well.
-  if (kernel_layout(x2)) return context.allocator.allocate({0}, Dtype::uint8);
+  // Rows that each call would copy gain little from being packed as well, and packed rows of a half type are no
+  // smaller.
+  if (kernel_layout(x2, computing_type(x2.dtype))) return context.allocator.allocate({0}, Dtype::uint8);
   Problem problem = describe({x2, x2}, nullptr, nullptr, {metric, true, false});
   Array packed = context.allocator.allocate({context.backend.packed_bytes(problem, use)}, Dtype::uint8);
   problem.packed_y = packed.data;

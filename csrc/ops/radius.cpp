@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "ops/checks.h"
-#include "ops/convert.h"
 #include "ops/forms.h"
 #include "ops/ops.h"
+#include "ops/search_operands.h"
 #include "ops/trees.h"
 
 namespace cdist::ops {
@@ -53,7 +53,7 @@ class RadiusSearch {
   RadiusSearch(const Context& context, const RadiusInputs& inputs, MetricSpec metric)
       : context_(context),
         inputs_(inputs),
-        operands_(context, inputs.x1, inputs.x2),
+        operands_(context, inputs.x1, inputs.x2, inputs.cell ? Keeps::neither : Keeps::x2, inputs.normalizing2),
         sides_(context, operands_, inputs.ptr1, inputs.ptr2),
         features_(inputs.x1.size(0)),
         totals_(context.allocator.workspace(sizeof(PairTotals))) {
@@ -202,7 +202,7 @@ class RadiusSearch {
 
   const Context& context_;
   const RadiusInputs& inputs_;
-  const ConvertedOperands operands_;
+  const SearchOperands operands_;
   CloudPair sides_;
   const int64_t features_;
   Array totals_, lattices_, wrapped_[2], cutoffs_, split_offsets_;
@@ -214,9 +214,9 @@ class RadiusSearch {
 
 Pairs radius(const Context& context, const RadiusInputs& inputs) {
   const MetricSpec metric = checked_metric(inputs.p, inputs.squared, inputs.form);
-  check_unit_rows(metric, inputs.x1);
+  check_unit_rows(metric, inputs.x1, inputs.normalizing2.is_needed);
   require(metric.form != Form::product, "radius does not take the inner product");
-  require(pair_sizes(inputs.x1, inputs.x2).size() == 2, "radius needs 2-D inputs, but they have shapes ",
+  require(searched_pairs(inputs.x1, inputs.x2).size() == 2, "radius needs 2-D inputs, but they have shapes ",
           inputs.x1.sizes, " and ", inputs.x2.sizes, ". Give a batch by ptr1 and ptr2.");
   require<std::invalid_argument>(inputs.r >= 0, "r must not be negative or NaN, but is ", inputs.r);
   require<std::invalid_argument>(inputs.k.value_or(0) >= 0, "k must not be negative, but is ", inputs.k.value_or(0));

@@ -1,27 +1,14 @@
 // The forward of knn and nearest_both.
 #include "ops/blocks.h"
 #include "ops/checks.h"
-#include "ops/convert.h"
 #include "ops/forms.h"
 #include "ops/ops.h"
 #include "ops/packed_rows.h"
+#include "ops/search_operands.h"
 #include "ops/trees.h"
 
 namespace cdist::ops {
 namespace {
-
-// The queries may be float32 where x2 is of a half type.
-Sizes searched_pairs(const TensorView& x1, const TensorView& x2) {
-  if (x1.dtype != Dtype::float32 || !is_half(x2.dtype)) return pair_sizes(x1, x2);
-  return pair_sizes(x1, {x2.data, x1.dtype, x2.sizes, x2.strides});
-}
-
-// Trees and stored unit rows are always in the computing type.
-bool keeps_x2(const Context& context, const SearchInputs& inputs) {
-  return is_half(inputs.x2.dtype) && !inputs.ptr1 && !inputs.ptr2 &&
-         (inputs.form != int(Form::cosine) || inputs.normalizes2) &&
-         is_searched_in_place({inputs.x1, inputs.x2}, context.backend.traits().max_half_features);
-}
 
 // The inputs of a search, checked and ready for the kernels.
 class Searcher {
@@ -30,10 +17,9 @@ class Searcher {
       : context_(context),
         options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false},
         pairs_(searches_x1 ? pair_sizes(inputs.x1, inputs.x2) : searched_pairs(inputs.x1, inputs.x2)),
-        operands_(context, inputs.x1, inputs.x2, !searches_x1 && keeps_x2(context, inputs)),
-        prepared2_(inputs.normalizes2 ? nullptr : inputs.prepared2) {
-    check_unit_rows(options_.metric, inputs.x1);
-    if (inputs.normalizes2) operands_.scalings2 = scalings_of_x2(inputs);
+        operands_(context, inputs.x1, inputs.x2, searches_x1 ? Keeps::neither : Keeps::x2, inputs.normalizing2),
+        prepared2_(inputs.prepared2) {
+    check_unit_rows(options_.metric, inputs.x1, inputs.normalizing2.is_needed);
     if (inputs.labels1 || inputs.labels2) {
       require<std::invalid_argument>(inputs.labels1 && inputs.labels2, "labels1 and labels2 come together, but ",
                                      inputs.labels1 ? "labels2" : "labels1", " is None");
@@ -81,16 +67,6 @@ class Searcher {
   }
 
  private:
-  const TensorView* scalings_of_x2(const SearchInputs& inputs) {
-    const TensorView* const given = inputs.prepared2;
-    if (!given) return &(scalings_ = row_scalings(context_, inputs.x2, inputs.centres2));
-    const Sizes sizes = scaling_sizes(inputs.x2);
-    require(given->dtype == Dtype::float32 && given->sizes == sizes && given->strides == contiguous_strides(sizes) &&
-                reinterpret_cast<uintptr_t>(given->data) % alignof(RowScaling) == 0,
-            "the prepared rows of shape ", given->sizes, " are not those of an x2 of shape ", inputs.x2.sizes);
-    return given;
-  }
-
   const int64_t* lengths_for_batch(const TensorView* lengths, const char* name, Array& storage) const {
     if (!lengths) return nullptr;
     check_lengths(*lengths, pairs_, name);
@@ -161,9 +137,9 @@ class Searcher {
   const Context& context_;
   const Options options_;
   const Sizes pairs_;
-  ConvertedOperands operands_;
+  SearchOperands operands_;
   const TensorView* const prepared2_;
-  Array lengths_[2], label_storage_[2], scalings_;
+  Array lengths_[2], label_storage_[2];
   Labels labels_[2];
   std::optional<CloudPair> ragged_;
 };
@@ -172,15 +148,7 @@ class Searcher {
 
 Neighbours knn(const Context& context, const SearchInputs& inputs, int64_t k, bool exclude_self) {
   require<std::invalid_argument>(k >= 0, "k must not be negative, but is ", k);
-  if (!inputs.normalizes2) return Searcher(context, inputs, false).nearest(k, exclude_self);
-  require<std::invalid_argument>(inputs.form == int(Form::cosine), "form ", inputs.form, " has no unit rows");
-  searched_pairs(inputs.x1, inputs.x2);
-  if (keeps_x2(context, inputs)) return Searcher(context, inputs, false).nearest(k, exclude_self);
-  const UnitRows unit = unit_rows(context, inputs.x2, inputs.centres2);
-  return knn(context,
-             {inputs.x1, unit.rows, inputs.lengths1, inputs.lengths2, inputs.p, inputs.squared, inputs.form,
-              inputs.ptr1, inputs.ptr2, inputs.labels1, inputs.labels2},
-             k, exclude_self);
+  return Searcher(context, inputs, false).nearest(k, exclude_self);
 }
 
 std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInputs& inputs) {
@@ -188,18 +156,11 @@ std::array<Neighbours, 2> nearest_both(const Context& context, const SearchInput
 }
 
 Array prepare_search(const Context& context, const TensorView& x2, const TensorView* ptr2, double p, bool squared,
-                     int64_t form) {
+                     int64_t form, const TensorView* scalings2) {
   require(pair_sizes(x2, x2).size() == 2, "only 2-D rows can be prepared, but these have shape ", x2.sizes);
   const MetricSpec metric = checked_metric(p, squared, form);
-  if (ptr2 || x2.size(0) <= kMaxTreeFeatures) return prepare_tree(context, x2, ptr2, metric);
+  if (ptr2 || x2.size(0) <= kMaxTreeFeatures) return prepare_tree(context, x2, ptr2, metric, scalings2);
   return pack_rows(context, x2, metric, PackedFor::search);
-}
-
-Array prepare_scalings(const Context& context, const TensorView& x2, bool centres) {
-  pair_sizes(x2, x2);
-  if (!is_searched_in_place({{}, x2}, context.backend.traits().max_half_features))
-    return context.allocator.allocate({0}, Dtype::float32);
-  return row_scalings(context, x2, centres);
 }
 
 Array rounded(const Context& context, const TensorView& distances, Dtype dtype) {

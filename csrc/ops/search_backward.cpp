@@ -2,8 +2,8 @@
 #include "metrics/metrics.h"
 #include "ops/blocks.h"
 #include "ops/checks.h"
-#include "ops/convert.h"
-#include "ops/ops.h"
+#include "ops/forms.h"
+#include "ops/search_operands.h"
 
 namespace cdist::ops {
 namespace {
@@ -13,7 +13,8 @@ struct CheckedLists : ListViews {
   Array storage[2];
 
   // `sizes` are (..., rows).
-  CheckedLists(const Context& context, const FoundLists& found, Sizes sizes, const MetricInType& metric) {
+  CheckedLists(const Context& context, const FoundLists& found, Sizes sizes, const MetricInType& metric,
+               bool normalizes) {
     require(found.indices, "a gradient of distances needs their indices");
     const bool has_slots = found.indices->rank() > sizes.size();
     if (has_slots) sizes.push_back(found.indices->size(0));
@@ -27,7 +28,7 @@ struct CheckedLists : ListViews {
     grad_output = checked(*found.grad_output, "the gradient of the distances");
     indices = storage[0] = contiguous(context, *found.indices, sizes, Dtype::int64);
     distances.data = nullptr;
-    if (gradient_reads_distances(metric)) {
+    if (normalizes || gradient_reads_distances(metric)) {
       require(found.distances, "the gradient for p=", metric.metric.p, " needs the distances");
       distances = storage[1] = contiguous(context, checked(*found.distances, "the distances"), sizes, metric.real);
     }
@@ -66,55 +67,92 @@ void sum_edges(const Context& outer, EdgeVjp& vjp) {
   });
 }
 
+// EdgeVjp finds the scalings of several matrices only if they are contiguous.
+Array with_rows_in_order(const Context& context, const TensorView& x2, const Normalizing& normalizing2) {
+  const TensorView distinct = distinct_part(x2);
+  if (!normalizing2.is_needed || count_of({distinct.sizes.begin(), distinct.sizes.end() - 2}) <= 1) return {x2};
+  Sizes sizes = scaling_sizes(x2);
+  sizes.back() = x2.size(0);
+  Array copy = contiguous(context, distinct, sizes, x2.dtype);
+  for (size_t d = 0; d + 2 < sizes.size(); ++d) copy.strides[d] *= sizes[d] == x2.sizes[d];
+  copy.sizes = x2.sizes;
+  return copy;
+}
+
+// The inputs, which the kernels read in their own types, and their gradients.
+class EdgeSides {
+ public:
+  EdgeSides(const Context& context, const TensorView& x1, const TensorView& x2, Needs needs,
+            const Normalizing& normalizing2)
+      : gradients{allocate_gradient(context, x1, needs[0]), allocate_gradient(context, needs[1] ? x2 : x1, needs[1])},
+        x2_(with_rows_in_order(context, x2, normalizing2)),
+        operands_(context, x1, x2_, Keeps::both, normalizing2) {}
+
+  // The given side comes first.
+  Operands operands(int side) const { return side ? operands_.swapped() : Operands(operands_); }
+
+  Gradients gradients;
+
+ private:
+  const Array x2_;
+  const SearchOperands operands_;
+};
+
+MetricInType metric_of(const TensorView& x1, const TensorView& x2, double p, bool squared,
+                       const Normalizing& normalizing2) {
+  require(!normalizing2.is_needed || is_half(x2.dtype), "x2 must be of a half type, but is ", x2.dtype_name);
+  return {checked_metric(p, squared), computing_type(x1.dtype)};
+}
+
 }  // namespace
 
 Gradients search_backward(const Context& context, const TensorView& x1, const TensorView& x2,
-                          const std::array<FoundLists, 2>& found, double p, bool squared, Needs needs) {
-  const MetricInType metric{checked_metric(p, squared), computing_type(x1.dtype)};
-  Sizes sizes = pair_sizes(x1, x2);
+                          const std::array<FoundLists, 2>& found, double p, bool squared, Needs needs,
+                          const Normalizing& normalizing2) {
+  const MetricInType metric = metric_of(x1, x2, p, squared, normalizing2);
+  Sizes sizes = searched_pairs(x1, x2);
   sizes.pop_back();
   std::optional<CheckedLists> lists[2];
   for (int side = 0; side < 2; ++side) {
     sizes.back() = (side ? x2 : x1).size(1);
-    if (found[side].grad_output) lists[side].emplace(context, found[side], sizes, metric);
+    if (found[side].grad_output) lists[side].emplace(context, found[side], sizes, metric, normalizing2.is_needed);
   }
 
-  Gradients gradients{allocate_gradient(context, x1, needs[0]), allocate_gradient(context, x2, needs[1])};
-  const ConvertedOperands operands(context, x1, x2);
+  EdgeSides sides(context, x1, x2, needs, normalizing2);
   const auto lists_of = [&](int side) { return lists[side] ? &*lists[side] : nullptr; };
   for (int side = 0; side < 2; ++side) {
-    if (gradients[side].is_empty()) continue;
-    EdgeVjp vjp = describe_edges(side ? operands.swapped() : Operands(operands), lists_of(side), lists_of(1 - side),
-                                 metric.metric, gradients[side]);
+    if (sides.gradients[side].is_empty()) continue;
+    EdgeVjp vjp =
+        describe_edges(sides.operands(side), lists_of(side), lists_of(1 - side), metric.metric, sides.gradients[side]);
     sum_edges(context, vjp);
   }
-  return gradients;
+  return std::move(sides.gradients);
 }
 
 Gradients pairs_backward(const Context& context, const TensorView& x1, const TensorView& x2, const FoundLists& pairs,
-                         double p, bool squared, Needs needs) {
-  const MetricInType metric{checked_metric(p, squared), computing_type(x1.dtype)};
+                         double p, bool squared, Needs needs, const Normalizing& normalizing2) {
+  const MetricInType metric = metric_of(x1, x2, p, squared, normalizing2);
   const TensorView& given = *pairs.indices;
-  require(pair_sizes(x1, x2).size() == 2, "pairs need 2-D inputs, but they have shapes ", x1.sizes, " and ", x2.sizes);
+  require(searched_pairs(x1, x2).size() == 2, "pairs need 2-D inputs, but they have shapes ", x1.sizes, " and ",
+          x2.sizes);
   require(given.rank() == 2 && given.size(1) == 2 && given.dtype == Dtype::int64,
           "edge_index must be int64 of shape (2, E), but is ", given.dtype_name, " of shape ", given.sizes);
   const Sizes count{given.size(0)};
   const Array edge_index = contiguous(context, given, given.sizes, Dtype::int64);
   const auto rows_of = [&](int side) { return static_cast<int64_t*>(edge_index.data) + side * count[0]; };
 
-  Gradients gradients{allocate_gradient(context, x1, needs[0]), allocate_gradient(context, x2, needs[1])};
-  const ConvertedOperands operands(context, x1, x2);
+  EdgeSides sides(context, x1, x2, needs, normalizing2);
   for (int side = 0; side < 2; ++side) {
-    if (gradients[side].is_empty()) continue;
+    if (sides.gradients[side].is_empty()) continue;
     const TensorView own_rows{rows_of(side), Dtype::int64, count, {1}};
-    const CheckedLists lists(context, {pairs.grad_output, pairs.distances, &own_rows}, count, metric);
-    EdgeVjp vjp =
-        describe_edges(side ? operands.swapped() : Operands(operands), nullptr, &lists, metric.metric, gradients[side]);
+    const CheckedLists lists(context, {pairs.grad_output, pairs.distances, &own_rows}, count, metric,
+                             normalizing2.is_needed);
+    EdgeVjp vjp = describe_edges(sides.operands(side), nullptr, &lists, metric.metric, sides.gradients[side]);
     vjp.incoming.owners = rows_of(1 - side);
     vjp.incoming.is_sorted = side == 0;
     sum_edges(context, vjp);
   }
-  return gradients;
+  return std::move(sides.gradients);
 }
 
 }  // namespace cdist::ops

@@ -6,8 +6,7 @@
 #include "core/workspace.h"
 #include "ops/blocks.h"
 #include "ops/checks.h"
-#include "ops/convert.h"
-#include "ops/ops.h"
+#include "ops/search_operands.h"
 
 namespace cdist::ops {
 namespace {
@@ -76,11 +75,9 @@ void restore(Tree& tree, Dtype real, const TensorView& prepared) {
 }  // namespace
 
 CloudPair::CloudPair(const Context& context, const Operands& operands, const TensorView* ptr1, const TensorView* ptr2) {
-  const auto rows_of = [](const TensorView& points) -> CloudRows {
-    return {{1, points.size(1), nullptr, points.size(1)}, {points.data, points.stride(1)}};
-  };
-  x = rows_of(operands.x1);
-  y = rows_of(operands.x2);
+  const auto one_cloud = [](int64_t rows) { return Clouds{1, rows, nullptr, rows}; };
+  x = {one_cloud(operands.x1.size(1)), operands.points1()};
+  y = {one_cloud(operands.x2.size(1)), operands.points2()};
   if (!ptr1 && !ptr2) return;
   check_offsets(ptr1, ptr2, operands.x1, operands.x2);
   const bool is_one_view = ptr1->data == ptr2->data && ptr1->dtype == ptr2->dtype && ptr1->strides == ptr2->strides;
@@ -95,21 +92,23 @@ CloudPair::CloudPair(const Context& context, const Operands& operands, const Ten
 }
 
 CloudPair::CloudPair(const Context& context, const Operands& operands, const SearchShape& shape) {
-  const auto rows_of = [&](const TensorView& points, Array& storage) -> Points {
-    if (matrices_of(points) == 1) return {points.data, points.stride(1)};
-    storage = contiguous(context, points, points.sizes, points.dtype);
-    return {storage.data, shape.features};
+  const auto rows_of = [&](const TensorView& side, Points points, Array& storage) {
+    if (matrices_of(side) == 1) return points;
+    storage = contiguous(context, side, side.sizes, side.dtype);
+    points.data = storage.data;
+    points.row_stride = shape.features;
+    return points;
   };
   x = {{shape.batches, shape.batches * shape.rows, nullptr, shape.rows, operands.segments1},
-       rows_of(operands.x1, storage_[0])};
+       rows_of(operands.x1, operands.points1(), storage_[0])};
   y = {{shape.batches, shape.batches * shape.cols, nullptr, shape.cols, operands.segments2},
-       operands.are_same() ? x.points : rows_of(operands.x2, storage_[1])};
+       operands.are_same() ? x.points : rows_of(operands.x2, operands.points2(), storage_[1])};
 }
 
 bool CloudPair::are_same() const {
-  return x.points.data == y.points.data && x.points.row_stride == y.points.row_stride &&
-         x.clouds.rows == y.clouds.rows && x.clouds.offsets == y.clouds.offsets &&
-         x.clouds.padding.lengths == y.clouds.padding.lengths;
+  return x.points.data == y.points.data && x.points.dtype == y.points.dtype &&
+         x.points.row_stride == y.points.row_stride && x.clouds.rows == y.clouds.rows &&
+         x.clouds.offsets == y.clouds.offsets && x.clouds.padding.lengths == y.clouds.padding.lengths;
 }
 
 std::optional<SearchShape> shape_as_clouds(const Operands& operands, MetricSpec metric, int64_t k,
@@ -154,13 +153,14 @@ TreePair::TreePair(const Context& context, const CloudPair& sides, const SearchS
   }
 }
 
-Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric) {
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric,
+                   const TensorView* scalings2) {
   constexpr int64_t kTypicalK = 16;
   if (ptr2) check_offsets(ptr2, ptr2, x2, x2);
   const SearchShape shape{metric, computing_type(x2.dtype), 1, x2.size(1), x2.size(1), x2.size(0), kTypicalK, true,
                           !ptr2};
   if (!uses_tree(context, shape)) return context.allocator.allocate({0}, Dtype::uint8);
-  const ConvertedOperands operands(context, x2, x2);
+  const SearchOperands operands(context, x2, x2, Keeps::both, {scalings2 != nullptr, false, scalings2});
   const CloudPair sides(context, operands, ptr2, ptr2);
   Tree tree{sides.y.clouds, shape.features, context.backend.leaf_bits(), sides.y.points};
   return sort_into(context, tree, shape.real, true);

@@ -56,6 +56,7 @@ class TreePair {
 };
 
 // The bytes of a tree over a 2-D x2. There are none if searches with many queries need no tree.
-Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric);
+Array prepare_tree(const Context& context, const TensorView& x2, const TensorView* ptr2, MetricSpec metric,
+                   const TensorView* scalings2);
 
 }  // namespace cdist::ops

@@ -74,8 +74,11 @@ Pass tiles(const Problem& problem, int shape_index, const Device& device) {
   return pass;
 }
 
+// That variant of the skinny kernel is not compiled for rows of a half type.
+bool are_rows_tiny(const Problem& problem) { return problem.features <= kSkinnyTinyFeatures && !problem.y.is_half(); }
+
 Pass skinny(const Problem& problem, const Device& device) {
-  const bool has_tiny_rows = problem.features <= kSkinnyTinyFeatures;
+  const bool has_tiny_rows = are_rows_tiny(problem);
   Pass pass = distance_pass(DistanceSkinny{{}, has_tiny_rows}, problem, device);
   pass.tile = {1, 1, kSkinnyCols};
   pass.threads = kFlatThreads;
@@ -84,8 +87,8 @@ Pass skinny(const Problem& problem, const Device& device) {
   const int vector_features = problem.y.is_half() ? 8 : 4;  // each lane gets at least these
   while (pass.lanes < kWarp && 2 * pass.lanes * vector_features <= problem.features) pass.lanes *= 2;
   pass.k_granule = 8 * pass.lanes;
-  // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
 
+  // Tiny rows are so little work that a thread takes several, to amortize its index arithmetic.
   const double all_spans = double(pass.size.count()) / kSkinnyCols,
                threads = double(device.num_sms) * device.threads_per_sm;
   const int64_t max_rows = has_tiny_rows && all_spans > 4 * threads ? traits_of(problem).max_skinny_rows : 1;
@@ -142,7 +145,7 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
 Candidate direct_distances(const Problem& problem, Summation summation, const Device& device, const Limits& limits) {
   const bool may_split = summation == Summation::any && !traits_of(problem).has_signed_sums;
   Candidate best = no_candidate();
-  if (summation == Summation::any || problem.features <= kSkinnyTinyFeatures)
+  if (summation == Summation::any || are_rows_tiny(problem))
     best = with_best_splits(skinny(problem, device), device, limits, may_split);
   for (int shape_index = largest_shape_for(problem); shape_index < kTileShapeCount; ++shape_index) {
     if (problem.y.is_half() && shape_index != kHalfRowsTileShape) continue;

@@ -184,7 +184,7 @@ def check_search_memory(x1, x2, k, copies=0):
 def test_search_in_the_smallest_workspace(device, shape1, shape2, k, dtype):
     x1, x2 = (torch.randn(shape, device=device, dtype=dtype) for shape in (shape1, shape2))
     with limits(workspace_bytes=MIB):
-        check_search_memory(x1, x2, k, copies=2 * (x1.nbytes + x2.nbytes) if dtype == torch.float16 else 0)
+        check_search_memory(x1, x2, k, copies=2 * x1.nbytes if dtype == torch.float16 else 0)
 
 
 @pytest.mark.parametrize("batch", [(), (3,)], ids=str)
@@ -202,6 +202,51 @@ def test_the_gradient_of_few_queries_copies_no_half_rows(device, metric, dtype, 
     (peak, found), (_, expected) = map(peak_and_gradient, (x2, x2.detach().requires_grad_()))
     assert peak < 9000 * 64
     assert found[..., :4, :].all() and torch.equal(found, expected)
+
+
+def _second_derivative(distances, leaves):
+    gradient = torch.autograd.grad(distances.sum(), leaves[0], create_graph=True)[0]
+    return torch.autograd.grad(gradient.square().sum(), leaves[0])
+
+
+USES_OF_HALF_ROWS = {
+    "forward": lambda search, x1, x2: search(x1),
+    "backward": lambda search, x1, x2: torch.autograd.grad(search(x1).sum(), x1),
+    "backward of both": lambda search, x1, x2: torch.autograd.grad(search(x1).sum(), (x1, x2)),
+    "compiled backward": lambda search, x1, x2: torch.autograd.grad(search(x1).sum(), x1),
+    "second derivative": lambda search, x1, x2: _second_derivative(search(x1), [x1]),
+    "forward mode": lambda search, x1, x2: torch.func.jvp(search, (x1,), (x1,)),
+    "torch.func.grad": lambda search, x1, x2: torch.func.grad(lambda x: search(x).sum())(x1),
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_HALF_ROWS)
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "correlation"])
+@pytest.mark.parametrize("name", ["knn", "ragged", "radius"])
+def test_half_rows_are_never_copied(device, fresh_compiler, name, metric, use):
+    x1 = torch.randn(5, 256, device=device, requires_grad=True)
+    x2 = torch.randn(12_000, 256, device=device, dtype=torch.bfloat16, requires_grad=use == "backward of both")
+    ptr1, ptr2 = (torch.tensor([0, 2, len(x)], device=device) if name == "ragged" else None for x in (x1, x2))
+    index = Index(x2, metric=metric, ptr2=ptr2)
+
+    def search(x):
+        return (index.radius(x, 1e9, k=7, capacity=35) if name == "radius" else index.knn(x, 2, ptr1=ptr1)).distances
+
+    search = torch.compile(search, backend="aot_eager", fullgraph=True) if use == "compiled backward" else search
+    with limits(workspace_bytes=MIB):
+        USES_OF_HALF_ROWS[use](search, x1, x2)
+        peak = peak_bytes(lambda: USES_OF_HALF_ROWS[use](search, x1, x2), device)[0]
+    assert peak < x2.nbytes * x2.requires_grad + 1.5 * MIB
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("shape", [(300_000, 16), (40, 100_000)], ids=str)
+def test_narrow_and_very_wide_half_rows_are_not_copied(device, shape, metric):
+    x1, x2 = points(device, 1, *shape)
+    index = Index(x2.half(), metric=metric)
+    with limits(workspace_bytes=MIB):
+        for search in (lambda: index.knn(x1, 3), lambda: index.radius(x1, 1e9, k=3)):
+            assert peak_bytes(search, device)[0] < 2 * MIB
 
 
 def test_cosine_does_not_expand_a_batch(device):

@@ -11,6 +11,8 @@ RELEASED = [
     "need2) -> (Tensor, Tensor)",
     "_chosen_push(Tensor x1, Tensor x2, Tensor? distances, Tensor along1, Tensor along2, Tensor indices, float p, "
     "bool squared) -> Tensor",
+    "_cosine_backward(Tensor x1, Tensor x2, Tensor weights, Tensor distances, Tensor indices, bool are_pairs, bool "
+    "centres2, Tensor? scalings2, bool need1, bool need2) -> (Tensor, Tensor)",
     "_gather_rows(Tensor values, Tensor index) -> Tensor",
     "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, bool "
     "exclude_self) -> (Tensor, Tensor)",
@@ -48,7 +50,8 @@ RELEASED = [
 GAINED = {
     "_cdist_backward": ", bool are_added=False",
     "_knn": ", Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, Tensor? labels2=None, "
-    "Tensor? prepared2=None, bool normalizes2=False, bool centres2=False",
+    "Tensor? prepared2=None, bool normalizes2=False, bool centres2=False, Tensor? scalings2=None",
+    "_radius": ", bool normalizes2=False, bool centres2=False, Tensor? scalings2=None",
     "_nearest_both": ", int form=0",
 }
 

@@ -1,4 +1,4 @@
-"""A search reads wide rows of x2 in their half type, in each kernel that it can take."""
+"""A search reads the rows of x2 in their half type, in each kernel that it can take."""
 
 import math
 
@@ -7,12 +7,13 @@ import torch
 
 from support.allocations import recorded_allocations
 from support.checks import HALF_TYPES, NORMS, points, switch_planner, tiny_limits
+from support.half_rows import ANGLES, LAYOUTS, awkward_rows
 from support.neighbours import assert_neighbours, check_knn
-from support.retrieval import assert_best, reference
-from torch_cdist_safe import Index, explain, knn, nearest_both
+from support.retrieval import assert_best
+from support.spatial import assert_same_bits, cloud, offsets, tree
+from torch_cdist_safe import Index, explain, knn, nearest_both, radius
 
 pytestmark = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
-ANGLES = ("cosine", "correlation")
 
 
 @pytest.fixture(params=[False, True], ids=["as planned", "by group bounds"])
@@ -33,6 +34,84 @@ def test_every_shape(device, bounds, dtype, m, n, d, k):
         assert_best(knn(x1, x2, k, metric=metric), x1, x2, k, metric)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "d"), [(1, 9001, 1), (2, 3001, 3), (150, 2101, 4), (70, 1101, 9), (1, 901, 16), (3, 40, 0)]
+)
+def test_narrow_rows(device, bounds, dtype, m, n, d):
+    x1, x2 = points(device, m, n, d, dtype)
+    for p, k in ((1, 2), (2, 5), (3, 150)):
+        check_knn(x1, x2, k, p)
+    for metric in ("inner_product", "cosine"):
+        assert_best(knn(x1, x2, 3, metric=metric), x1, x2, 3, metric)
+
+
+def assert_walks_agree(x1, x2, sizes=None, **metric):
+    """Searches that walk the rows give the bits that they give for the same rows in float32."""
+    ptr1, ptr2 = (None, None) if sizes is None else (offsets(side, x1.device) for side in sizes)
+    index, wide = (Index(rows, ptr2=ptr2, **metric) for rows in (x2, x2.float()))
+    lists = wide.knn(x1, 4, ptr1=ptr1)
+    assert_same_bits(index.knn(x1, 4, ptr1=ptr1), lists)
+    if metric.get("metric") != "inner_product":
+        r = lists.distances[:, -1].nan_to_num(0).median().item()
+        for options in ({}, {"k": 2}, {"capacity": 2 * len(x1)}):
+            assert_same_bits(*(rows.radius(x1, r, ptr1=ptr1, **options) for rows in (index, wide)))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("d", "is_sorted"), [(3, True), (3, False), (41, False)])
+def test_walks(device, dtype, d, is_sorted):
+    x1, x2 = awkward_rows(device, dtype, 35, 75, d)
+    with tree(is_sorted):
+        assert_walks_agree(x1, x2)
+        assert_walks_agree(x1, x2, ([2, 0, 33], [40, 5, 30]), metric="correlation")
+
+
+@pytest.mark.parametrize(("m", "n", "d"), [(40, 1300, 1), (70, 300, 2), (33, 200, 16), (9, 90, 300), (2, 19, 70001)])
+def test_walks_by_every_metric(device, dtype, m, n, d):
+    x1, x2 = awkward_rows(device, dtype, m, n, d + 1)
+    x1, x2 = x1[:, 1:], x2[:, 1:]
+    x2[9, 0], x2[11, -1] = math.inf, math.nan
+    for metric in (*({"p": p} for p in NORMS), *({"metric": name} for name in (*ANGLES, "inner_product"))):
+        for is_sorted in (False, True)[: 1 + (d <= 16)]:
+            with tree(is_sorted):
+                assert_walks_agree(x1, x2, **metric)
+                assert_walks_agree(x1, x2, ([1, 0, m - 1], [n - 7, 4, 3]), **metric)
+
+
+@pytest.mark.parametrize("kind", ["tiny", "huge", "duplicates"])
+def test_walks_rescale_their_sums(device, dtype, kind):
+    x1, x2 = (cloud(kind, n, 150, device, dtype) for n in (5, 60))
+    for p in (2, 3):
+        assert_walks_agree(torch.cat((x1, x2[:2])).float(), x2, p=p)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_every_number_is_widened_exactly(device, dtype, is_sorted):
+    numbers = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).unsqueeze(1)
+    with tree(is_sorted):
+        pairs = Index(numbers, math.inf).radius(numbers.new_zeros(1, 1, dtype=torch.float32), math.inf)
+        signs = Index(numbers, math.inf).knn(numbers[~numbers.isnan()].unique()[::97, None].float())
+    assert torch.equal(pairs.distances, numbers[~numbers.isnan()].float().abs())
+    assert not signs.distances.nan_to_num(0, 0).any()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", *ANGLES])
+def test_batches_of_trees(device, dtype, metric):
+    x1, x2 = points(device, 50, 140, 5, dtype, batch=(3,))
+    x1, x2, lengths = x1[..., 1:], x2[:, 7:, 1:], torch.tensor([133, 0, 70], device=device)
+    x2[:, 3], x2[2, 70:] = 0, math.nan
+    with tree(True):
+        found = knn(x1, x2, 6, metric=metric, lengths2=lengths)
+    with tree(False):
+        assert_same_bits(found, knn(x1, x2, 6, metric=metric, lengths2=lengths))
+
+
+def test_periodic_pairs(device, dtype):
+    x1, x2 = points(device, 20, 30, 3)
+    x2, cell = x2.to(dtype), 2 * torch.eye(3, device=device)
+    assert_same_bits(Index(x2).radius(x1, 1.1, cell=cell), radius(x1, x2.float(), 1.1, cell=cell))
+
+
 @pytest.mark.parametrize("p", NORMS)
 def test_unaligned_padded_rows_with_special_values(device, bounds, dtype, p):
     x1, x2 = points(device, 33, 600, 43, dtype, batch=(2,))
@@ -43,21 +122,6 @@ def test_unaligned_padded_rows_with_special_values(device, bounds, dtype, p):
     lengths = torch.tensor([600, 411], device=device)
     for k in (2, 600):
         assert_neighbours(knn(x1, x2, k, p, lengths2=lengths), x1, x2, k, p, lengths2=lengths)
-
-
-def awkward_rows(device, dtype, m, n, d):
-    """Float32 queries, some nearly or exactly parallel to rows, and rows of every size with zeros, offsets and NaN."""
-    x1, x2 = points(device, m, n, d)
-    info = torch.finfo(dtype)
-    x2[1::5] += 60
-    x2[2], x2[3], x2[n - 1] = 0, 0.1, 0
-    for row, size in ((4, info.max), (5, info.smallest_normal / 4), (7, info.smallest_normal)):
-        x2[row] = x2[row] / x2[row].abs().max() * size
-    x2 = x2.to(dtype)
-    x1[::2] = x2[torch.arange(0, m, 2).add(1) % n].float()
-    x1[::4] *= 1 + 1e-4 * torch.randn_like(x1[::4])
-    x1[m - 1, 0] += 1
-    return x1, x2
 
 
 @pytest.mark.sanitize
@@ -94,22 +158,6 @@ def test_angles_in_tight_clusters_and_in_chunks(device, bounds, dtype, k):
     x2 = (x2 * torch.rand_like(x2[:, :1]).add(0.1)).to(dtype)
     with tiny_limits():
         assert_best(Index(x2, metric="correlation").knn(x1, k), x1, x2, k, "correlation")
-
-
-LAYOUTS = {
-    "batches": lambda x: x,
-    "unaligned": lambda x: x[..., 1:-2],
-    "every other row": lambda x: x[..., ::2, :],
-    "some rows of each matrix": lambda x: x[..., 5:, :],
-    "swapped batches": lambda x: x.transpose(0, 1)[:2, :1],
-    "a repeated matrix": lambda x: x[:, :1].expand(-1, 3, -1, -1),
-    "a repeated row": lambda x: x[..., :1, :].expand(x.shape),
-    "one matrix": lambda x: x[1, 2],
-    "features apart": lambda x: x[..., ::2],
-    "narrow": lambda x: x[..., :3],
-    "no features": lambda x: x[..., :0],
-    "no rows": lambda x: x[..., :0, :],
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -150,45 +198,6 @@ def test_the_rows_are_not_copied(device, dtype, m, metric):
     assert "x2 is first copied" not in repr(explain(x1, x2, k=5))
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
-def test_float32_queries_have_every_derivative(device, dtype, metric):
-    # Sums of small integers are exact, whichever kernel makes them.
-    x1, x2 = ((4 * x).round() for x in points(device, 9, 100, 20))
-    x2 = x2.to(dtype)
-
-    def derivatives(search):
-        leaves = x1.clone().requires_grad_(), x2.clone().requires_grad_()
-        first = torch.autograd.grad(search(*leaves).square().sum(), leaves, create_graph=True)
-        second = torch.autograd.grad(first[0].square().sum(), leaves[0])
-        return *first, *second, *torch.func.jvp(search, (x1, x2), (x1.flip(0), x2.flip(0)))
-
-    torch.testing.assert_close(
-        derivatives(lambda a, b: Index(b, metric=metric).knn(a, 4).distances),
-        derivatives(lambda a, b: knn(a, b.float(), 4, metric=metric).distances),
-    )
-
-
-@pytest.mark.parametrize("metric", ANGLES)
-def test_angles_have_every_derivative(device, dtype, metric):
-    x1, x2 = points(device, 9, 30, 20)
-    x2 = x2.to(dtype)
-    indices = Index(x2, metric=metric).knn(x1, 4).indices
-
-    def derivatives(search, *inputs):
-        leaves = [x.clone().requires_grad_() for x in inputs]
-        first = torch.autograd.grad(search(*leaves).square().sum(), leaves, create_graph=True)
-        second = torch.autograd.grad(first[0].square().sum(), leaves)
-        return *first, *second, torch.func.jvp(search, inputs, tuple(x.flip(0) for x in inputs))[1]
-
-    found = derivatives(lambda a, b: Index(b, metric=metric).knn(a, 4).distances, x1, x2)
-    expected = derivatives(lambda a, b: reference(a, b, metric)[0].gather(1, indices), x1.double(), x2.double())
-    for ours, true in zip(found, expected, strict=True):
-        allowed = (
-            max(1e-5, 2 * torch.finfo(ours.dtype).eps) * true.norm(dim=1) + torch.finfo(ours.dtype).smallest_normal
-        )
-        assert ((ours - true).norm(dim=1) <= allowed).all()
-
-
 def test_angles_under_vmap_and_compile(device, dtype):
     x1, x2 = points(device, 5, 30, 20, dtype, batch=(2,))
 
@@ -203,5 +212,7 @@ def test_only_an_index_takes_mixed_types(device, dtype):
     x1, x2 = points(device, 3, 5, 20)
     with pytest.raises(RuntimeError, match=rf"same dtype.*float32.*{str(dtype)[6:]}"):
         knn(x1, x2.to(dtype))
+    with pytest.raises(RuntimeError, match=rf"same dtype.*float32.*{str(dtype)[6:]}"):
+        radius(x1, x2.to(dtype), 1)
     with pytest.raises(RuntimeError, match=r"same dtype.*float64"):
         Index(x2.to(dtype)).knn(x1.double())

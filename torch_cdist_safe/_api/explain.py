@@ -123,9 +123,10 @@ def explain(
         f"limits: {limits.launch_ms:g} ms a launch, {_mib(limits.workspace_bytes)} of workspace",
         f"output: {shape}, {_mib(torch.Size(shape).numel() * (x1.element_size() + (0 if k is None else 8)))}",
     ]
-    for name, size in zip(("x1", "x2"), plans.copied_bytes(k is not None), strict=True):
+    for name, (size, keeps_type) in zip(("x1", "x2"), plans.copies(k is not None), strict=True):
         if size:
-            lines.append(f"{name} is first copied to {computing_type(x1.dtype)} rows: {_mib(size)}")
+            dtype = x1.dtype if keeps_type else computing_type(x1.dtype)
+            lines.append(f"{name} is first copied to {dtype} rows: {_mib(size)}")
     if k is not None:
         lines += _search_lines(plans, shape[-1], device is not None) if all(shape) else ["nothing to search"]
         return _Explanation("\n".join(lines))

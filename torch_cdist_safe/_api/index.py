@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
 from .. import _checks
-from .._native import COSINE, HALF_TYPES, UNTRACED_OPS, widened
+from .._native import COSINE, UNTRACED_OPS
 from .._ops.define import is_plain_eager, version_of
+from .._ops.search import in_type_of
 from . import arguments, fallback, metrics
 from .radius import Pairs, pairs_within
 from .search import Neighbours, nearest_rows
@@ -22,8 +23,7 @@ class _Prepared(NamedTuple):
     sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
     stamp: tuple[Any, ...]
     unit_rows: Tensor | None
-    scalings: Tensor | None  # in place of the unit rows, where knn reads a half type as it is
-    layout: Tensor | None  # a tree, or packed rows
+    cache: metrics.Cache
     made_on: tuple[torch.cuda.Stream, torch.cuda.Event] | None
 
     def share_with_current_stream(self) -> None:
@@ -35,7 +35,7 @@ class _Prepared(NamedTuple):
         if stream == maker:
             return
         stream.wait_event(finished)
-        for tensor in (self.unit_rows, self.scalings, self.layout):
+        for tensor in (self.unit_rows, *self.cache):
             if tensor is not None:
                 tensor.record_stream(stream)
 
@@ -139,41 +139,39 @@ class Index(nn.Module):
         metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
         # What is made in inference mode could not be used in a later search with gradients.
         with torch.inference_mode(False), torch.no_grad():
-            parts = self._parts(metric, x2.detach())
+            unit_rows, cache = self._parts(metric, x2.detach())
         made_on = None
-        if x2.is_cuda and any(part is not None for part in parts):
+        if x2.is_cuda and any(part is not None for part in (unit_rows, *cache)):
             stream = torch.cuda.current_stream(x2.device)
             made_on = stream, stream.record_event()
-        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, *parts, made_on)
+        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, unit_rows, cache, made_on)
         return prepared
 
-    def _parts(self, metric: metrics.Metric, x2: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The unit rows, scalings and layout of _Prepared."""
-        has_kernels = not fallback.is_needed(x2)
-        if metric.form == COSINE and x2.dtype in HALF_TYPES and self.ptr2 is None and has_kernels:
+    def _parts(self, metric: metrics.Metric, x2: Tensor) -> tuple[Tensor | None, metrics.Cache]:
+        """The unit rows and the cache of _Prepared."""
+        unit_rows = scalings = layout = None
+        if metrics.is_left_to_op(metric, x2):
             scalings = UNTRACED_OPS.prepare_scalings(x2, metric.centres)
-            if scalings.numel():
-                return None, scalings, None
-        rows, layout = metrics.rows_for(metric, x2), None
-        if rows.dim() == 2 and has_kernels:
-            layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3])
-        return rows if metric.form == COSINE else None, None, layout if layout is not None and len(layout) else None
+        elif metric.form == COSINE:
+            x2 = unit_rows = metrics.rows_for(metric, x2)
+        if x2.dim() == 2 and not fallback.is_needed(x2):
+            layout = UNTRACED_OPS.prepare_search(x2, self.ptr2, *metric[:3], scalings)
+        return unit_rows, metrics.Cache(layout if layout is not None and len(layout) else None, scalings)
 
-    def _rows(self, metric: metrics.Metric, x1: Tensor, takes_half_rows: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _rows(self, metric: metrics.Metric, x1: Tensor) -> tuple[Tensor, Tensor, metrics.Cache]:
         """Both sides as the ops take them, and what they can reuse of x2."""
         x2, prepared = self.x2, self._prepare()
-        unit_rows, scalings, layout = (None, None, None) if prepared is None else prepared[2:5]
+        unit_rows, cache = (None, metrics.NO_CACHE) if prepared is None else prepared[2:4]
         if metric.form != COSINE:
-            return x1, widened(x2) if x1.dtype == torch.float32 and not takes_half_rows else x2, layout
-        like = x2.new_empty(0, x2.shape[-1])
+            return x1, in_type_of(x1, x2) if fallback.is_needed(x1) else x2, cache
         _checks.check_ranks(x1.shape, x2.shape)
-        metrics.check_together(x1, widened(like) if x1.dtype == torch.float32 else like)
+        metrics.check_together(x1, in_type_of(x1, x2.new_empty(0, x2.shape[-1])))
         rows1 = metrics.rows_for(metric, x1)
-        if takes_half_rows and unit_rows is None and x2.dtype in HALF_TYPES and x2.shape[-1] > 0:
-            return rows1, x2, scalings
+        if metrics.is_left_to_op(metric, x2):
+            return rows1, x2, cache
         if unit_rows is None:
             unit_rows = rows1 if x2 is x1 else metrics.rows_for(metric, x2)
-        return rows1, unit_rows, layout
+        return rows1, unit_rows, cache
 
     def knn(
         self,
@@ -198,9 +196,9 @@ class Index(nn.Module):
             return handle_torch_function(_call_method, stand_ins, self, "knn", x1, k, **options)
         arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
-        rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=not fallback.is_needed(x1))
+        rows1, rows2, cache = self._rows(metric, x1)
         batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
-        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, layout)
+        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, cache)
 
     def radius(
         self,
@@ -222,7 +220,7 @@ class Index(nn.Module):
             )
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
-        rows1, rows2, layout = self._rows(metric, x1, takes_half_rows=False)
+        rows1, rows2, cache = self._rows(metric, x1)
         return pairs_within(
-            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, layout
+            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, cache
         )

@@ -1,7 +1,7 @@
 """The metrics that have names, as the options of the ops and the preparation of their rows."""
 
 import math
-from typing import NamedTuple, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -22,6 +22,15 @@ class Metric(NamedTuple):
     def name(self) -> str:
         return next((name for name, known in _NAMED.items() if known == self), "minkowski")
 
+
+class Cache(NamedTuple):
+    """What a search can reuse of its x2."""
+
+    layout: Tensor | None = None  # a tree, or packed rows
+    scalings: Tensor | None = None  # by cosine, for rows of a half type
+
+
+NO_CACHE = Cache()
 
 _NAMED = {
     "euclidean": Metric(2.0, False),
@@ -80,15 +89,27 @@ def both_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tenso
     return rows, rows if x2 is x1 else rows_for(metric, x2)
 
 
-def knn_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
-    """both_rows_for, except that an x2 of a half type stays as it is where the op of knn can normalise it."""
-    if metric.form != COSINE or x2.dtype not in HALF_TYPES or x2 is x1 or fallback.is_needed(x1):
+def is_left_to_op(metric: Metric, x2: Tensor) -> bool:
+    """Whether knn and radius normalise this x2 as they read it, so that it needs no unit rows."""
+    return metric.form == COSINE and x2.dtype in HALF_TYPES and x2.shape[-1] > 0 and not fallback.is_needed(x2)
+
+
+def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+    """both_rows_for, for knn and radius."""
+    if metric.form != COSINE or x2 is x1:
         return both_rows_for(metric, x1, x2)
     check_together(x1, x2)
-    return rows_for(metric, x1), rows_for(metric, x2) if x2.shape[-1] == 0 else x2
+    return rows_for(metric, x1), x2 if is_left_to_op(metric, x2) else rows_for(metric, x2)
 
 
 def normalization_left(metric: Metric, rows: Tensor) -> tuple[bool, bool]:
-    """Whether rows from knn_rows_for are still to be normalised, and centred. Unit rows are never of a half type."""
+    """Whether rows from search_rows_for are still to be normalised, and centred. Unit rows are never of a half type."""
     normalizes = metric.form == COSINE and rows.dtype in HALF_TYPES
     return normalizes, normalizes and metric.centres
+
+
+def arguments_for_x2(metric: Metric, rows: Tensor, cache: Cache) -> tuple[Any, ...]:
+    """The last arguments of the ops of knn and radius."""
+    if metric.form != COSINE or rows.dtype not in HALF_TYPES:
+        return (cache.layout,)
+    return cache.layout, True, metric.centres, cache.scalings

@@ -62,7 +62,7 @@ def pairs_within(
     lattice: tuple[Tensor | None, Any],
     sizes: tuple[SupportsIndex | None, SupportsIndex | None],
     dtype: torch.dtype,
-    tree: Tensor | None,
+    cache: metrics.Cache = metrics.NO_CACHE,
 ) -> Pairs:
     """radius on prepared rows. `lattice` is the cell and pbc, and `sizes` are k and the capacity."""
     cell, pbc = lattice
@@ -72,11 +72,21 @@ def pairs_within(
         raise ValueError(f"a cell needs the Euclidean distance, but the metric is {metric.name()!r}")
     axes = (None, 0) if cell is None or x1.dim() != 2 else _periodic_axes(pbc, x1)
     counts = [None if n is None else arguments.count(name, n) for name, n in zip(("k", "capacity"), sizes, strict=True)]
-    rest = *offsets, *axes, arguments.real_number("r", r), metric.p, bool(exclude_self), *counts, *metric[1:3], dtype
+    rest: Any = (
+        *offsets,
+        *axes,
+        arguments.real_number("r", r),
+        metric.p,
+        bool(exclude_self),
+        *counts,
+        *metric[1:3],
+        dtype,
+    )
     if fallback.is_needed(x1):
         edge_index, distances, starts, shifts = fallback_radius.radius(x1, x2, cell, *rest)
     else:
-        edge_index, distances, starts, shifts = ops.radius(x1, x2, None if cell is None else cell.double(), *rest, tree)
+        rest += metrics.arguments_for_x2(metric, x2, cache)
+        edge_index, distances, starts, shifts = ops.radius(x1, x2, None if cell is None else cell.double(), *rest)
         distances = rounded(distances, dtype) if dtype in HALF_TYPES else distances
     return Pairs(edge_index, distances, starts, None if cell is None else shifts)
 
@@ -133,6 +143,8 @@ def radius(
         }
         return handle_torch_function(radius, stand_ins, x1, x2, r, p, **options)
     arguments.check_tensors(x1, x2, **tensors)
+    if x1.dtype != x2.dtype:
+        metrics.check_together(x1, x2)  # the op takes the mixed types of an Index
     chosen = metrics.chosen(metric, p, False)
-    rows = metrics.both_rows_for(chosen, x1, x2)
-    return pairs_within(*rows, r, chosen, exclude_self, (ptr1, ptr2), (cell, pbc), (k, capacity), x1.dtype, None)
+    rows = metrics.search_rows_for(chosen, x1, x2)
+    return pairs_within(*rows, r, chosen, exclude_self, (ptr1, ptr2), (cell, pbc), (k, capacity), x1.dtype)

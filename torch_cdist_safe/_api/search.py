@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .._native import COSINE, HALF_TYPES
+from .._native import HALF_TYPES
 from .._ops import search as ops
 from .._ops.define import allow_in_saved_programs
 from . import arguments, fallback, metrics
@@ -42,7 +42,7 @@ def nearest_rows(
     exclude_self: bool,
     batch: tuple[Any, ...],
     dtype: torch.dtype,
-    prepared: Tensor | None,
+    cache: metrics.Cache = metrics.NO_CACHE,
 ) -> Neighbours:
     """knn on prepared rows. `batch` holds the lengths, the offsets and the labels of both sides."""
     lengths1, lengths2, ptr1, ptr2, *labels = batch
@@ -50,9 +50,9 @@ def nearest_rows(
         labels = [x.long() if x is not None and x.dtype in _OTHER_INTEGERS else x for x in labels]
     kernels: Any = fallback if fallback.is_needed(x1) else ops
     p, squared, form, _ = metric
-    normalization = metrics.normalization_left(metric, x2) if form == COSINE and kernels is ops else ()
+    of_x2 = metrics.arguments_for_x2(metric, x2, cache)
     distances, indices = kernels.knn(
-        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, prepared, *normalization
+        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, *of_x2
     )
     return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
 
@@ -114,7 +114,7 @@ def knn(
     if x1.dtype != x2.dtype:
         metrics.check_together(x1, x2)  # the op takes the mixed types of an Index
     chosen = metrics.chosen(metric, p, squared, takes_products=True)
-    return nearest_rows(*metrics.knn_rows_for(chosen, x1, x2), k, chosen, bool(exclude_self), batch, x1.dtype, None)
+    return nearest_rows(*metrics.search_rows_for(chosen, x1, x2), k, chosen, bool(exclude_self), batch, x1.dtype)
 
 
 def nearest_both(

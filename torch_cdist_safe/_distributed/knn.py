@@ -60,7 +60,10 @@ class _OfEdges(torch.autograd.Function):
         x1, x2, *lists = ctx.saved_tensors
         p, squared, form, *normalization2 = ctx.metric
         needs = ctx.needs_input_grad[:2]
-        return knn_gradients(x1, x2, (grad_output, *lists), (p, squared), needs, form, normalization2) + (None,) * 7
+        return (
+            knn_gradients(x1, x2, (grad_output, *lists), (p, squared), needs, form, (*normalization2, None))
+            + (None,) * 7
+        )
 
 
 def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
@@ -131,8 +134,8 @@ def knn(
         raise RuntimeError(f"rank {dist.get_rank()} is not in the group that it gave to knn")
     arguments.check_tensors(x1, x2_shard)
     chosen, dtype = metrics.chosen(metric, p, squared, takes_products=True), x1.dtype
-    x1, x2_shard = metrics.knn_rows_for(chosen, x1, x2_shard)
-    found = search.nearest_rows(x1, x2_shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype, None)
+    x1, x2_shard = metrics.search_rows_for(chosen, x1, x2_shard)
+    found = search.nearest_rows(x1, x2_shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype)
     if found.indices.numel() == 0:
         return found
     k = found.indices.shape[-1]

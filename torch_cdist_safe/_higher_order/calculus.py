@@ -121,6 +121,9 @@ def vjp_tangents(site: Site, weights: Tensor, stacked: Changes, tangents: Change
     return _added([site.vjp(*vjp, sides) for vjp in vjps]) if vjps else filled((None, None), site.points)
 
 
-def as_vjp_results(sides: Changes, x1: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
+def as_vjp_results(sides: Changes, points: Changes, needs: Sequence[bool]) -> tuple[Tensor, ...]:
     """Gradients as a vjp op returns them: in the dtype of its points, and empty where they are not needed."""
-    return tuple(x1.new_zeros(0) if side is None else side.to(x1.dtype) for side in needed(sides, needs))
+    x1, x2 = padded(points)
+    dtypes = x1.dtype, x1.dtype if x2 is None else x2.dtype
+    pairs = zip(needed(sides, needs), dtypes, strict=True)
+    return tuple(x1.new_zeros(0) if side is None else side.to(dtype) for side, dtype in pairs)

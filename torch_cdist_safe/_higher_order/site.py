@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._native import HALF_TYPES, OPS, gradient_reads_distances, widened
+from .._native import HALF_TYPES, OPS, gradient_reads_distances, origins, widened
 
 Sides = tuple[Tensor, ...]  # one tensor for x1 and one for x2, or only one for pdist
 Changes = Sequence[Tensor | None]  # tangents or cotangents, None for zero
@@ -18,11 +18,18 @@ def padded(sides: Changes) -> tuple[Any, Any]:
     return sides[0], sides[1] if len(sides) > 1 else None
 
 
+def _zeros_for(x: Tensor) -> Tensor:
+    """Rows of a half type are never copied to float32, so their zeros must not take that much memory either."""
+    return origins(x, torch.float32) if x.dtype in HALF_TYPES else torch.zeros_like(x)
+
+
 def filled(changes: Changes, like: Sides) -> Sides:
-    return tuple(widened(torch.zeros_like(x) if c is None else c) for c, x in zip(changes, like, strict=False))
+    return tuple(_zeros_for(x) if c is None else widened(c) for c, x in zip(changes, like, strict=False))
 
 
 def _stacked(directions: Sequence[Sides]) -> tuple[Any, Any]:
+    if len(directions) == 1:
+        return padded([side.unsqueeze(-3) for side in directions[0]])
     return padded([torch.stack(side, -3) for side in zip(*directions, strict=True)]) if directions else (None, None)
 
 
@@ -35,7 +42,7 @@ def replaced(directions: Sequence[Sides], index: int, *new: Sides) -> list[Sides
 
 
 class Site(NamedTuple):
-    """Where derivatives are taken. Its tensors are float32 or float64."""
+    """Where derivatives are taken. Its tensors are float32 or float64, but the x2 of a search may be of a half type."""
 
     points: Sides
     distances: Tensor | None
@@ -57,7 +64,7 @@ class Site(NamedTuple):
     @staticmethod
     def of_edges(x1: Tensor, x2: Tensor, distances: Tensor | None, indices: Tensor, p: float, squared: bool) -> "Site":
         distances = distances if gradient_reads_distances(p, squared) else None
-        return Site((widened(x1), widened(x2)), distances, (p, False, squared), recomputed=False, indices=indices)
+        return Site((widened(x1), x2), distances, (p, False, squared), recomputed=False, indices=indices)
 
     def jvp(self, directions: Sequence[Sides]) -> Tensor:
         if self.indices is not None:
@@ -68,7 +75,9 @@ class Site(NamedTuple):
     def vjp(self, weights: Tensor, directions: Sequence[Sides], needs: Sequence[bool]) -> Sides:
         """A side that is not needed comes back empty."""
         if self.indices is not None:
-            tensors = *self.points, *_stacked(directions), weights, self.distances, self.indices, None, None, None
+            # A gradient has the type of its points, and this one may be added to others.
+            x1, x2 = self.points[0], widened(self.points[1]) if needs[1] else self.points[1]
+            tensors = x1, x2, *_stacked(directions), weights, self.distances, self.indices, None, None, None
             return OPS._chosen_pull(*tensors, self.options[0], self.options[2], *needs)
         arguments = weights, *padded(self.points), self.distances, *self.options, *needs, *_stacked(directions)
         return OPS._pull(*arguments)[: len(self.points)]

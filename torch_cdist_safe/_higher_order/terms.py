@@ -17,6 +17,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import _checks
+from .._native import widened
 from . import condensed
 from .blocks import Block, block_of
 
@@ -66,4 +67,4 @@ class Terms(NamedTuple):
         second = second.expand(*neighbours.shape[:-2], -1, -1).gather(
             -2, neighbours.expand(*neighbours.shape[:-1], first.shape[-1])
         )
-        return second.neg_().add_(first)
+        return widened(second).neg_().add_(first)

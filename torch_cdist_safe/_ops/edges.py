@@ -1,7 +1,7 @@
 """The derivatives of a search, as ops over the edges that it found. define.py says what each rule is.
 
 Lists 1, of shape (..., M, k), were chosen by the rows of x1, and lists 2, of shape (..., N, k), by those of x2.
-Distances, weights and directions are in the computing type.
+Distances, weights and directions are in the computing type. x2 may be of a half type where x1 is float32.
 """
 
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def _tangents(ctx: Any, saved: Sequence[Any], tangents: Changes) -> tuple[Tensor
             site, needs = Site.of_edges(own, other, distances, indices, *ctx.metric), _at(ctx.sides, places[1:3])
             parts = calculus.vjp_tangents(site, weights, directions, _at(tangents, places[:6]), needs)
             _add_at(sides, places[1:3], calculus.needed(parts, needs))
-    return calculus.as_vjp_results(sides, saved[0], ctx.sides)
+    return calculus.as_vjp_results(sides, saved[:2], ctx.sides)
 
 
 class EdgeVjp:
@@ -77,7 +77,7 @@ class EdgeVjp:
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         need1, need2 = rest[-2:]
-        return x1.new_empty(x1.shape if need1 else 0), x1.new_empty(x2.shape if need2 else 0)
+        return x1.new_empty(x1.shape if need1 else 0), x2.new_empty(x2.shape) if need2 else x1.new_empty(0)
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Saved:

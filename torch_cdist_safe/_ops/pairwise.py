@@ -194,7 +194,7 @@ class CdistBackward:
         site = Site.of_pairs(x1, x2, distances, ctx.options)
         tangents = *tangents[:4], *_of_directions(tangents)
         sides = calculus.vjp_tangents(site, widened(weights), directions, tangents, ctx.sides)
-        return calculus.as_vjp_results(sides, x1, ctx.sides)
+        return calculus.as_vjp_results(sides, (x1, x2), ctx.sides)
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:

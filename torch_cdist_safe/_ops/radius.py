@@ -14,13 +14,15 @@ from torch import Tensor
 from .. import _checks
 from .._higher_order.calculus import Gradients, needed
 from .._higher_order.site import Changes
-from .._native import COSINE, computing_type, gradient_reads_distances, limits_in_force, widened
+from .._native import COSINE, computing_type, gradient_reads_distances, limits_in_force, origins, widened
 from .batching import Dims, looped
+from .cosine import Found, cosine_gradients
 from .define import Op, Saved, define
 from .edges import pairs_backward
 from .pair_vectors import pair_vectors, pair_vectors_vjp
 from .rows import gather_rows
-from .search import gradients_of, tangent_of
+from .search import Knn, gradients_of, in_type_of, tangent_of
+from .unit_rows import unit_rows, unit_rows_jvp
 
 
 class _Edges(NamedTuple):
@@ -32,10 +34,19 @@ class _Edges(NamedTuple):
     shifts: Tensor
     distances: Tensor | None  # only if the gradient reads them
 
-    def vectors(self, x1: Tensor, x2: Tensor, cell: Tensor | None) -> Tensor:
-        if cell is None:
-            return gather_rows(x2, self.cols) - gather_rows(x1, self.rows)
+    def vectors(self, x1: Tensor, x2: Tensor, cell: Tensor) -> Tensor:
         return pair_vectors(x1, x2, cell, *self[:4])
+
+    def differences(
+        self, points: Sequence[Tensor], changes: Sequence[Tensor], normalization2: Sequence[bool]
+    ) -> tuple[Tensor, Tensor]:
+        """The vectors without a cell, and their tangents. Only the pairs' rows of x2 are widened or normalised."""
+        rows, change = gather_rows(points[1], self.cols), gather_rows(changes[1], self.cols)
+        normalizes, centres = normalization2
+        if normalizes:
+            rows, inverse = unit_rows(rows, centres)
+            change = unit_rows_jvp(rows, inverse, centres, change)[0]
+        return rows - gather_rows(points[0], self.rows), change - gather_rows(changes[0], self.rows)
 
     def as_search(self, vectors: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """The two sides, the distances and the indices of the search for the origin."""
@@ -45,7 +56,7 @@ class _Edges(NamedTuple):
 
 def _chunks(saved: Saved, sums_cells: bool = False) -> Iterator[tuple[slice, _Edges]]:
     """Cuts the pairs into at least one chunk. A graph has only one, since it may not know the number of pairs."""
-    x1, _, _, ptr1, edge_index, distances, shifts = saved
+    x1, _, _, ptr1, edge_index, distances, shifts, _ = saved
     count, width = edge_index.shape[1], x1.shape[1]
     # A pair takes its part of a sort, a few vectors, and for the cells' gradient a matrix in float64.
     pair_bytes = 32 + 4 * width * max(x1.element_size(), 4) + (8 * width * (width + 1) if sums_cells else 0)
@@ -59,7 +70,7 @@ def _chunks(saved: Saved, sums_cells: bool = False) -> Iterator[tuple[slice, _Ed
 def _periodic_gradients(
     saved: Saved, x1: Tensor, x2: Tensor, grad_output: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    cell = saved[2]
+    cell: Tensor = saved[2]
     totals: list[Any] = []
     for part, edges in _chunks(saved, sums_cells=needs[2]):
         vectors, origin, *found = edges.as_search(edges.vectors(x1, x2, cell))
@@ -71,16 +82,19 @@ def _periodic_gradients(
 
 
 class Radius:
+    """The last four arguments are those of Knn."""
+
     schema = (
         "_radius(Tensor x1, Tensor x2, Tensor? cell, Tensor? ptr1, Tensor? ptr2, Tensor? pbc, int periodic_axes, "
         "float r, float p, bool exclude_self, SymInt? k, SymInt? capacity, bool squared, int form, ScalarType rounded, "
-        "Tensor? prepared2) -> (Tensor, Tensor, Tensor, Tensor)"
+        "Tensor? prepared2, bool normalizes2=False, bool centres2=False, Tensor? scalings2=None) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
     )
 
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, cell: Any, ptr1: Any, ptr2: Any, pbc: Any, *rest: Any) -> tuple[Tensor, ...]:
         _, r, p, _, _, capacity, squared = rest[:7]
-        _checks.check_radius(x1, x2, cell, ptr1, ptr2, pbc, r, p, squared)
+        _checks.check_radius(x1, in_type_of(x1, x2), cell, ptr1, ptr2, pbc, r, p, squared)
         count = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
         return (
             x1.new_empty(2, count, dtype=torch.int64),
@@ -92,36 +106,45 @@ class Radius:
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
         ctx.set_materialize_grads(False)
-        ctx.metric, ctx.form = (args[8], args[12]), args[13]
+        ctx.metric, ctx.form, ctx.normalization2 = (args[8], args[12]), args[13], args[16:18]
         edge_index, distances, _, shifts = output
-        return *args[:4], edge_index, distances if gradient_reads_distances(*ctx.metric) else None, shifts
+        keeps_distances = args[16] or gradient_reads_distances(*ctx.metric)
+        return *args[:4], edge_index, distances if keeps_distances else None, shifts, args[18]
 
     @staticmethod
     def backward(ctx: Any, _: None, grad_output: Tensor | None, *__: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 16
+            return (None,) * 19
         saved = ctx.saved_tensors
-        x1, x2, cell = widened(saved[0]), widened(saved[1]), saved[2]
-        needs = ctx.needs_input_grad[:3]
-        if cell is None:
-            weights = 0.5 * grad_output if ctx.form == COSINE else grad_output
-            sides = pairs_backward(x1, x2, weights, saved[5], saved[4], *ctx.metric, *needs[:2])
-            totals = [*needed(sides, needs[:2]), None]
+        x1, x2, cell, _, edge_index, distances, _, scalings = saved
+        x1, needs, (normalizes, centres) = widened(x1), ctx.needs_input_grad[:3], ctx.normalization2
+        if cell is not None:
+            totals = _periodic_gradients(saved, x1, widened(x2), grad_output, needs)
+        elif normalizes:
+            found = Found(distances, edge_index, True, centres, scalings)
+            totals = [*cosine_gradients(x1, x2, grad_output, found, needs[:2]), None]
         else:
-            totals = _periodic_gradients(saved, x1, x2, grad_output, needs)
-        return *(x if x is None else x.to(like.dtype) for x, like in zip(totals, saved, strict=False)), *(None,) * 13
+            weights = 0.5 * grad_output if ctx.form == COSINE else grad_output
+            sides = pairs_backward(x1, x2, weights, distances, edge_index, *ctx.metric, *needs[:2])
+            totals = [*needed(sides, needs[:2]), None]
+        return *(x if x is None else x.to(like.dtype) for x, like in zip(totals, saved, strict=False)), *(None,) * 16
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
-        inputs = widened(saved[0]), widened(saved[1]), saved[2]
+        x1, x2, cell = saved[:3]
+        inputs = widened(x1), x2 if cell is None else widened(x2), cell
         changes: Any = [
-            x if x is None else torch.zeros_like(x) if change is None else widened(change)
+            x if x is None else origins(x) if change is None else change.to(x.dtype)
             for x, change in zip(inputs, tangents, strict=False)
         ]
         parts = []
         for _, edges in _chunks(saved):
-            vectors, origin, *found = edges.as_search(edges.vectors(*inputs))
-            parts.append(tangent_of(vectors, origin, found, ctx.metric, (edges.vectors(*changes), None), ctx.form))
+            if cell is None:
+                vectors, change = edges.differences(inputs, changes, ctx.normalization2)
+            else:
+                vectors, change = edges.vectors(*inputs), edges.vectors(*changes)
+            vectors, origin, *found = edges.as_search(vectors)
+            parts.append(tangent_of(vectors, origin, found, ctx.metric, (change, None), ctx.form))
         return None, torch.cat(parts).squeeze(-1), None, None
 
     @staticmethod
@@ -133,7 +156,7 @@ class Radius:
     @staticmethod
     def autocast(op: Op, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
         # The distances will not be rounded to a half type, so r must not allow for that.
-        return op(widened(x1), widened(x2), *rest[:-2], computing_type(rest[-2]), rest[-1])
+        return Knn.autocast(op, x1, x2, *rest[:12], computing_type(rest[12]), *rest[13:])
 
 
 radius = define(Radius)

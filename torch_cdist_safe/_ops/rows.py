@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._higher_order.calculus import Gradients
-from .._native import OPS
+from .._native import OPS, computing_type
 from .batching import Dims, looped
 from .define import Op, Saved, define
 
@@ -33,7 +33,9 @@ class GatherRows(_OverRows):
 
     @staticmethod
     def kernel(values: Tensor, index: Tensor) -> Tensor:
-        # The row of zeros is for negative indices.
+        if len(index) < len(values):
+            return values.index_select(0, index.clamp(min=0)).masked_fill_(index.unsqueeze(-1) < 0, 0)
+        # A row of zeros for the negative indices costs less than a second pass over the larger result.
         extended = values.new_zeros(values.shape[0] + 1, values.shape[1])
         extended[1:] = values
         return extended.index_select(0, (index + 1).clamp_(min=0))
@@ -58,7 +60,7 @@ class SumRows(_OverRows):
     def kernel(values: Tensor, index: Tensor, rows: int) -> Tensor:
         # The gradient of -|value - y|^2 / 2 at y = 0 is the value, so the backward of a search adds these up.
         origins = values.new_zeros(1, values.shape[1]).expand(rows, -1)
-        weights = values.new_full((), -0.5).expand(index.shape)
+        weights = values.new_full((), -0.5, dtype=computing_type(values.dtype)).expand(index.shape)
         return OPS._search_backward(values, origins, weights, None, index, None, None, None, 2.0, True, False, True)[1]
 
     @staticmethod

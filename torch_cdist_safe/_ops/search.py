@@ -13,15 +13,12 @@ from torch import Tensor
 from .. import _checks
 from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
-from .._native import COSINE, HALF_TYPES, NORM, PRODUCT, computing_type, gradient_reads_distances, widened
+from .._native import COSINE, NORM, PRODUCT, computing_type, gradient_reads_distances, origins, widened
 from .batching import Dims, aligned, looped, mapped_first, with_rank
-from .define import Op, Saved, define, is_constant
+from .cosine import Found, chosen_rows, cosine_gradients
+from .define import Op, Saved, define
 from .edges import search_backward, with_slots
-from .unit_rows import unit_rows, unit_rows_jvp, unit_rows_vjp
-
-
-def _origins(x: Tensor) -> Tensor:
-    return x.new_zeros(x.shape[-1]).expand(x.shape)
+from .unit_rows import unit_rows, unit_rows_jvp
 
 
 def gradients_of(
@@ -35,8 +32,8 @@ def gradients_of(
     if form == PRODUCT:
         # The gradient of a product by one row is the other row, and so is that of -|0 - other|^2 / 2.
         return (
-            gradients_of(_origins(x1), x2, lists, metric, (True, False))[0] if need1 else None,
-            gradients_of(x1, _origins(x2), lists, metric, (False, True))[1] if need2 else None,
+            gradients_of(origins(x1), x2, lists, metric, (True, False))[0] if need1 else None,
+            gradients_of(x1, origins(x2), lists, metric, (False, True))[1] if need2 else None,
         )
     grad1, grad2 = search_backward(x1, x2, *lists, *metric, need1, need2)
     return grad1 if need1 else None, grad2 if need2 else None
@@ -46,25 +43,16 @@ def tangent_of(
     x1: Tensor, x2: Tensor, found: Sequence[Any], metric: Sequence[Any], tangents: Changes, form: int
 ) -> Tensor:
     if form == PRODUCT:
-        by_x1 = tangent_of(_origins(x1), x2, found, metric, (tangents[0], None), NORM)
-        return -0.5 * (by_x1 + tangent_of(x1, _origins(x2), found, metric, (None, tangents[1]), NORM))
+        by_x1 = tangent_of(origins(x1), x2, found, metric, (tangents[0], None), NORM)
+        return -0.5 * (by_x1 + tangent_of(x1, origins(x2), found, metric, (None, tangents[1]), NORM))
     site = Site.of_edges(x1, x2, found[0], found[1], *metric)
     tangent = site.jvp([filled(tangents, site.points)])
     return 0.5 * tangent if form == COSINE else tangent
 
 
-def _in_type_of(x1: Tensor, x2: Tensor) -> Tensor:
-    """knn takes float32 queries against a half type, but its checks and derivatives take one type."""
+def in_type_of(x1: Tensor, x2: Tensor) -> Tensor:
+    """A search takes float32 queries against a half type, but its checks take one type."""
     return widened(x2) if x1.dtype == torch.float32 else x2
-
-
-def _chosen_rows(x2: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of x2 for each slot of the lists, and the lists' indices among those rows."""
-    flat = indices.flatten(-2)
-    source = x2.expand(*flat.shape[:-1], -1, -1)
-    rows = source.gather(-2, flat.clamp(min=0).unsqueeze(-1).expand(*flat.shape, x2.shape[-1]))
-    slots = torch.arange(flat.shape[-1], device=flat.device)
-    return rows, slots.where(flat >= 0, -1).view(indices.shape)
 
 
 def knn_gradients(
@@ -74,31 +62,32 @@ def knn_gradients(
     metric: Sequence[Any],
     needs: Sequence[bool],
     form: int,
-    normalization2: Sequence[bool],
-) -> tuple[Tensor | None, Tensor | None]:
-    """`lists` holds the grad_output, distances and indices, and `normalization2` the last two arguments of Knn."""
-    (*values, indices), (normalizes, centres) = lists, normalization2
-    # The kernels read float32, so a few queries convert their neighbours and not all of x2.
-    is_fixed_half = x2.dtype in HALF_TYPES and not needs[1] and is_constant(x2)
-    if is_fixed_half and 2 * indices.numel() < x2.shape[:-1].numel():
-        x2, indices = _chosen_rows(x2, indices)
-    lists = *values, indices, None, None, None
-    if not normalizes:
-        return gradients_of(x1, _in_type_of(x1, x2), lists, metric, needs, form)
-    rows, inverse = unit_rows(x2, centres)
-    grad1, of_rows = gradients_of(x1, rows, lists, metric, needs, form)
-    return grad1, None if of_rows is None else unit_rows_vjp(rows, inverse, centres, of_rows)
+    normalization2: Sequence[Any],
+) -> Gradients:
+    """`lists` holds the grad_output, distances and indices, and `normalization2` the last three arguments of Knn."""
+    (grad_output, distances, indices), (normalizes, centres, scalings) = lists, normalization2
+    if normalizes:
+        return cosine_gradients(x1, x2, grad_output, Found(distances, indices, False, centres, scalings), needs)
+    return gradients_of(x1, x2, (*lists, None, None, None), metric, needs, form)
 
 
 def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
 
 
-def _save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor], p: float, squared: bool, form: int) -> Saved:
+def _save(
+    ctx: Any,
+    args: tuple[Any, ...],
+    output: Sequence[Tensor],
+    p: float,
+    squared: bool,
+    form: int,
+    keeps_distances: bool = False,
+) -> Saved:
     """x1 and x2, then the distances, or None, and the indices of each list."""
     ctx.set_materialize_grads(False)
     ctx.metric, ctx.form = (p, squared), form
-    if gradient_reads_distances(p, squared):
+    if keeps_distances or gradient_reads_distances(p, squared):
         return *args[:2], *output
     return *args[:2], *(found if place % 2 else None for place, found in enumerate(output))
 
@@ -127,25 +116,28 @@ class Search:
 
 
 class Knn(Search):
-    """By cosine, both sides are unit rows, unless `normalizes2` leaves x2 to the op, which may read it in place."""
+    """By cosine, both sides are unit rows, unless `normalizes2` leaves an x2 of a half type to the op.
+
+    `prepared2` and `scalings2` are what an Index has cached, and no graph holds them.
+    """
 
     schema = (
         "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, "
         "bool exclude_self, Tensor? ptr1=None, Tensor? ptr2=None, int form=0, Tensor? labels1=None, "
-        "Tensor? labels2=None, Tensor? prepared2=None, bool normalizes2=False, bool centres2=False) -> (Tensor, Tensor)"
+        "Tensor? labels2=None, Tensor? prepared2=None, bool normalizes2=False, bool centres2=False, "
+        "Tensor? scalings2=None) -> (Tensor, Tensor)"
     )
 
     @staticmethod
     def fake(x1: Tensor, x2: Tensor, lengths1: Any, lengths2: Any, k: int, *rest: Any) -> tuple[Tensor, Tensor]:
         _checks.check_metric(*rest[:2])
         return _fake_lists(
-            x1, (*_checks.search_shape(x1, _in_type_of(x1, x2), lengths1, lengths2, *rest[3:5], *rest[6:8])[:-1], k)
+            x1, (*_checks.search_shape(x1, in_type_of(x1, x2), lengths1, lengths2, *rest[3:5], *rest[6:8])[:-1], k)
         )
 
     @staticmethod
     def vmap(op: Op, size: int, dims: Dims, *args: Any) -> tuple[tuple[Tensor, ...], Dims]:
-        is_ragged, is_prepared = args[8] is not None or args[9] is not None, args[13] is not None
-        if is_ragged or is_prepared:
+        if any(args[place] is not None for place in (8, 9, 13, 16)):  # a ragged batch, or an Index's cache
             return looped(op, size, dims, *args)
         rank = max(x.dim() - (dim is not None) for x, dim in zip(args[:2], dims, strict=False))
         labels = [
@@ -160,26 +152,26 @@ class Knn(Search):
 
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
-        ctx.normalization2 = args[14:]
-        return _save(ctx, args, output, args[5], args[6], args[10])
+        ctx.normalization2 = args[14:16]
+        return *_save(ctx, args, output, args[5], args[6], args[10], keeps_distances=args[14]), args[16]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:
         if grad_output is None:
-            return (None,) * 16
-        x1, x2, *found = ctx.saved_tensors
-        lists, needs = (grad_output, *found), ctx.needs_input_grad[:2]
-        return knn_gradients(x1, x2, lists, ctx.metric, needs, ctx.form, ctx.normalization2) + (None,) * 14
+            return (None,) * 17
+        x1, x2, *found, scalings = ctx.saved_tensors
+        lists, needs, normalization2 = (grad_output, *found), ctx.needs_input_grad[:2], (*ctx.normalization2, scalings)
+        return knn_gradients(x1, x2, lists, ctx.metric, needs, ctx.form, normalization2) + (None,) * 15
 
     @staticmethod
     def jvp(ctx: Any, saved: Saved, tangents: Changes) -> Gradients:
-        x1, x2, *found = saved
+        x1, x2, distances, indices, _ = saved
         tangent2, (normalizes, centres) = tangents[1], ctx.normalization2
         if normalizes:
+            x2, indices = chosen_rows(x2, indices) if tangent2 is None else (x2, indices)
             x2, inverse = unit_rows(x2, centres)
             tangent2 = None if tangent2 is None else unit_rows_jvp(x2, inverse, centres, tangent2)[0]
-        tangents = tangents[0], None if tangent2 is None else _in_type_of(x1, tangent2)
-        return tangent_of(x1, _in_type_of(x1, x2), found, ctx.metric, tangents, ctx.form), None
+        return tangent_of(x1, x2, (distances, indices), ctx.metric, (tangents[0], tangent2), ctx.form), None
 
 
 class NearestBoth(Search):

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "core/real.h"
+#include "core/stored_row.h"
 #include "plan/shapes.h"
 
 namespace cdist::cuda {
@@ -88,10 +88,7 @@ __device__ __forceinline__ const T* row_of(const Points& points, int64_t batch_o
   return static_cast<const T*>(points.data) + batch_offset + row * points.row_stride;
 }
 
-// The storage of both half types. Kernels tell them apart at run time, so that they are compiled once for the two.
-using HalfBits = uint16_t;
-
-// The same for rows that have scalings. It is another type only so that other kernels do not pay for those.
+// HalfBits for rows that have scalings. It is another type only so that other kernels do not pay for those.
 using ScaledHalfBits = int16_t;
 
 template <class Stored>
@@ -101,9 +98,7 @@ template <class T>
 __device__ __forceinline__ T widened(T coordinate, Dtype) {
   return coordinate;
 }
-__device__ __forceinline__ float widened(HalfBits bits, Dtype dtype) {
-  return dtype == Dtype::bfloat16 ? __uint_as_float(uint32_t{bits} << 16) : __half2float(__ushort_as_half(bits));
-}
+__device__ __forceinline__ float widened(HalfBits bits, Dtype dtype) { return float_of_half(bits, dtype); }
 
 // A coordinate as the kernels use it. Only ScaledHalfBits reads the scaling of its row.
 template <class Stored>
@@ -115,16 +110,30 @@ __device__ __forceinline__ auto widened(Stored coordinate, Dtype dtype, [[maybe_
   }
 }
 
-__device__ __forceinline__ RowScaling load_scaling(const RowScaling* scaling) {
-  return bit_cast<RowScaling>(__ldg(reinterpret_cast<const int4*>(scaling)));
+// A row of a half type. Without a scaling of its own, it has one that changes nothing.
+struct HalfRow {
+  const HalfBits* bits;
+  Dtype dtype;
+  RowScaling scaling;
+
+  __device__ __forceinline__ float operator[](int64_t k) const { return scaling(float_of_half(bits[k], dtype)); }
+};
+
+// Calls visit with a pointer or a HalfRow for the coordinates from `offset` on. Their loads can overlap, unlike those
+// of coordinate_of, which tests the type each time. The scaling may be null.
+template <class T, class Visit>
+__device__ __forceinline__ void with_row(const Points& points, int64_t offset, const RowScaling* scaling, Visit visit) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (points.is_half())
+      return visit(HalfRow{row_of<HalfBits>(points, offset, 0), points.dtype,
+                           scaling ? load_scaling(scaling) : RowScaling{1, 0, 1, 0}});
+  }
+  visit(row_of<T>(points, offset, 0));
 }
 
-// For rows of any type. The scaling is that of the coordinate's row, or null.
-template <class T>
-__device__ __forceinline__ T coordinate_of(const Points& points, int64_t offset, const RowScaling* scaling) {
-  if (sizeof(T) == 8 || !points.is_half()) return static_cast<const T*>(points.data)[offset];
-  const float coordinate = widened(static_cast<const HalfBits*>(points.data)[offset], points.dtype);
-  return scaling ? load_scaling(scaling)(coordinate) : coordinate;
+template <class T, class Visit>
+__device__ __forceinline__ void with_row(StoredRow<T> row, Visit visit) {
+  with_row<T>(*row.points, row.row * row.points->row_stride, row.points->scaling_of(row.row), visit);
 }
 
 // Keeps a pointer in registers. Under register pressure the compiler would otherwise recompute it at every use.

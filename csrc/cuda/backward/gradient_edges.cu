@@ -6,6 +6,7 @@
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/backward/edge_readers.cuh"
+#include "metrics/cosine_gradient.h"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
@@ -20,11 +21,12 @@ __device__ __forceinline__ EntryRange range_of_run(const SortedEdge* entries, in
   return {begin, row < rows && entries[begin + length - 1].row == row ? begin + length : begin};
 }
 
-template <class Metric, class Reader>
+template <class Metric, class Reader, class Rows = StoredRows<typename Metric::Real>>
 __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     gradient_edges(const __grid_constant__ plan::EdgeJob job, const Launch launch, const Metric metric,
                    const plan::GradientEdges config, void* workspace) {
   using T = typename Metric::Real;
+  static constexpr bool kScalesX = std::is_same_v<Metric, CosineGradient>;
   const EdgeVjp& vjp = job.vjp;
   const EdgeChunk& chunk = job.chunk;
   if (block_is_idle(launch)) return;
@@ -64,7 +66,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     }
   }
 
-  const T* const x_matrix = row_of<T>(vjp.x, unsorted + chunk.edges > 0 ? vjp.x_matrix(matrix) : 0, 0) + feature;
+  const int64_t x_matrix = vjp.summed > 0 ? vjp.x_matrix(matrix) : 0;
+  const Rows y{vjp, feature};
   const bool may_skip = config.sums_runs || (!chunk.is_first && !chunk.is_last);
   EntryRange found{};
 #pragma unroll 1
@@ -84,7 +87,11 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     const int whole_runs = config.sums_runs ? 0 : max((end >> run_shift) - first_run, 0);
     const int skipped = whole_runs << run_shift, head = whole_runs ? (first_run << run_shift) - begin : 0;
     T x[kSmallFeatures] = {};
-    if (exists && unsorted + end - begin > 0) own.load(x, x_matrix + row * vjp.x.row_stride);
+    const RowScaling* const scaling = kScalesX && exists ? vjp.scaling_of(vjp.x, x_matrix, row) : nullptr;
+    if (exists && unsorted + end - begin > 0) {
+      const int64_t first = x_matrix + row * vjp.x.row_stride + feature;
+      with_row<T>(vjp.x, first, scaling, [&](auto from) { own.for_each([&](int k, int at) { x[k] = from[at]; }); });
+    }
 
     RowSums<T, kSmallFeatures> sums;
 #pragma unroll 1
@@ -92,8 +99,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
       const int all = !exists ? 0 : is_sorted ? end - begin - skipped : unsorted;
       const int count = (all - turn + edge_threads - 1) >> edge_shift;
       const Reader reader(job, matrix, row, is_sorted);
-      sums.add_terms(metric, x, static_cast<const T*>(vjp.y.data) + feature, own, count, [&](auto& terms, int first) {
-        look_up_edges(terms, metric, vjp, reader, count - first, [&](int n) -> uint32_t {
+      sums.add_terms(metric, x, y, own, count, [&](auto& terms, int first) {
+        look_up_edges(terms, metric, y, reader, count - first, [&](int n) -> uint32_t {
           n = ((first + n) << edge_shift) + turn;
           return is_sorted ? entries[begin + n + (n < head ? 0 : skipped)].number : n;
         });
@@ -114,6 +121,8 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
       own.for_each([&](int k, int at) { run_sums[item * chunk.features + at] = sums.sum(k); });
     } else if (!chunk.is_last) {
       own.for_each([&](int k, int at) { carry[2 * at] = sums.totals[k], carry[2 * at + 1] = sums.runs[k]; });
+    } else if constexpr (kScalesX) {
+      write(row, [&](int k) { return CosineGradient::over_norm(sums.sum(k), load_scaling(scaling)); });
     } else {
       write(row, [&](int k) { return sums.sum(k); });
     }
@@ -125,11 +134,18 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
 template <>
 void launch_kernel(const Job& job, const plan::GradientEdges& config) {
   const plan::EdgeJob& edges = std::get<plan::EdgeJob>(job.plan.job);
-  with_gradient_metric(edges.vjp, [&](auto metric) {
+  const EdgeVjp& vjp = edges.vjp;
+  const auto start_with = [&](auto kernel, auto metric) {
+    start(kernel, job, 0, edges, job.launch, metric, config, job.workspace);
+  };
+  if (vjp.x.scalings) return start_with(gradient_edges<CosineGradient, AnyEdges<float>>, CosineGradient{});
+  if (vjp.y.scalings)
+    return start_with(gradient_edges<Euclidean<float>, AnyEdges<float>, ScaledRows>, Euclidean<float>(vjp.metric));
+  with_gradient_metric(vjp, [&](auto metric) {
     using Metric = decltype(metric);
     using T = typename Metric::Real;
-    start(edges.vjp.has_plain_lists() ? gradient_edges<Metric, PlainEdges<T>> : gradient_edges<Metric, AnyEdges<T>>,
-          job, 0, edges, job.launch, metric, config, job.workspace);
+    start_with(vjp.has_plain_lists() ? gradient_edges<Metric, PlainEdges<T>> : gradient_edges<Metric, AnyEdges<T>>,
+               metric);
   });
 }
 

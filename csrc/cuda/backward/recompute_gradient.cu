@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kTermWarps* kWarp, plan::kTermBlocksPerSm)
                     source);
 #pragma unroll 1
       for (int n = 0; n < min(count - first, +kFullList); n += kEdgesInFlight) {
-        sums.add_run(Metric(problem.metric), x, static_cast<const T*>(problem.y.data) + feature, own,
+        sums.add_run(Metric(problem.metric), x, PlainRows<T>{static_cast<const T*>(problem.y.data) + feature}, own,
                      reinterpret_cast<const Term<Metric>(&)[kEdgesInFlight]>(all_terms[warp][n]));
       }
       __syncwarp();

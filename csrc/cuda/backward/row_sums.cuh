@@ -28,11 +28,12 @@ struct OwnFeatures {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) values[k] = k * step < reach ? __ldg(first + k * step) : T(0);
   }
+  __device__ __forceinline__ OwnFeatures only_if(bool exists) const { return {step, exists ? reach : 0}; }
 };
 
 template <class Metric>
 struct alignas(16) Term {
-  int64_t y_offset;  // of the other row, in elements
+  int64_t y_offset;  // of the other row: in elements, or in rows for ScaledRows
   typename Metric::Coefficient coefficient;
 
   static __device__ __forceinline__ Term none() { return {-1, {}}; }
@@ -48,6 +49,20 @@ struct alignas(16) Term {
   }
 };
 
+// The other rows of the terms, in the computing type. `first` points to the thread's first feature at offset 0.
+template <class T>
+struct PlainRows {
+  const T* first;
+
+  template <int kCount, class Terms>
+  __device__ __forceinline__ void load(T (&rows)[kEdgesInFlight][kCount], OwnFeatures<kCount> own,
+                                       const Terms& terms) const {
+#pragma unroll
+    for (int n = 0; n < kEdgesInFlight; ++n)
+      own.only_if(terms[n].exists()).load(rows[n], opaque(first + terms[n].y_offset));
+  }
+};
+
 template <class T, int kCount>
 struct RowSums {
   T totals[kCount] = {}, runs[kCount] = {};
@@ -59,14 +74,11 @@ struct RowSums {
     for (int k = 0; k < kCount; ++k) compensated_add(totals[k], runs[k]);
   }
 
-  // `y` points to the thread's first feature at offset 0.
-  template <class Metric>
-  __device__ __forceinline__ void add_run(const Metric& metric, const T (&x)[kCount], const T* y,
+  template <class Metric, class Rows>
+  __device__ __forceinline__ void add_run(const Metric& metric, const T (&x)[kCount], const Rows& y,
                                           OwnFeatures<kCount> own, const Term<Metric> (&terms)[kEdgesInFlight]) {
     T others[kEdgesInFlight][kCount];
-#pragma unroll
-    for (int n = 0; n < kEdgesInFlight; ++n)
-      OwnFeatures<kCount>{own.step, terms[n].exists() ? own.reach : 0}.load(others[n], opaque(y + terms[n].y_offset));
+    y.load(others, own, terms);
 #pragma unroll
     for (int n = 0; n < kEdgesInFlight; ++n) {
       if (!terms[n].exists()) continue;
@@ -79,8 +91,8 @@ struct RowSums {
 
   // Adds `count` terms. look_up(terms, first) fills in terms first to first + kEdgesInFlight - 1, or none past the end.
   // The whole warp must call this.
-  template <class Metric, class LookUp>
-  __device__ __forceinline__ void add_terms(const Metric& metric, const T (&x)[kCount], const T* y,
+  template <class Metric, class Rows, class LookUp>
+  __device__ __forceinline__ void add_terms(const Metric& metric, const T (&x)[kCount], const Rows& y,
                                             OwnFeatures<kCount> own, int count, LookUp look_up) {
     const int lanes = own.step, lane = threadIdx.x & (lanes - 1);
 #pragma unroll 1

@@ -56,7 +56,6 @@ class Refiner {
   }
 
  private:
-  // Only rows of more than kMaxTreeFeatures can be.
   __device__ __forceinline__ bool is_half() const { return sizeof(T) == 4 && cdist::is_half(y_dtype_); }
   __device__ __forceinline__ bool is_scaled() const { return sizeof(T) == 4 && scalings_; }
 
@@ -71,7 +70,7 @@ class Refiner {
   template <int kRun, bool kMayScale = false, class Accumulate>
   __device__ __forceinline__ T mainloop(int col, Accumulate accumulate) const {
     const void* own = opaque(y_ + max(col, 0) * y_stride_bytes_);
-    if (features_ <= kUnstaged) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
+    if (features_ <= kUnstaged && !is_half()) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
     T total = 0, run = 0;
     const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
     stage_.sources[lane] = own;

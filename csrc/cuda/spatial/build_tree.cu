@@ -29,7 +29,7 @@ struct RowOrder {
 
 // The whole warp must call this, with one sampled row in each lane.
 template <class T>
-__device__ __forceinline__ SplitAxis<T> widest_axis(const T* sample, int64_t features) {
+__device__ __forceinline__ SplitAxis<T> widest_axis(StoredRow<T> sample, int64_t features) {
   SplitAxis<T> axis{};
   for (int k = 0; k < features; ++k) {
     const T value = sample[k];
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kSubtreeThreads)
       if (threadIdx.x % kWarp == 0) cuts[node] = cut;
       if (cut.size() == 0) continue;
       has_cut = true;
-      const T* const sample = build.source_row<T>(rows[sample_of(cut, threadIdx.x % kWarp) - first]);
+      const StoredRow<T> sample = build.source_row<T>(rows[sample_of(cut, threadIdx.x % kWarp) - first]);
       const SplitAxis<T> axis = widest_axis(sample, tree.features);
       if (threadIdx.x % kWarp == 0) axes[node] = axis;
     }

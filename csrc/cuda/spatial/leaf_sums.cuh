@@ -54,7 +54,6 @@ class LeafSums {
   // Returns a bit for each point of the leaf whose sum does not exceed the bound.
   __device__ __forceinline__ uint32_t sum_leaf(Range leaf, const T* query, T bound) {
     const int64_t features = tree_.features, own_slot = min(leaf.begin + lane(), leaf.end - 1);
-    const T* const own_point = tree_.point_at<T>(own_slot);
     Totals<T, 1, kAtOnce> totals[kLanes / kAtOnce];
     uint32_t candidates = 0;
 #pragma unroll 1
@@ -62,10 +61,12 @@ class LeafSums {
       const int count = int(min<int64_t>(features - begin, kStaged));
       __syncwarp();
       if (tree_.rows) rows_[lane()] = tree_.rows[own_slot];
+      with_row(StoredRow<T>{&tree_.points, own_slot}, [&](auto point) {
 #pragma unroll
-      for (int k = 0; k < kHeld; ++k) points()[k * kLanes + lane()] = k < count ? own_point[begin + k] : T(0);
+        for (int k = 0; k < kHeld; ++k) points()[k * kLanes + lane()] = k < count ? point[begin + k] : T(0);
 #pragma unroll 4
-      for (int k = kHeld; k < count; ++k) points()[k * kLanes + lane()] = own_point[begin + k];
+        for (int k = kHeld; k < count; ++k) points()[k * kLanes + lane()] = point[begin + k];
+      });
       if (features > kStaged) load_query(query + begin, count);
       __syncwarp();
       if (features <= kHeld) {

@@ -1,12 +1,13 @@
 // The distance of one pair by one thread, with the bits that search/refine.cuh gives it.
 #pragma once
 
+#include "cuda/arch/memory.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
 
-template <int kRun, class T, class Accumulate>
-__device__ __forceinline__ T sum_in_runs(const T* x, const T* y, int64_t features, Accumulate accumulate) {
+template <int kRun, class T, class Row, class Accumulate>
+__device__ __forceinline__ T sum_in_runs(const T* x, Row y, int64_t features, Accumulate accumulate) {
   constexpr int kInFlight = 4;
   static_assert(kRun % kInFlight == 0);
   T total = 0, run = 0;
@@ -35,7 +36,7 @@ __device__ __forceinline__ bool is_out_of_range(const Metric& metric, T sum) {
 
 // The rows are read only if their sum may have overflowed or underflowed.
 template <class Metric, class T>
-__device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T* x, const T* y, int64_t features) {
+__device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T* x, StoredRow<T> y, int64_t features) {
   if constexpr (Metric::kRescales) {
     if (is_out_of_range(metric, sum)) {
       const T largest = sum_in_runs<Chebyshev<T>::kRun>(
@@ -50,9 +51,11 @@ __device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T*
 }
 
 template <class Metric, class T>
-__device__ __forceinline__ T pair_distance(const Metric& metric, const T* x, const T* y, int64_t features) {
-  const T sum =
-      sum_in_runs<Metric::kRun>(x, y, features, [&](T sum, T a, T b) { return metric.accumulate(sum, a, b); });
+__device__ __forceinline__ T pair_distance(const Metric& metric, const T* x, StoredRow<T> y, int64_t features) {
+  T sum;
+  with_row(y, [&](auto row) {
+    sum = sum_in_runs<Metric::kRun>(x, row, features, [&](T run, T a, T b) { return metric.accumulate(run, a, b); });
+  });
   return finalize_pair(metric, sum, x, y, features);
 }
 

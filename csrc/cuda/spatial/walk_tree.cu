@@ -221,8 +221,9 @@ class QueryWarp {
         T distance = metric_.finalize(sum);
         if (job_.has_filter() || (is_out_of_range(metric_, sum) && !(distance == 0 && sums_.equals_query(n)))) {
           if (job_.x_labels.data && job_.x_label(row_, cloud) == job_.y_label(col, cloud)) continue;
-          const T *const x = job_.x.point_at<T>(slot_), *const y = job_.y.point_at<T>(leaf.begin + n);
-          const bool has_zero_row = job_.metric.form == Form::cosine && (is_zero_row(x) || is_zero_row(y));
+          const T* const x = job_.x.point_at<T>(slot_);
+          const StoredRow<T> y{&job_.y.points, leaf.begin + n};
+          const bool has_zero_row = job_.metric.form == Form::cosine && (is_zero_row(x) || y.is_zero());
           distance = at_right_angle_if(has_zero_row, finalize_pair(metric_, sum, x, y, job_.x.features));
         }
         offer({sort_key_of(distance), col});

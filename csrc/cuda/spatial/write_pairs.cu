@@ -68,9 +68,8 @@ __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
       pairs.write_periodic<T>(position, row, point, key, lattice, features);
       continue;
     }
-    const T* const x = static_cast<const T*>(pairs.x.data) + row * pairs.x.row_stride;
-    const T* const y = static_cast<const T*>(pairs.y.data) + pairs.valid_col(key) * pairs.y.row_stride;
-    pairs.write_in_form(form, position, row, pairs.valid_col(key), pair_distance(metric, x, y, features));
+    const StoredRow<T> y{&pairs.y, pairs.valid_col(key)};
+    pairs.write_in_form(form, position, row, y.row, pair_distance(metric, row_of<T>(pairs.x, 0, row), y, features));
   }
 }
 
