@@ -27,6 +27,10 @@ CDIST_INLINE RowScaling load_scaling(const RowScaling* scaling) {
 #endif
 }
 
+CDIST_INLINE RowScaling scaling_or_identity(const RowScaling* scaling) {
+  return scaling ? load_scaling(scaling) : RowScaling{1, 0, 1, 0};
+}
+
 inline constexpr int kScalingFloats = sizeof(RowScaling) / sizeof(float);
 
 }  // namespace cdist

@@ -63,8 +63,7 @@ struct PairList {
 
   template <class T>
   CDIST_INLINE void write_in_form(Form form, int64_t position, int64_t row, int64_t col, T distance) const {
-    const bool has_zero_row =
-        form == Form::cosine && (StoredRow<T>{&x, row}.is_zero() || StoredRow<T>{&y, col}.is_zero());
+    const bool has_zero_row = form == Form::cosine && (is_zero_row<T>(x, row) || is_zero_row<T>(y, col));
     write(position, row, col, at_right_angle_if(has_zero_row, distance));
   }
 

@@ -90,19 +90,16 @@ struct TreeBuild {
   Dtype real;
   Points source;
 
-  template <class T>
-  CDIST_INLINE StoredRow<T> source_row(int64_t row) const {
-    return {&source, row};
-  }
-
-  // Once `rows` is final, this fills in one slot.
-  template <class T>
+  // Once `rows` is final, this fills in one slot. Source is the type in which the source is stored.
+  template <class T, class Source>
   CDIST_INLINE void copy_point(int64_t slot) const {
     T* const to = const_cast<T*>(tree.point_at<T>(slot));
     const bool is_real = tree.is_real(slot);
-    const StoredRow<T> from = source_row<T>(tree.rows[slot]);
+    const int64_t row = tree.rows[slot];
+    const auto from = stored_row<Source>(source, row);
     for (int64_t k = 0; k < tree.features; ++k) to[k] = is_real ? from[k] : RealTraits<T>::kNan;
-    if (source.scalings && is_real) to[0] = Normalization::first_coordinate(to[0], source.scalings[from.row].factor);
+    if (sizeof(Source) == 2 && source.scalings && is_real)
+      to[0] = Normalization::first_coordinate(to[0], source.scalings[row].factor);
   }
 };
 
@@ -122,7 +119,8 @@ struct SplitAxis {
     if (high - low > extent) *this = {other, is_finite(typical) ? typical : low, min(high - low, +RealTraits<T>::kMax)};
   }
 
-  CDIST_INLINE uint32_t key_of(StoredRow<T> row) const {
+  template <class Row>
+  CDIST_INLINE uint32_t key_of(Row row) const {
     const T offset = row[feature] - origin;
     const float scaled = float(sizeof(T) == 8 && extent > 0 ? offset / extent : offset);
     // The sign is as likely one way as the other, so it must not become a branch.

@@ -40,7 +40,8 @@ void select(uint64_t* begin, uint64_t* middle, uint64_t* end) {
   }
 }
 
-template <class T>
+// Source is the type in which the rows are stored.
+template <class T, class Source>
 class Builder {
  public:
   explicit Builder(const BuildSchedule& schedule)
@@ -64,7 +65,7 @@ class Builder {
     }
     for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
       tree_.rows[slot] = uint32_t(entries_[slot]);
-      build_.copy_point<T>(slot);
+      build_.copy_point<T, Source>(slot);
     }
     fit_boxes(root, 0);
   }
@@ -78,10 +79,12 @@ class Builder {
   }
 
  private:
-  StoredRow<T> row_in(int64_t slot) const { return build_.source_row<T>(uint32_t(entries_[slot])); }
+  using Row = decltype(stored_row<Source>(Points(), 0));
+
+  Row row_in(int64_t slot) const { return stored_row<Source>(build_.source, uint32_t(entries_[slot])); }
 
   SplitAxis<T> widest_axis(Range cut) const {
-    StoredRow<T> samples[kSplitSamples];
+    Row samples[kSplitSamples];
     const int count = int(min<int64_t>(cut.size(), kSplitSamples));
     for (int n = 0; n < count; ++n) samples[n] = row_in(count < kSplitSamples ? cut.begin + n : sample_of(cut, n));
     SplitAxis<T> axis{};
@@ -101,9 +104,9 @@ class Builder {
   uint64_t* const entries_;
 };
 
-template <class T>
+template <class T, class Source = T>
 void run_step(const BuildSchedule& schedule, Node node) {
-  const Builder<T> builder(schedule);
+  const Builder<T, Source> builder(schedule);
   if (schedule.step == Step::fit_upper_boxes) return builder.fit_boxes(node, kSubtreeLevel + 1);
   if (node.level == schedule.build.tree.root_level()) builder.start();
   if (schedule.step == Step::finish_subtree) return builder.finish_subtree(node);
@@ -126,8 +129,11 @@ std::vector<BuildSchedule> schedule_build(const TreeBuild& build, uint64_t* entr
 }
 
 void build_nodes(const BuildSchedule& schedule, Worker& worker, Range tasks) {
-  for (int64_t task = tasks.begin; task < tasks.end && !worker.poll(); ++task)
-    (schedule.build.real == Dtype::float64 ? run_step<double> : run_step<float>)(schedule, {schedule.level, task});
+  const TreeBuild& build = schedule.build;
+  const auto run = build.real == Dtype::float64 ? run_step<double>
+                   : build.source.is_half()     ? run_step<float, HalfBits>
+                                                : run_step<float>;
+  for (int64_t task = tasks.begin; task < tasks.end && !worker.poll(); ++task) run(schedule, {schedule.level, task});
 }
 
 }  // namespace cdist::cpu

@@ -239,7 +239,7 @@ class QueryGroup {
         metric_, sums, wanted, queries_.features, [&](int lane) CDIST_INLINE_LAMBDA { return queries_[lane]; },
         [&](int) CDIST_INLINE_LAMBDA { return read_row(job_.y.points, slot, queries_.features, widened_row()); });
     if (job_.metric.form == Form::cosine) {
-      const Mask<V> has_zero_row = StoredRow<T>{&job_.y.points, slot}.is_zero() ? ~Mask<V>{} : zero_rows_;
+      const Mask<V> has_zero_row = is_zero_row<T>(job_.y.points, slot) ? ~Mask<V>{} : zero_rows_;
       distances = (has_zero_row & (distances == distances)) ? splat(T(2)) : distances;
     }
     const Neighbours candidates{sort_keys_of(distances), cols};

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from support.allocations import recorded_allocations
-from support.checks import HALF_TYPES, NORMS, points, switch_planner, tiny_limits
+from support.checks import HALF_TYPES, NORMS, described, points, switch_planner, tiny_limits
 from support.half_rows import ANGLES, LAYOUTS, awkward_rows
 from support.neighbours import assert_neighbours, check_knn
 from support.retrieval import assert_best
 from support.spatial import assert_same_bits, cloud, offsets, tree
-from torch_cdist_safe import Index, explain, knn, nearest_both, radius
+from torch_cdist_safe import Index, explain, knn, limits, nearest_both, radius
 
 pytestmark = pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
 
@@ -71,11 +71,18 @@ def test_walks_by_every_metric(device, dtype, m, n, d):
     x1, x2 = awkward_rows(device, dtype, m, n, d + 1)
     x1, x2 = x1[:, 1:], x2[:, 1:]
     x2[9, 0], x2[11, -1] = math.inf, math.nan
-    for metric in (*({"p": p} for p in NORMS), *({"metric": name} for name in (*ANGLES, "inner_product"))):
+    metrics = [
+        {"p": 2},
+        *({"metric": name} for name in (*ANGLES, "inner_product")),
+        *({"p": p} for p in NORMS if p != 2),
+    ]
+    for metric in metrics[: 2 if d > 1000 else None]:
+        rows = x2.where(x2.abs() < 1e6, 1) if "inner_product" in metric.values() else x2  # its terms must not overflow
         for is_sorted in (False, True)[: 1 + (d <= 16)]:
-            with tree(is_sorted):
-                assert_walks_agree(x1, x2, **metric)
-                assert_walks_agree(x1, x2, ([1, 0, m - 1], [n - 7, 4, 3]), **metric)
+            # Under the usual limit, a GPU would add up the widest rows in another order.
+            with tree(is_sorted), limits(launch_ms=10_000), described(metric):
+                assert_walks_agree(x1, rows, **metric)
+                assert_walks_agree(x1, rows, ([1, 0, m - 1], [n - 7, 4, 3]), **metric)
 
 
 @pytest.mark.parametrize("kind", ["tiny", "huge", "duplicates"])

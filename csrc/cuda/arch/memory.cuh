@@ -110,30 +110,11 @@ __device__ __forceinline__ auto widened(Stored coordinate, Dtype dtype, [[maybe_
   }
 }
 
-// A row of a half type. Without a scaling of its own, it has one that changes nothing.
-struct HalfRow {
-  const HalfBits* bits;
-  Dtype dtype;
-  RowScaling scaling;
-
-  __device__ __forceinline__ float operator[](int64_t k) const { return scaling(float_of_half(bits[k], dtype)); }
-};
-
-// Calls visit with a pointer or a HalfRow for the coordinates from `offset` on. Their loads can overlap, unlike those
-// of coordinate_of, which tests the type each time. The scaling may be null.
-template <class T, class Visit>
-__device__ __forceinline__ void with_row(const Points& points, int64_t offset, const RowScaling* scaling, Visit visit) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (points.is_half())
-      return visit(HalfRow{row_of<HalfBits>(points, offset, 0), points.dtype,
-                           scaling ? load_scaling(scaling) : RowScaling{1, 0, 1, 0}});
-  }
-  visit(row_of<T>(points, offset, 0));
-}
-
-template <class T, class Visit>
-__device__ __forceinline__ void with_row(StoredRow<T> row, Visit visit) {
-  with_row<T>(*row.points, row.row * row.points->row_stride, row.points->scaling_of(row.row), visit);
+// For rows of any type. The scaling is that of the coordinate's row, or null.
+template <class T>
+__device__ __forceinline__ T coordinate_of(const Points& points, int64_t offset, const RowScaling* scaling) {
+  return sizeof(T) == 4 && points.is_half() ? stored_row<HalfBits>(points, offset, scaling)[0]
+                                            : *row_of<T>(points, offset, 0);
 }
 
 // Keeps a pointer in registers. Under register pressure the compiler would otherwise recompute it at every use.

@@ -90,7 +90,12 @@ __global__ void __launch_bounds__(plan::kFlatThreads, plan::kEdgeBlocksPerSm)
     const RowScaling* const scaling = kScalesX && exists ? vjp.scaling_of(vjp.x, x_matrix, row) : nullptr;
     if (exists && unsorted + end - begin > 0) {
       const int64_t first = x_matrix + row * vjp.x.row_stride + feature;
-      with_row<T>(vjp.x, first, scaling, [&](auto from) { own.for_each([&](int k, int at) { x[k] = from[at]; }); });
+      if (sizeof(T) == 4 && vjp.x.is_half()) {
+        const HalfRow from = stored_row<HalfBits>(vjp.x, first, scaling);
+        own.for_each([&](int k, int at) { x[k] = from[at]; });
+      } else {
+        own.load(x, row_of<T>(vjp.x, first, 0));
+      }
     }
 
     RowSums<T, kSmallFeatures> sums;

@@ -43,11 +43,12 @@ struct TileStream {
 };
 
 // TileStream for very few features, where overhead would outweigh the arithmetic. One stage holds several tiles of y.
-template <class Tile, int kFeatures, class T = typename Tile::T>
+template <class Tile, int kFeatures, class Y, class T = typename Tile::T>
 struct LowDimTileStream {
   static constexpr int kTiles = Tile::kStep / plan::kMaxFixedFeatures, kAtOnce = Tile::kThreads / Tile::kCols;
 
-  TileRows<T> x, y;
+  TileRows<T> x;
+  TileRows<Y> y;
   int features;
   typename Tile::Stage* stages;
   int tile = 0;
@@ -82,7 +83,11 @@ struct LowDimTileStream {
 #pragma unroll
       for (int k = 0; k < kFeatures; ++k) {
         T* line = into.y[(first + threadIdx.x / Tile::kCols) * kFeatures + k];
-        copy_async(shared_address(line + threadIdx.x % Tile::kCols), y.first + k);
+        if constexpr (std::is_same_v<Y, T>) {
+          copy_async(shared_address(line + threadIdx.x % Tile::kCols), y.first + k);
+        } else {
+          line[threadIdx.x % Tile::kCols] = widened(__ldg(y.first + k), y.dtype);
+        }
       }
     }
   }
@@ -149,7 +154,7 @@ __global__ void __launch_bounds__(plan::tile_shape(kShape).threads(), plan::tile
   if (rows <= 0 || cols <= 0) return;
 
   const BatchOffsets at = problem.batch.offsets(batch);
-  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric, Y>, LowDimTileStream<Whole, kFeatures>> tiles{
+  std::conditional_t<kFeatures == 0, TileStream<Whole, Metric, Y>, LowDimTileStream<Whole, kFeatures, Y>> tiles{
       {row_of<T>(problem.x, at.x, first_row), problem.x.row_stride, 0, int(rows)},
       {row_of<Y>(problem.y, at.y, first_col), problem.y.row_stride, 0, int(cols), problem.y.dtype,
        problem.y_scaling(at, first_col)},
@@ -189,17 +194,24 @@ void launch_kernel(const Job& job, const plan::GroupMinTiles&) {
     // Static, because MSVC does not take a captured constant as a template argument.
     static constexpr int kShape = plan::largest_tile_shape(Metric::kHasLargeTile);
     auto kernel = group_min_tiles<Metric, kShape, 0>;
+    const Points& y = job.problem().y;
+    if constexpr (!Metric::kIsDouble) {
+      if (y.is_half()) kernel = group_min_tiles<Metric, kShape, 0, HalfBits>;
+    }
     if constexpr (kShape == 0) {
       with_index<plan::kMaxFixedFeatures + 1>(int(min<int64_t>(job.problem().features, INT_MAX)), [&](auto features) {
         constexpr int kFeatures = decltype(features)::value;
-        if constexpr (kFeatures >= plan::kMinFixedFeatures) kernel = group_min_tiles<Metric, kShape, kFeatures>;
+        if constexpr (kFeatures >= plan::kMinFixedFeatures) {
+          if (!y.is_half()) {
+            kernel = group_min_tiles<Metric, kShape, kFeatures>;
+          } else if constexpr (Metric::kIsEuclidean) {
+            kernel = group_min_tiles<Metric, kShape, kFeatures, HalfBits>;
+          }
+        }
       });
     }
-    if constexpr (!Metric::kIsDouble) {
-      if (job.problem().y.is_half()) kernel = group_min_tiles<Metric, kShape, 0, HalfBits>;
-      if constexpr (Metric::kIsEuclidean) {
-        if (job.problem().y.scalings) kernel = group_min_tiles<Metric, kShape, 0, ScaledHalfBits>;
-      }
+    if constexpr (!Metric::kIsDouble && Metric::kIsEuclidean) {
+      if (y.scalings) kernel = group_min_tiles<Metric, kShape, 0, ScaledHalfBits>;
     }
     start(kernel, job, 0, job.search(), job.launch, job.output(), metric, int(job.pass.tile.cols),
           job.pass.selection->group, job.flags());

@@ -14,6 +14,7 @@ namespace cdist::cuda {
 template <class T>
 class Refiner {
   static constexpr int kWidth = kVectorWidth<T>, kStep = plan::kRefineStepBytes / sizeof(T), kUnstaged = 4;
+  static constexpr int kPitchBytes = (kStep + kWidth) * sizeof(T);
 
  public:
   // A few features of each lane's row, and then of x. The padding spreads the lanes' reads over all banks, and holds
@@ -30,8 +31,19 @@ class Refiner {
     const int element_bytes = is_half() ? sizeof(HalfBits) : sizeof(T);
     y_ = opaque(static_cast<const char*>(y.data) + y_offset * element_bytes);
     y_stride_bytes_ = y.row_stride * element_bytes;
+    is_aligned_ =
+        (reinterpret_cast<uintptr_t>(y_) | y_stride_bytes_ | int64_t{features} * element_bytes) % plan::kVectorBytes ==
+        0;
 #pragma unroll
     for (int k = 0; k < kUnstaged; ++k) first_x_[k] = k < features ? __ldg(x + k) : T(0);
+  }
+
+  // Without this, a long row waits for DRAM at every step. It pays only if too few warps run to hide that latency.
+  __device__ __forceinline__ void prefetch(int col) const {
+    constexpr int kMaxBytes = 4096;
+    const int bytes = min(features_, +kMaxBytes) * (is_half() ? sizeof(HalfBits) : sizeof(T));
+    if (is_aligned_ && col >= 0 && features_ > 4 * kStep)
+      prefetch_chunks(y_ + col * y_stride_bytes_, min(bytes, +kMaxBytes));
   }
 
   template <class Metric>
@@ -59,27 +71,33 @@ class Refiner {
   __device__ __forceinline__ bool is_half() const { return sizeof(T) == 4 && cdist::is_half(y_dtype_); }
   __device__ __forceinline__ bool is_scaled() const { return sizeof(T) == 4 && scalings_; }
 
-  template <class Accumulate>
-  __device__ __forceinline__ T low_dim_mainloop(const T* own, Accumulate accumulate) const {
+  template <class Row, class Accumulate>
+  __device__ __forceinline__ T low_dim_mainloop(Row own, Accumulate accumulate) const {
     T sum = 0;
 #pragma unroll
-    for (int k = 0; k < kUnstaged; ++k) sum = accumulate(sum, first_x_[k], k < features_ ? __ldg(own + k) : T(0));
+    for (int k = 0; k < kUnstaged; ++k) sum = accumulate(sum, first_x_[k], k < features_ ? T(own[k]) : T(0));
     return sum;
   }
 
   template <int kRun, bool kMayScale = false, class Accumulate>
   __device__ __forceinline__ T mainloop(int col, Accumulate accumulate) const {
     const void* own = opaque(y_ + max(col, 0) * y_stride_bytes_);
-    if (features_ <= kUnstaged && !is_half()) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
+    if (features_ <= kUnstaged) {
+      if (!is_half()) return low_dim_mainloop(static_cast<const T*>(own), accumulate);
+      const RowScaling scaling = scaling_or_identity(is_scaled() && features_ > 0 ? scalings_ + max(col, 0) : nullptr);
+      return low_dim_mainloop(HalfRow{static_cast<const HalfBits*>(own), y_dtype_, scaling}, accumulate);
+    }
     T total = 0, run = 0;
-    const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(__ballot_sync(kAllLanes, col >= 0));
+    const int lane = threadIdx.x % plan::kWarp;
+    const unsigned active = __ballot_sync(kAllLanes, col >= 0);
+    if (active == 0) return 0;
     stage_.sources[lane] = own;
     if (kMayScale && is_scaled()) copy_scaling(max(col, 0));
     __syncwarp();
 #pragma unroll 1
     for (int begin = 0; begin < features_; begin += kStep) {
       const int count = min(features_ - begin, +kStep);
-      copy_rows(rows, begin, count);
+      copy_rows(active, begin, count);
       if (begin > 0 && begin % kRun == 0) compensated_add(total, run);
       wait_for_copies();
       __syncwarp();
@@ -100,13 +118,15 @@ class Refiner {
     return run + total;
   }
 
-  // Lanes run along the features.
-  __device__ __forceinline__ void copy_rows(int rows, int begin, int count) const {
-    constexpr int kAtOnce = 8, kPitchBytes = sizeof(stage_.rows[0]);
-    const int lane = threadIdx.x % plan::kWarp;
-    if (lane >= count) return;
+  // Lanes run along the features. `active` has a bit for each lane whose row is wanted.
+  __device__ __forceinline__ void copy_rows(unsigned active, int begin, int count) const {
+    constexpr int kAtOnce = 8;
+    const int lane = threadIdx.x % plan::kWarp, rows = plan::kWarp - __clz(active);
     const uint32_t first = shared_address(&stage_.rows[0][lane]);
-    copy_async(first + plan::kWarp * kPitchBytes, x_ + begin + lane);
+    if (lane < count) copy_async(first + plan::kWarp * kPitchBytes, x_ + begin + lane);
+    if (is_aligned_ && is_half()) return widen_vectors(active, begin, count);
+    if (is_aligned_) return copy_vectors(active, begin, count);
+    if (lane >= count) return;
     if (is_half()) return widen_rows(rows, begin + lane);
 #pragma unroll 1
     for (int top = 0; top < rows; top += kAtOnce) {
@@ -116,6 +136,40 @@ class Refiner {
 #pragma unroll
       for (int r = 0; r < kAtOnce; ++r)
         copy_async(first + (top + r) * kPitchBytes, static_cast<const T*>(sources[r]) + (begin + lane));
+    }
+  }
+
+  // A few adjacent lanes take a row, one vector each.
+  __device__ __forceinline__ void copy_vectors(unsigned active, int begin, int count) const {
+    constexpr int kRowLanes = kStep / kWidth, kAtOnce = plan::kWarp / kRowLanes;
+    const int lane = threadIdx.x % plan::kWarp, row = lane / kRowLanes, k = lane % kRowLanes * kWidth;
+    const uint32_t first = shared_address(&stage_.rows[row][k]);
+#pragma unroll
+    for (int top = 0; top < plan::kWarp; top += kAtOnce) {
+      const T* const source = static_cast<const T*>(stage_.sources[top + row]) + (begin + k);
+      if (k < count && (active >> (top + row) & 1))
+        copy_async(first + top * kPitchBytes, reinterpret_cast<const Vector<T, kWidth>*>(source));
+    }
+  }
+
+  __device__ __forceinline__ void widen_vectors(unsigned active, int begin, int count) const {
+    constexpr int kHalves = kVectorWidth<HalfBits>, kRowLanes = kStep / kHalves, kAtOnce = plan::kWarp / kRowLanes;
+    const int lane = threadIdx.x % plan::kWarp, row = lane / kRowLanes, k = lane % kRowLanes * kHalves;
+    if (k >= count) return;
+    uint32_t pairs[kRowLanes][kHalves / 2] = {};
+#pragma unroll
+    for (int n = 0; n < kRowLanes; ++n) {
+      const HalfBits* const source = static_cast<const HalfBits*>(stage_.sources[n * kAtOnce + row]) + (begin + k);
+      if (active >> (n * kAtOnce + row) & 1) load_vector_once(pairs[n], reinterpret_cast<const uint32_t*>(source));
+    }
+#pragma unroll
+    for (int n = 0; n < kRowLanes; ++n) {
+      T values[kHalves];
+#pragma unroll
+      for (int e = 0; e < kHalves; ++e) values[e] = widened(HalfBits(pairs[n][e / 2] >> (e % 2 * 16)), y_dtype_);
+#pragma unroll
+      for (int e = 0; e < kHalves; e += kWidth)
+        store_vector<kWidth>(&stage_.rows[n * kAtOnce + row][k + e], values + e);
     }
   }
 
@@ -162,6 +216,7 @@ class Refiner {
   int64_t y_stride_bytes_;
   Dtype y_dtype_;
   int features_;
+  bool is_aligned_;  // whether rows can be loaded as vectors
   Stage& stage_;
   T first_x_[kUnstaged];
 };

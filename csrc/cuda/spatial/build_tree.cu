@@ -28,8 +28,8 @@ struct RowOrder {
 };
 
 // The whole warp must call this, with one sampled row in each lane.
-template <class T>
-__device__ __forceinline__ SplitAxis<T> widest_axis(StoredRow<T> sample, int64_t features) {
+template <class T, class Row>
+__device__ __forceinline__ SplitAxis<T> widest_axis(Row sample, int64_t features) {
   SplitAxis<T> axis{};
   for (int k = 0; k < features; ++k) {
     const T value = sample[k];
@@ -79,7 +79,7 @@ __device__ __forceinline__ void partition(Range own, int64_t first_of_cut, Media
 }
 
 // The stages before kSplitDigits count one digit each, and that stage partitions.
-template <class T>
+template <class T, class Source = T>
 __global__ void __launch_bounds__(kFlatThreads)
     split_nodes(const __grid_constant__ TreeBuild build, int64_t first_slot, int level, int stage, RowOrder from,
                 uint32_t* to, uint32_t* keys, SplitCounts* nodes) {
@@ -101,9 +101,11 @@ __global__ void __launch_bounds__(kFlatThreads)
   histogram[threadIdx.x] = 0;
   __syncthreads();
   SplitAxis<T> axis{};
-  if (stage == 0) axis = widest_axis(build.source_row<T>(from[sample_of(cut, threadIdx.x % kWarp)]), tree.features);
+  if (stage == 0)
+    axis = widest_axis<T>(stored_row<Source>(build.source, from[sample_of(cut, threadIdx.x % kWarp)]), tree.features);
   for (int64_t slot = own.begin + threadIdx.x; slot < own.end; slot += kFlatThreads) {
-    if (stage == 0) keys[slot] = axis.key_of(build.source_row<T>(from[slot])) >> (32 - kSplitDigits * kDigitBits);
+    if (stage == 0)
+      keys[slot] = axis.key_of(stored_row<Source>(build.source, from[slot])) >> (32 - kSplitDigits * kDigitBits);
     const uint32_t digits = keys[slot] >> (kSplitDigits - 1 - stage) * kDigitBits;
     if (digits >> kDigitBits == median.digits) atomicAdd(&histogram[digits % kFlatThreads], 1);
   }
@@ -136,7 +138,7 @@ __device__ __forceinline__ void sort_runs(uint32_t* entries, int length) {
   }
 }
 
-template <class T>
+template <class T, class Source = T>
 __global__ void __launch_bounds__(kSubtreeThreads)
     finish_subtrees(const __grid_constant__ TreeBuild build, int64_t first_slot, RowOrder from) {
   constexpr int kOwnSlots = kSubtreeSlots / kSubtreeThreads, kMaxNodes = kSubtreeSlots / (2 * kWarp);
@@ -158,8 +160,8 @@ __global__ void __launch_bounds__(kSubtreeThreads)
       if (threadIdx.x % kWarp == 0) cuts[node] = cut;
       if (cut.size() == 0) continue;
       has_cut = true;
-      const StoredRow<T> sample = build.source_row<T>(rows[sample_of(cut, threadIdx.x % kWarp) - first]);
-      const SplitAxis<T> axis = widest_axis(sample, tree.features);
+      const auto sample = stored_row<Source>(build.source, rows[sample_of(cut, threadIdx.x % kWarp) - first]);
+      const SplitAxis<T> axis = widest_axis<T>(sample, tree.features);
       if (threadIdx.x % kWarp == 0) axes[node] = axis;
     }
     if (!__syncthreads_or(has_cut)) continue;
@@ -168,7 +170,7 @@ __global__ void __launch_bounds__(kSubtreeThreads)
     for (int slot = threadIdx.x; slot < kSubtreeSlots; slot += kSubtreeThreads) {
       const int node = slot / (2 * half);
       uint32_t key = first + slot < cuts[node].begin ? 0 : ~uint32_t{0};
-      if (contains(cuts[node], first + slot)) key = axes[node].key_of(build.source_row<T>(rows[slot]));
+      if (contains(cuts[node], first + slot)) key = axes[node].key_of(stored_row<Source>(build.source, rows[slot]));
       entries[slot] = (key & ~kSlotMask) | slot;
     }
     __syncthreads();
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(kSubtreeThreads)
 
   for (int slot = threadIdx.x; slot < count; slot += kSubtreeThreads) {
     tree.rows[first + slot] = rows[slot];
-    build.copy_point<T>(first + slot);
+    build.copy_point<T, Source>(first + slot);
   }
   __syncthreads();
   if (tree.boxes) fit_levels<T>(tree, {min(tree.root_level(), +kSubtreeLevel), first / kSubtreeSlots}, 0);
@@ -212,7 +214,8 @@ void launch_kernel(const Job& job, const plan::SplitNodes& config) {
   SplitCounts* const counts = arrays.counts.in<SplitCounts>(job.workspace);
   if (config.first_node == 0 && config.stage == 0 && job.launch.origin.cols == 0)
     cudaMemsetAsync(counts, 0, arrays.split_nodes * sizeof(SplitCounts), job.stream);
-  start(build.real == Dtype::float64 ? split_nodes<double> : split_nodes<float>, job, 0, build, job.launch.origin.cols,
+  const auto of_floats = build.source.is_half() ? split_nodes<float, HalfBits> : split_nodes<float>;
+  start(build.real == Dtype::float64 ? split_nodes<double> : of_floats, job, 0, build, job.launch.origin.cols,
         config.level, config.stage, RowOrder{rows_after(job, arrays, config.level + 1)},
         rows_after(job, arrays, config.level), arrays.keys.in<uint32_t>(job.workspace), counts + config.first_node);
 }
@@ -220,8 +223,9 @@ void launch_kernel(const Job& job, const plan::SplitNodes& config) {
 template <>
 void launch_kernel(const Job& job, const plan::FinishSubtrees& config) {
   const TreeBuild& build = std::get<TreeBuild>(job.plan.job);
-  start(build.real == Dtype::float64 ? finish_subtrees<double> : finish_subtrees<float>, job, 0, build,
-        job.launch.origin.cols, RowOrder{rows_after(job, config.arrays, kSubtreeLevel + 1)});
+  const auto of_floats = build.source.is_half() ? finish_subtrees<float, HalfBits> : finish_subtrees<float>;
+  start(build.real == Dtype::float64 ? finish_subtrees<double> : of_floats, job, 0, build, job.launch.origin.cols,
+        RowOrder{rows_after(job, config.arrays, kSubtreeLevel + 1)});
 }
 
 template <>

@@ -10,8 +10,9 @@
 namespace cdist::cuda {
 
 // The first few features of a query are in registers, padded with zeros, and the others in shared memory. Rows with
-// more features than a tree can have pass through both in steps. The whole warp must call sum_leaf.
-template <class Metric, class T = typename Metric::Real>
+// more features than a tree can have pass through both in steps. The whole warp must call sum_leaf. Y is the type in
+// which the tree's rows are stored.
+template <class Metric, class Y, class T = typename Metric::Real>
 class LeafSums {
   static constexpr int kHeld = plan::kHeldFeatures, kStaged = int(kMaxTreeFeatures), kLanes = plan::kWarp, kAtOnce = 8;
 
@@ -54,6 +55,7 @@ class LeafSums {
   // Returns a bit for each point of the leaf whose sum does not exceed the bound.
   __device__ __forceinline__ uint32_t sum_leaf(Range leaf, const T* query, T bound) {
     const int64_t features = tree_.features, own_slot = min(leaf.begin + lane(), leaf.end - 1);
+    const auto own_point = stored_row<Y>(tree_.points, own_slot);
     Totals<T, 1, kAtOnce> totals[kLanes / kAtOnce];
     uint32_t candidates = 0;
 #pragma unroll 1
@@ -61,12 +63,10 @@ class LeafSums {
       const int count = int(min<int64_t>(features - begin, kStaged));
       __syncwarp();
       if (tree_.rows) rows_[lane()] = tree_.rows[own_slot];
-      with_row(StoredRow<T>{&tree_.points, own_slot}, [&](auto point) {
 #pragma unroll
-        for (int k = 0; k < kHeld; ++k) points()[k * kLanes + lane()] = k < count ? point[begin + k] : T(0);
+      for (int k = 0; k < kHeld; ++k) points()[k * kLanes + lane()] = k < count ? own_point[begin + k] : T(0);
 #pragma unroll 4
-        for (int k = kHeld; k < count; ++k) points()[k * kLanes + lane()] = point[begin + k];
-      });
+      for (int k = kHeld; k < count; ++k) points()[k * kLanes + lane()] = own_point[begin + k];
       if (features > kStaged) load_query(query + begin, count);
       __syncwarp();
       if (features <= kHeld) {

@@ -1,11 +1,11 @@
 // The distance of one pair by one thread, with the bits that search/refine.cuh gives it.
 #pragma once
 
-#include "cuda/arch/memory.cuh"
 #include "metrics/metrics.h"
 
 namespace cdist::cuda {
 
+// Row is a pointer or a HalfRow.
 template <int kRun, class T, class Row, class Accumulate>
 __device__ __forceinline__ T sum_in_runs(const T* x, Row y, int64_t features, Accumulate accumulate) {
   constexpr int kInFlight = 4;
@@ -35,8 +35,8 @@ __device__ __forceinline__ bool is_out_of_range(const Metric& metric, T sum) {
 }
 
 // The rows are read only if their sum may have overflowed or underflowed.
-template <class Metric, class T>
-__device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T* x, StoredRow<T> y, int64_t features) {
+template <class Metric, class T, class Row>
+__device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T* x, Row y, int64_t features) {
   if constexpr (Metric::kRescales) {
     if (is_out_of_range(metric, sum)) {
       const T largest = sum_in_runs<Chebyshev<T>::kRun>(
@@ -50,12 +50,10 @@ __device__ __forceinline__ T finalize_pair(const Metric& metric, T sum, const T*
   return metric.finalize(sum);
 }
 
-template <class Metric, class T>
-__device__ __forceinline__ T pair_distance(const Metric& metric, const T* x, StoredRow<T> y, int64_t features) {
-  T sum;
-  with_row(y, [&](auto row) {
-    sum = sum_in_runs<Metric::kRun>(x, row, features, [&](T run, T a, T b) { return metric.accumulate(run, a, b); });
-  });
+template <class Metric, class T, class Row>
+__device__ __forceinline__ T pair_distance(const Metric& metric, const T* x, Row y, int64_t features) {
+  const T sum =
+      sum_in_runs<Metric::kRun>(x, y, features, [&](T sum, T a, T b) { return metric.accumulate(sum, a, b); });
   return finalize_pair(metric, sum, x, y, features);
 }
 

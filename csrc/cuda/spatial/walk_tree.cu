@@ -27,7 +27,7 @@ struct WalkArrays {
 __device__ __forceinline__ int64_t warp_number() { return int64_t{blockIdx.x} * kWalkWarps + threadIdx.x / kWarp; }
 
 // The whole warp must call each member.
-template <class Metric, bool kIsPeriodic>
+template <class Metric, bool kIsPeriodic, class Y>
 class QueryWarp {
   using T = typename Metric::Real;
 
@@ -222,8 +222,8 @@ class QueryWarp {
         if (job_.has_filter() || (is_out_of_range(metric_, sum) && !(distance == 0 && sums_.equals_query(n)))) {
           if (job_.x_labels.data && job_.x_label(row_, cloud) == job_.y_label(col, cloud)) continue;
           const T* const x = job_.x.point_at<T>(slot_);
-          const StoredRow<T> y{&job_.y.points, leaf.begin + n};
-          const bool has_zero_row = job_.metric.form == Form::cosine && (is_zero_row(x) || y.is_zero());
+          const auto y = stored_row<Y>(job_.y.points, leaf.begin + n);
+          const bool has_zero_row = job_.metric.form == Form::cosine && (is_zero_row(x) || is_zero_row(y));
           distance = at_right_angle_if(has_zero_row, finalize_pair(metric_, sum, x, y, job_.x.features));
         }
         offer({sort_key_of(distance), col});
@@ -246,7 +246,7 @@ class QueryWarp {
   const bool exists_;  // a lane past the last slot repeats the first, and stores nothing
   const int64_t slot_, row_;
   const SharedHeap<T> shared_heap_;
-  LeafSums<Metric> sums_;
+  LeafSums<Metric, Y> sums_;
   Collector<T> collector_{};
   QueryImage<T> image_{};
   int64_t excluded_ = -1;
@@ -255,7 +255,8 @@ class QueryWarp {
   bool is_active_ = false;
 };
 
-template <class Metric, bool kIsPeriodic>
+// Y is the type in which the rows of y are stored.
+template <class Metric, bool kIsPeriodic, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(kWalkWarps* kWarp,
                                   plan::walk_blocks_per_sm(sizeof(typename Metric::Real), kIsPeriodic))
     walk_tree(const Metric metric, const __grid_constant__ Traversal job, const __grid_constant__ WalkArrays arrays,
@@ -271,8 +272,8 @@ __global__ void __launch_bounds__(kWalkWarps* kWarp,
       progress = {group * kWarp, int(item - group * job.pairs.splits), 0, 0, true, false, {}};
       if (progress.first_slot >= job.x.clouds.rows) break;
     }
-    QueryWarp<Metric, kIsPeriodic> queries(metric, job, arrays, shared + threadIdx.x / kWarp * warp_bytes,
-                                           progress.first_slot);
+    QueryWarp<Metric, kIsPeriodic, Y> queries(metric, job, arrays, shared + threadIdx.x / kWarp * warp_bytes,
+                                              progress.first_slot);
     if (is_new) {
       progress.waiting = queries.start(progress.split);
     } else {
@@ -306,6 +307,9 @@ void launch_kernel(const Job& job, const plan::WalkTree& config) {
   with_metric(traversal, [&](auto metric) {
     using Metric = decltype(metric);
     auto kernel = walk_tree<Metric, false>;
+    if constexpr (!Metric::kIsDouble) {
+      if (traversal.y.points.is_half()) kernel = walk_tree<Metric, false, HalfBits>;
+    }
     if constexpr (Metric::kIsEuclidean) {
       if (traversal.pairs.lattices) kernel = walk_tree<Metric, true>;
     }

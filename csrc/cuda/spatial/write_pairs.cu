@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
   }
 }
 
-template <class Metric>
+// Y is the type in which the rows of y are stored.
+template <class Metric, class Y = typename Metric::Real>
 __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
     write_pairs(const Metric metric, const SegmentedPairs pairs, const Clouds clouds, Form form, int64_t features,
                 int64_t first) {
@@ -62,14 +63,15 @@ __global__ void __launch_bounds__(kFlatThreads, kBlocksPerSm)
 #pragma unroll 1
   for (int place = threadIdx.x; place < own.size(); place += kFlatThreads) {
     const int64_t position = own.begin + place, row = segments.rows[place], key = segments.keys[place];
-    if (Metric::kIsEuclidean && pairs.lattices) {
+    if (Metric::kIsEuclidean && std::is_same_v<Y, T> && pairs.lattices) {
       const Lattice& lattice = pairs.lattices[clouds.of_row(row)];
       const Lattice::Wrapped point = lattice.wrap(PairList::point_of<T>(pairs.x, row, features));
       pairs.write_periodic<T>(position, row, point, key, lattice, features);
       continue;
     }
-    const StoredRow<T> y{&pairs.y, pairs.valid_col(key)};
-    pairs.write_in_form(form, position, row, y.row, pair_distance(metric, row_of<T>(pairs.x, 0, row), y, features));
+    const int64_t col = pairs.valid_col(key);
+    const T distance = pair_distance(metric, stored_row<T>(pairs.x, row), stored_row<Y>(pairs.y, col), features);
+    pairs.write_in_form(form, position, row, col, distance);
   }
 }
 
@@ -86,8 +88,13 @@ template <>
 void launch_kernel(const Job& job, const plan::WritePairs&) {
   const Traversal& traversal = std::get<Traversal>(job.plan.job);
   with_metric(traversal, [&](auto metric) {
-    start(write_pairs<decltype(metric)>, job, 0, metric, pairs_of(job), traversal.x.clouds, traversal.metric.form,
-          traversal.x.features, job.launch.origin.cols);
+    using Metric = decltype(metric);
+    auto kernel = write_pairs<Metric>;
+    if constexpr (!Metric::kIsDouble) {
+      if (traversal.pairs.y.is_half()) kernel = write_pairs<Metric, HalfBits>;
+    }
+    start(kernel, job, 0, metric, pairs_of(job), traversal.x.clouds, traversal.metric.form, traversal.x.features,
+          job.launch.origin.cols);
   });
 }
 
