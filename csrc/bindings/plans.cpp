@@ -249,10 +249,10 @@ void bind_plans(py::module_& module) {
   });
   module.def(
       "switch_planner",
-      [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots, std::optional<bool> tree) {
-        switches = {prefers_gemm, unguarded, num_sms, pivots, tree};
-      },
-      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0, "pivots"_a = py::none(), "tree"_a = py::none());
+      [](bool prefers_gemm, bool unguarded, int num_sms, std::optional<bool> pivots, std::optional<bool> tree,
+         bool merges_runs) { switches = {prefers_gemm, unguarded, num_sms, pivots, tree, merges_runs}; },
+      "prefers_gemm"_a = false, "unguarded"_a = false, "num_sms"_a = 0, "pivots"_a = py::none(), "tree"_a = py::none(),
+      "merges_runs"_a = false);
 }
 
 }  // namespace cdist::bindings

@@ -11,6 +11,7 @@ struct Switches {
   int num_sms = 0;             // if nonzero, plan for this many SMs; a small number favours large tiles
   std::optional<bool> pivots;  // if set, whether the GEMM uses sampled pivots, whatever the sizes and the data
   std::optional<bool> tree;    // if set, whether a search that can use a tree does
+  bool merges_runs = false;    // a long list is merged from sorted runs if it can be
 };
 
 inline Switches switches;

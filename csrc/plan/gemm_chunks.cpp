@@ -109,8 +109,9 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
   take_rows(1);
   int64_t y_room = all_rows > 1 && !is_one_chunk ? (room + reserved) / 2 : room;
   // The group bounds grow with rows times columns, so if y must be chunked anyway, a search does better with more rows.
-  // The pivot tables come on top of its share, since most searches leave them empty.
-  if (pass.selection && all_rows > 1 && !(take_y(all_y), fits(y_room))) {
+  // The pivot tables come on top of its share, since most searches leave them empty. A long list is the exception,
+  // since each chunk of columns makes it refine more of them.
+  if (pass.selection && !pass.selection->is_long && all_rows > 1 && !(take_y(all_y), fits(y_room))) {
     const Gemm& gemm = *pass.gemm();
     const auto steps = [&](bool has_pivots) { return tile_steps(gemm.format, gemm.features, has_pivots); };
     y_room = min(y_room, reserved + (room - reserved) / 8 / steps(false) * steps(gemm.pivots.has_value()));
@@ -119,6 +120,9 @@ bool choose_gemm_chunks(Pass& pass, int64_t reserved, const Device& device, cons
       largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(count > 1 ? y_room : room); });
   if (y == 0) return false;
   const int64_t rows = largest(min(all_rows, kMaxGridYZ), [&](int64_t tiles) { return take_rows(tiles), fits(room); });
+  // Any room that the rows leave goes to the columns.
+  if (pass.selection && y < all_y && rows == all_rows)
+    largest(min(all_y, kMaxGridYZ), [&](int64_t count) { return take_y(count), fits(room); });
   if (y == all_y && rows == all_rows && pass.size.batches > 1) {
     largest(min(pass.size.batches, kMaxGridYZ), [&](int64_t count) { return pass.chunk.batches = count, fits(room); });
   }

@@ -31,8 +31,8 @@ Price list_merge(const Problem& problem, double slots, const Device& device) {
           searches.waiting + std::ceil(slots / kListTile + 1) * kMemoryLatencyNs};
 }
 
-// The costs of a block of select_long whose list has `slots` entries.
-void set_costs(Selection& selection, const Problem& problem, int64_t slots, const Device& device) {
+// The costs of a block of select_long whose list has `slots` entries, which are the nearest of `cols` columns.
+void set_costs(Selection& selection, const Problem& problem, int64_t slots, int64_t cols, const Device& device) {
   const double k = double(slots), group = selection.group, capacity = buffer_capacity(problem);
   const auto cost = [](Price fixed, Price per_col) -> Cost {
     return {{fixed.busy, per_col.busy}, {fixed.waiting, per_col.waiting}};
@@ -40,21 +40,21 @@ void set_costs(Selection& selection, const Problem& problem, int64_t slots, cons
   const auto of_block = [](Price of_warp) -> Price { return {of_warp.busy, of_warp.waiting / kSelectWarps}; };
   const Price sort = buffer_sort(problem, device), flush = sort + list_merge(problem, k, device);
   const Price scan = Price{size_of(problem.real) * Rates(device, problem.real).memory_ns, 0} +
-                     (instructions(150, device) + Price{0, kMemoryLatencyNs}) * (1.0 / kLongScanStep);
+                     (instructions(400, device) + Price{0, kMemoryLatencyNs}) * (1.0 / kLongScanStep);
   const bool has_two = selection.has_two_bounds();
   const Price bound = scan * ((1 + has_two) / group), append = of_block(instructions(60, device) * (1.0 / kWarp));
-  const Price start = sort + Price{0, 4 * kMemoryLatencyNs};
+  const Price start = sort * 0.25 + Price{0, 4 * kMemoryLatencyNs};
 
   const Price usual = append + (selection.refines() ? of_block(typical_refine(problem, device)) : Price{});
   // With two bounds, the rest of a group is refined only if it holds a second neighbour.
-  const double refined = has_two ? min(1 + k * group * group / 2 / double(problem.cols), group) : group;
+  const double refined = has_two ? min(1 + k * group * group / 2 / double(cols), group) : group;
   const double flushes = std::ceil(1.3 * k * min(refined, 3.0) / capacity) + has_two;
   selection.typical = cost(start + flush * flushes + usual * (1.3 * k * refined), bound * 1.2);
 
   // In the worst case every column is refined and is nearer than all earlier ones, and the bounds are read three times.
   const Price read = selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp};
   const Price col = append + of_block(read) + flush * (1 / (capacity - kLongSelectThreads));
-  const Price fixed = start + flush * 4;
+  const Price fixed = start + sort * 2 + flush * 4;
   selection.worst = with_margin(selection.budget ? cost(fixed + col * (double(selection.budget) * group),
                                                         bound * 3 + col * (1.0 / kBudgetShare + 1 / group))
                                                  : cost(fixed, bound * 3 + col));
@@ -118,19 +118,20 @@ void plan_splits(Selection& selection, int64_t splits, const Problem& problem, c
   const int64_t sampled = min(splits - 1, kMaxSampledSplits);
   const bool samples = selection.refines() && sampled >= kMinSampledSplits && selection.k <= selection.split_cols;
   selection.sampled_splits = samples ? sampled : 0;
-  set_costs(selection, problem, selection.run_length, device);
+  set_costs(selection, problem, selection.run_length, problem.cols, device);
   if (!samples) return;
   Selection limited = selection;
-  set_costs(limited, problem, max<int64_t>(2 * ceil_div(selection.k, sampled), kLongSelectThreads), device);
+  set_costs(limited, problem, max<int64_t>(2 * ceil_div(selection.k, sampled), kLongSelectThreads), problem.cols,
+            device);
   selection.typical = limited.typical;
 }
 
 // Short splits fill the device, and long ones leave less to refine and to merge. None if no split is in time.
-std::optional<Selection> run_selection(const Search& search, BoundSource source, int64_t room, const Device& device,
-                                       const Limits& limits) {
+std::optional<Selection> run_selection(const Search& search, int group, BoundSource source, int64_t room,
+                                       const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
   const int blocks_per_sm = long_blocks_per_sm(device);
-  Selection selection{int(std::min({search.k, kMaxSlots, room / (4 * kListEntryBytes)})), 1, source};
+  Selection selection{int(std::min({search.k, kMaxSlots, room / (4 * kListEntryBytes)})), group, source};
   selection.is_long = true;
   selection.rounds = ceil_div(search.k, selection.k);
   const double rows = double(problem.batch.count) * double(problem.rows);
@@ -139,6 +140,7 @@ std::optional<Selection> run_selection(const Search& search, BoundSource source,
   for (int64_t buffers = 1; buffers <= kMaxSplitBuffers; buffers *= 2) {
     const int64_t cols = selection.split_cols = buffers * buffer_capacity(problem);
     selection.run_length = min<int64_t>(selection.k, cols);
+    if (source == BoundSource::gemm) selection.budget = min(gemm_budget(selection.k), cols / group / 4);
     const int64_t splits = ceil_div(problem.cols, cols);
     plan_splits(selection, splits, problem, device);
     if (cols * size_of(problem.real) > room / 4 ||
@@ -157,20 +159,29 @@ std::optional<Selection> run_selection(const Search& search, BoundSource source,
   return best;
 }
 
+// The other half of the workspace is for split-K, or for packed rows.
+int64_t room_for_runs(const Limits& limits) {
+  return min(limits.workspace_bytes / 2, kMaxInLaunch) - 4 * kWorkspaceAlignment;
+}
+
 int64_t run_pitch(const Selection& selection, int64_t cols) {
   return max<int64_t>(ceil_div(cols, selection.split_cols) * selection.run_length, selection.k);
 }
 
-}  // namespace
-
-int best_long_group(const Search& search) {
-  constexpr int64_t kUsualChunkCols = 1 << 17;
-  // About as many columns are then refined with the rest of a group as alone.
-  const double best = std::sqrt(2.6 * double(min(search.problem.cols, kUsualChunkCols)) / double(search.k));
+// The size of the GEMM's groups. About as many columns of a chunk are then refined with the rest of a group as alone.
+int long_group_for(int64_t k, int64_t chunk_cols) {
+  const double best = std::sqrt(3 * double(chunk_cols) / double(k));
   int group = kMinGemmGroup;
   while (group < kMaxGemmGroup && 2 * group <= best) group *= 2;
   return group;
 }
+
+int64_t longest_chunk(const Selection& selection, int64_t rows, const Device& device, const Limits& limits) {
+  const int64_t longest = longest_in_time(selection.worst, long_blocks_per_sm(device), rows, device, limits);
+  return selection.rounds > 1 ? 0 : longest / kBuckets * kBuckets;
+}
+
+}  // namespace
 
 Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits) {
@@ -178,11 +189,39 @@ Selection long_selection_for(const Search& search, int group, BoundSource source
   Selection selection{int(min(search.k, problem.cols > 0 ? kMaxSlots : kSlotsWithoutColumns)), group, source};
   selection.is_long = true;
   selection.rounds = ceil_div(search.k, selection.k);
-  selection.budget = source == BoundSource::gemm ? 3 * int64_t{selection.k} + 32 : 0;
-  set_costs(selection, problem, selection.k, device);
+  set_costs(selection, problem, selection.k, problem.cols, device);
+  selection.max_cols = longest_chunk(selection, problem.batch.count * problem.rows, device, limits);
+  return selection;
+}
+
+Selection gemm_long_selection(const Search& search, int64_t chunk_cols, const Device& device, const Limits& limits) {
+  const Problem& problem = search.problem;
   const int64_t rows = problem.batch.count * problem.rows;
-  const int64_t longest = longest_in_time(selection.worst, long_blocks_per_sm(device), rows, device, limits);
-  selection.max_cols = selection.rounds > 1 ? 0 : longest / kBuckets * kBuckets;
+  Selection selection =
+      long_selection_for(search, long_group_for(search.k, chunk_cols), BoundSource::gemm, device, limits);
+  // A row in a tight cluster may refine many more groups than its list needs, and still beat the direct pass. With wide
+  // rows that would not fit the time limit. Shuffled rows need under a fifth of the smallest budget.
+  constexpr int64_t kClusterGroups = 512, kClusterShare = 12;
+  const int64_t smallest = gemm_budget(3 * selection.k / selection.group);
+  selection.budget = max(gemm_budget(selection.k), min(kClusterGroups, chunk_cols / selection.group / kClusterShare));
+  for (;; selection.budget = max(selection.budget / 2, smallest)) {
+    set_costs(selection, problem, selection.k, chunk_cols, device);
+    selection.max_cols = longest_chunk(selection, rows, device, limits);
+    if (selection.max_cols >= chunk_cols || selection.budget <= smallest) break;
+  }
+  // If that is not enough, each launch takes less than a full wave of blocks.
+  if (selection.max_cols < chunk_cols)
+    selection.max_cols = min(round_up(chunk_cols, kBuckets),
+                             longest_chunk(selection, min<int64_t>(rows, device.num_sms), device, limits));
+  return selection;
+}
+
+std::optional<Selection> gemm_run_selection(const Search& search, const Device& device, const Limits& limits) {
+  const int group = long_group_for(search.k, search.problem.cols);
+  std::optional<Selection> selection =
+      run_selection(search, group, BoundSource::gemm, room_for_runs(limits), device, limits);
+  if (!selection || selection->rounds > 1 || selection->split_cols >= search.problem.cols) return std::nullopt;
+  selection->max_cols = kMaxInLaunch;
   return selection;
 }
 
@@ -190,9 +229,8 @@ Candidate merge_sorted_search(const Search& search, Summation summation, BoundSo
                               const Limits& limits) {
   constexpr int64_t kWantedRows = 32;
   const Problem& problem = search.problem;
-  // The other half of the workspace is for split-K.
-  const int64_t room = min(limits.workspace_bytes / 2, kMaxInLaunch) - 4 * kWorkspaceAlignment;
-  const std::optional<Selection> in_time = run_selection(search, source, room, device, limits);
+  const int64_t room = room_for_runs(limits);
+  const std::optional<Selection> in_time = run_selection(search, 1, source, room, device, limits);
   if (!in_time) return {{}, INFINITY};
   const Selection& selection = *in_time;
   const auto rows_within_room = [&](int64_t cols) {
@@ -246,7 +284,8 @@ double long_selection_ms(const Pass& pass, double share, const Device& device) {
   if (!selection.run_length) select.busy.fixed *= share, select.waiting.fixed *= share;
   double ms = 0;
   for_each_stage(selection, [&](const Stage& stage) {
-    ms += worst_ms(stage.selects() ? select : typical_merge(device), blocks_per_sm_of(stage, device),
+    const int blocks_per_sm = int(min<int64_t>(blocks_per_sm_of(stage, device), stage.max_blocks / device.num_sms));
+    ms += worst_ms(stage.selects() ? select : typical_merge(device), blocks_per_sm,
                    pass.chunk.batches * pass.chunk.rows * stage.row_blocks, stage.length, device);
     return true;
   });

@@ -8,11 +8,14 @@
 
 namespace cdist::plan {
 
-// The size of the GEMM's groups.
-int best_long_group(const Search& search);
-
 Selection long_selection_for(const Search& search, int group, BoundSource source, const Device& device,
                              const Limits& limits);
+
+// For the GEMM's bounds, in chunks of about this many columns.
+Selection gemm_long_selection(const Search& search, int64_t chunk_cols, const Device& device, const Limits& limits);
+
+// A selection that merges runs, for the GEMM's bounds of all columns in one chunk. None if it would not split the rows.
+std::optional<Selection> gemm_run_selection(const Search& search, const Device& device, const Limits& limits);
 
 // The direct distances with a selection that merges runs. It suits any search that has columns.
 Candidate merge_sorted_search(const Search& search, Summation summation, BoundSource source, const Device& device,

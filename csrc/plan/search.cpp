@@ -119,6 +119,7 @@ Candidate direct_search(const Search& search, const Device& device, const Limits
     if (!may_merge_runs(search, device)) return;
     Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
     if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
+    if (switches.merges_runs) sorted.expected_ns *= 1e-3;
     keep_faster(best, sorted);
   };
   const Candidate fastest = direct_distances(problem, Summation::any, device, limits);

@@ -12,13 +12,18 @@
 namespace cdist::plan {
 namespace {
 
-Candidate with_lists(Pass pass, bool is_long, const Search& search, const Device& device, const Limits& limits) {
+double bound_ns_of(const Pass& pass, const Search& search, const Device& device) {
+  return 2.5 * pass.element_bytes * Rates(device, search.problem.real).memory_ns;
+}
+
+Candidate with_lists(Pass pass, const Selection& selection, const Search& search, const Device& device,
+                     const Limits& limits) {
   const Rates rates(device, search.problem.real);
   const Format format = pass.gemm()->format;
-  const double bound_ns = 2.5 * pass.element_bytes * rates.memory_ns;
-  const int group =
-      is_long ? best_long_group(search) : best_group(search, bound_ns, kMinGemmGroup, kMaxGemmGroup, device);
-  pass.selection = (is_long ? long_selection_for : selection_for)(search, group, BoundSource::gemm, device, limits);
+  const double bound_ns = bound_ns_of(pass, search, device);
+  const int group = selection.group;
+  const bool is_long = selection.is_long;
+  pass.selection = selection;
   const double epilogue_ns =
       double(pass.tile.count()) * ((is_long ? 12 : 8) * rates.instruction_ns + bound_ns / (is_long ? 1 : 2) / group);
   pass.typical = {tile_gemm_time(format, 0.8 * rates.cache_ns, epilogue_ns, device), {2 * kMemoryLatencyNs, 0}};
@@ -88,10 +93,26 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
     pass.gemm()->pivots = Pivots{kCloseShare, switches.pivots ? 0 : kMinClosePairs};
 
   // A block for each row is often faster well before a warp's list is full, and at any k with very few rows.
+  // It also keeps the time limit with rows too wide for a warp.
   Candidate best = no_candidate();
-  if (search.k <= kMaxShortList) best = with_lists(pass, false, search, device, limits);
-  if (search.k > kWarp || has_few_rows(search, device))
-    keep_faster(best, with_lists(pass, true, search, device, limits));
+  if (search.k <= kMaxShortList) {
+    const int group = best_group(search, bound_ns_of(pass, search, device), kMinGemmGroup, kMaxGemmGroup, device);
+    best = with_lists(pass, selection_for(search, group, BoundSource::gemm, device, limits), search, device, limits);
+  }
+  const bool has_few = has_few_rows(search, device);
+  if (search.k > kWarp || has_few || std::isinf(best.expected_ns)) {
+    const int64_t packed_bytes =
+        tile_steps(format, problem.features, pass.gemm()->pivots.has_value()) * kPackedRowBytes;
+    const int64_t chunk_cols =
+        config.prepared ? problem.cols : min(problem.cols, limits.workspace_bytes / 2 / packed_bytes);
+    keep_faster(best,
+                with_lists(pass, gemm_long_selection(search, chunk_cols, device, limits), search, device, limits));
+  }
+  if (const auto runs = has_few ? gemm_run_selection(search, device, limits) : std::nullopt) {
+    Candidate in_runs = with_lists(pass, *runs, search, device, limits);
+    if (switches.merges_runs) in_runs.expected_ns -= 1;
+    if (in_runs.pass.chunk.cols == problem.cols) keep_faster(best, in_runs);
+  }
   if (!std::isinf(best.expected_ns)) widen_blocks(best.pass, device, limits);
   return best;
 }

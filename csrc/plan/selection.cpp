@@ -67,7 +67,7 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   const double inserted = group >= kWarp ? min(k / kWarp, 1.0) : 1;
   const Price col =
       insert * inserted + (selection.refines() ? worst_refine(problem, device) : Price{0, kMemoryLatencyNs / kWarp});
-  selection.budget = has_budget ? 3 * search.k + 32 : 0;
+  selection.budget = has_budget ? gemm_budget(search.k) : 0;
   selection.worst = with_margin(
       has_budget ? block_cost(start + col * double(selection.budget * group), bound * 2 + col * (1.0 / kBudgetShare))
                  : block_cost(start, bound * 2 + col));

@@ -12,6 +12,9 @@ namespace cdist::plan {
 inline constexpr int64_t kListEntryBytes = 16;
 inline constexpr int kBudgetShare = 64;  // refining one group in this many takes about as long as the GEMM
 
+// The groups that a row may always refine before it falls back from the GEMM.
+inline int64_t gemm_budget(int64_t k) { return 3 * k + 32; }
+
 // The time that one warp spends on one item, in ns.
 struct Price {
   double busy, waiting;

@@ -85,16 +85,16 @@ inline constexpr int kMaxShortList = 128;
 inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
-inline constexpr int kSelectSharedBytes = 31 * 1024;
+inline constexpr int kSelectSharedBytes = 32 * 1024;
 // In a tight cluster it screens this many columns at a time, and may refine one in kScreenedShare of those it has
 // passed.
-inline constexpr int kScreenedCols = 64, kScreenedShare = 24;
+inline constexpr int kScreenedCols = 128, kScreenedShare = 24;
 
-// select_long: a block takes one row. It scans kLongScanStep group bounds at a time, gathers candidates in a buffer,
-// and merges that into the row's list kListTile slots at a time.
-inline constexpr int kLongSelectThreads = kSelectWarps * kWarp, kLongSelectBlocksPerSm = 5;
-inline constexpr int kLongScanStep = 1024, kListTile = 512;
-inline constexpr int kLongBufferBytes = 16 * 1024, kLongSelectSharedBytes = 42 * 1024;
+// select_long: a block takes one row. It samples the group bounds, scans kLongScanStep of them at a time into a queue,
+// gathers candidates in a buffer, and merges that into the row's list kListTile slots at a time.
+inline constexpr int kLongSelectThreads = kSelectWarps * kWarp, kLongSelectBlocksPerSm = 6;
+inline constexpr int kSampledBounds = 2048, kLongScanStep = 4096, kQueuedGroups = 256, kListTile = 512;
+inline constexpr int kLongBufferBytes = 16 * 1024, kLongSelectSharedBytes = 37 * 1024;
 
 CDIST_INLINE constexpr int long_buffer_capacity(int element_bytes) { return kLongBufferBytes / (2 * element_bytes); }
 

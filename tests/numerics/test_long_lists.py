@@ -21,11 +21,16 @@ from support.neighbours import assert_neighbours, assert_sampled_neighbours, che
 from support.retrieval import assert_best
 from torch_cdist_safe import knn, limits
 
+SELECTIONS = {
+    "runs": {"merges_runs": True},
+    "group bounds": {"prefers_gemm": True},
+    "runs from group bounds": {"prefers_gemm": True, "merges_runs": True},
+}
 
-@pytest.fixture(params=["as planned", "in place"])
+
+@pytest.fixture(params=SELECTIONS)
 def selection(request):
-    """Left alone, the planner merges sorted runs for so few rows. The other way, it takes group bounds if it can."""
-    switch_planner(prefers_gemm=request.param == "in place", tree=False)
+    switch_planner(tree=False, **SELECTIONS[request.param])
 
 
 @pytest.mark.sanitize
@@ -128,14 +133,22 @@ def test_shorter_lists_of_few_rows(gpu, k):
     assert_best([part[-3:] for part in knn(x1, x2, k, metric="cosine")], x1[-3:], x2, k, "cosine")
 
 
+@pytest.mark.parametrize("k", [3, 300])
+def test_splits_in_a_tight_cluster_fall_back(device, selection, k):
+    """One split of one row has too much to refine, while the others write their runs."""
+    x1, x2 = points(device, 5, 40001, 24)
+    x2[9000:19000] = x1[3] + 1e-3 * x2[9000:19000]
+    check_knn(x1, x2, k)
+
+
 def test_these_cases_reach_their_kernels(gpu):
     """Not asked in those cases themselves, since the profiler cannot run under compute-sanitizer."""
-    for d, preferred, kernel in [
-        (2, False, "merge_runs"),
-        (2, True, "group_min_tiles"),
-        (20, True, "group_min_gemm"),
+    for d, name, bounds in [
+        (2, "runs", "distance_"),
+        (2, "group bounds", "group_min_tiles"),
+        *((20, name, "group_min_gemm") for name in SELECTIONS if name != "runs" and has_gemm()),
     ]:
-        switch_planner(prefers_gemm=preferred, tree=False)
+        switch_planner(tree=False, **SELECTIONS[name])
         x1, x2 = points(gpu, 2, 32768, d)
         kernels = kernels_of(lambda x1=x1, x2=x2: knn(x1, x2, 150))
-        assert "select_long" in kernels and (kernel in kernels or (d == 20 and not has_gemm()))
+        assert "select_long" in kernels and bounds in kernels and ("merge_runs" in kernels) == ("runs" in name)

@@ -31,20 +31,22 @@ struct InOrder {
 };
 
 // Each step loads `piece_bytes` from each source. The pieces of one source are contiguous in global memory, and
-// order.piece(source, step) says which one a step takes.
+// order.piece(source, step) says which one a step takes. Of the first source, it loads only the `first_bytes` with
+// which each piece starts.
 template <int kSources, class Order = InOrder>
 class Pipeline {
  public:
   // The whole block must construct it.
   __device__ __forceinline__ Pipeline(char* memory, PipelineBarriers& barriers, int stages, int steps,
-                                      const char* const (&sources)[kSources], int piece_bytes, int stage_bytes,
-                                      Order order = {})
+                                      const char* const (&sources)[kSources], int piece_bytes, int first_bytes,
+                                      int stage_bytes, Order order = {})
       : memory_(memory),
         order_(order),
         barriers_(uniform(shared_address(&barriers))),
         stages_(stages),
         steps_(steps),
         piece_bytes_(piece_bytes),
+        first_bytes_(first_bytes),
         stage_bytes_(stage_bytes) {
 #pragma unroll
     for (int s = 0; s < kSources; ++s) sources_[s] = sources[s];
@@ -137,12 +139,13 @@ class Pipeline {
   // One thread calls this.
   __device__ __forceinline__ void fill(int step, int stage) const {
     const uint32_t barrier = filled(stage);
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(kSources * piece_bytes_)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                 "r"(first_bytes_ + (kSources - 1) * piece_bytes_)
                  : "memory");
 #pragma unroll
     for (int s = 0; s < kSources; ++s) {
       asm volatile(CDIST_BULK_COPY ".mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination(stage, s)),
-                   "l"(source_of(s, step)), "r"(piece_bytes_), "r"(barrier)
+                   "l"(source_of(s, step)), "r"(bytes_of(s)), "r"(barrier)
                    : "memory");
     }
   }
@@ -156,13 +159,14 @@ class Pipeline {
 #pragma unroll 4
       for (int first = 0; first < piece_bytes_; first += plan::kGemmThreads * 16) {
         const int at = first + threadIdx.x * 16;
-        copy_chunk_async_if(at < piece_bytes_, destination(stage, s) + at, source + at);
+        copy_chunk_async_if(at < bytes_of(s), destination(stage, s) + at, source + at);
       }
     }
     commit_copies();
   }
 #endif
 
+  __device__ __forceinline__ int bytes_of(int source) const { return source == 0 ? first_bytes_ : piece_bytes_; }
   __device__ __forceinline__ const char* source_of(int source, int step) const {
     return sources_[source] + int64_t{order_.piece(source, step)} * piece_bytes_;
   }
@@ -174,7 +178,7 @@ class Pipeline {
   Order order_;
   uint32_t barriers_;
   const char* sources_[kSources];
-  int stages_, steps_, piece_bytes_, stage_bytes_, stage_ = 0, phase_ = 0;
+  int stages_, steps_, piece_bytes_, first_bytes_, stage_bytes_, stage_ = 0, phase_ = 0;
   unsigned departure_ = 0;
 };
 

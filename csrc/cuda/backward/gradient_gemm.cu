@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kSubtiles == 1 ? 2 : 1)
   const int64_t first_step = (blockIdx.z * feature_tiles + place.col_tile) * (operands.y.slots / kStep) +
                              place.split.index * launch.split_length;
   Pipeline<1> pipeline(shared + plan::kStepPadding, barriers, stages, steps,
-                       {operands.y.packed_tiles + first_step * step_bytes}, step_bytes, stage_bytes);
+                       {operands.y.packed_tiles + first_step * step_bytes}, step_bytes, step_bytes, stage_bytes);
 
   StepPlace at(vjp, place.batch, place.split.begin, kStep);
   Window window{launch.origin.rows + top, at.col, int(min<int64_t>(launch.size.rows - top, kWarpRows)),

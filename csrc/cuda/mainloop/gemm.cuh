@@ -130,15 +130,17 @@ struct GemmTile {
     }
   }
 
-  // The whole block must call this. It starts the first copies.
+  // The whole block must call this. It starts the first copies. The dot products of the rows past `rows` are garbage.
   template <class T, class Order = InOrder>
   __device__ __forceinline__ Pipeline<2, Order> start(const Operands<T>& operands, char* shared, int stages,
-                                                      int all_steps, int steps_in_tile, Order order = {}) const {
+                                                      int all_steps, int steps_in_tile, Order order = {},
+                                                      int rows = kGemmTile) const {
     constexpr unsigned kBlocksAhead = 128;
     __shared__ PipelineBarriers barriers;
     const Pipeline<2, Order> pipeline(shared, barriers, stages, all_steps,
                                       {operands.x.tiles_of(blockIdx.z, top), operands.y.tiles_of(blockIdx.z, left)},
-                                      plan::kPackedTileBytes, plan::kDistanceStageBytes, order);
+                                      plan::kPackedTileBytes, rows * plan::kPackedRowBytes, plan::kDistanceStageBytes,
+                                      order);
     if (const unsigned later = patch.col + kBlocksAhead / patch.rows; later < gridDim.x)
       prefetch_tile(operands.y, patch, int64_t{later} * width, steps_in_tile);
     return pipeline;

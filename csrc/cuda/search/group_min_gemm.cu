@@ -100,7 +100,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
   const bool uses_pivots = !kIsProduct && operands.centres.uses_pivots(blockIdx.z);
   const int tiles = int(ceil_div(cols, kGemmTile)), steps = steps_of<kFormat>(search.problem.features);
   const AcrossTiles order{steps + (uses_pivots ? kTableSteps<T> : 0), operands.y.tile_steps};
-  auto pipeline = tile.start(operands, shared, stages, tiles * order.steps, steps, order);
+  // With few rows, loading all of x's tile at every step would take half of the L2 cache's bandwidth.
+  auto pipeline =
+      tile.start(operands, shared, stages, tiles * order.steps, steps, order, uses_pivots ? kGemmTile : rows);
   RowStats<T> x_stats[2];
   int x_pivots[2];
   tile.load_rows(operands.x, uses_pivots, x_stats, x_pivots);

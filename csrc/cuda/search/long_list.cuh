@@ -21,28 +21,41 @@ struct alignas(2 * sizeof(T)) Candidate {
   }
 };
 
-// A bitonic sort by the whole block. The entries up to the next power of two are overwritten.
+// A bitonic sort by the whole block. Every exchange moves the nearer entry down, so none involves the padding up to a
+// power of two.
 template <class T>
 __device__ __forceinline__ void sort_candidates(Candidate<T>* buffer, int count) {
-  const int padded = 1 << (32 - __clz(count - 1));
-  for (int n = count + threadIdx.x; n < padded; n += plan::kLongSelectThreads) buffer[n] = Candidate<T>::none();
-  __syncthreads();
+  constexpr int kThreads = plan::kLongSelectThreads, kAtOnce = 2;
 #pragma unroll 1
-  for (int sorted = 2; sorted <= padded; sorted *= 2) {
+  for (int sorted = 1; sorted < count; sorted *= 2) {
 #pragma unroll 1
-    for (int distance = sorted / 2; distance > 0; distance /= 2) {
-#pragma unroll 2
-      for (int pair = threadIdx.x; pair < padded / 2; pair += plan::kLongSelectThreads) {
-        const int low = 2 * pair - (pair & (distance - 1)), high = low + distance;
-        const Candidate<T> a = buffer[low], b = buffer[high];
-        if (b.before(a) == ((low & sorted) == 0)) {
-          buffer[low] = b;
-          buffer[high] = a;
+    for (int distance = sorted; distance > 0; distance /= 2) {
+      // Short exchanges stay among the entries of one warp.
+      if (distance >= plan::kWarp || sorted == 1) {
+        __syncthreads();
+      } else {
+        __syncwarp();
+      }
+      const int flipped = distance == sorted ? 2 * distance - 1 : distance;
+      const auto low_of = [&](int pair) { return 2 * pair - (pair & (distance - 1)); };
+#pragma unroll 1
+      for (int first = threadIdx.x; low_of(first) < count; first += kAtOnce * kThreads) {
+        Candidate<T> lower[kAtOnce], upper[kAtOnce];
+#pragma unroll
+        for (int n = 0; n < kAtOnce; ++n) {
+          const int low = low_of(first + n * kThreads), high = low ^ flipped;
+          lower[n] = upper[n] = Candidate<T>::none();
+          if (high < count) lower[n] = buffer[low], upper[n] = buffer[high];
+        }
+#pragma unroll
+        for (int n = 0; n < kAtOnce; ++n) {
+          const int low = low_of(first + n * kThreads);
+          if (upper[n].before(lower[n])) buffer[low] = upper[n], buffer[low ^ flipped] = lower[n];
         }
       }
-      __syncthreads();
     }
   }
+  __syncthreads();
 }
 
 // The whole block must call each member.

@@ -33,9 +33,9 @@ template <class T>
 struct ChunkBounds {
   OutputView values;  // null data stands for bounds that are all 0
   int group, max_refined;
-  int second_offset;                       // from a group's first bound to its second, or 0 if it has only one
-  bool refines, are_of_gemm, are_reached;  // the last says that each is the distance of one of its pairs
-  T margin;                                // if nonzero, a bound may be this many times a distance
+  int second_offset;  // from a group's first bound to its second, or 0 if it has only one
+  bool refines, prefetches, are_of_gemm, are_reached;  // the last says that each is the distance of one of its pairs
+  T margin;                                            // if nonzero, a bound may be this many times a distance
   GemmErrors<T> errors;
   TileFlags flags;
 
@@ -45,6 +45,7 @@ struct ChunkBounds {
         max_refined(int(plan::max_refined(*job.pass.selection))),
         second_offset(job.pass.selection->has_two_bounds() ? int(job.pass.selection->pitch / 2) : 0),
         refines(job.pass.selection->refines()),
+        prefetches(refines && plan::has_few_rows(job.search(), job.plan.device)),
         are_of_gemm(job.pass.gemm()),
         are_reached(values.matrix.data && job.pass.selection->source == plan::BoundSource::in_order),
         margin(0),
@@ -76,6 +77,11 @@ struct RowBounds {
 #pragma unroll
     for (int e = 0; e < kBoundsAtOnce; ++e)
       keys[e] = first + e < end ? sort_key_of(from_bits(bits_of(values[e]) & ~SortKey<T>(place_mask))) : kEmptyKey<T>;
+  }
+
+  // The same where `first` may be past the end.
+  __device__ __forceinline__ void load_if_any(SortKey<T> (&keys)[kBoundsAtOnce], int first) const {
+    RowBounds{first < end ? bounds : nullptr, end, place_mask}.load(keys, first);
   }
 };
 
@@ -113,7 +119,8 @@ struct RowCandidates {
     const OutputView& values = chunk.values;
     const T* own = static_cast<const T*>(values.matrix.data);
     if (own)
-      own += values.base(0, place.batch) + place.row * values.matrix.row_stride + (chunk.group == 1 ? first_col : 0);
+      own += values.base(0, place.batch) + place.row * values.matrix.row_stride +
+             (chunk.group == 1 ? first_col : left >> group_bits);
     bounds = {opaque(own), (cols + chunk.group - 1) >> group_bits, chunk.second_offset ? plan::kMaxGemmGroup - 1 : 0};
     const int64_t slot = (place.batch - launch.origin.batches) * chunk.errors.slots + place.row - launch.origin.rows;
     x_norm = chunk.errors.x_stats ? chunk.errors.x_stats[slot].norm : T(0);

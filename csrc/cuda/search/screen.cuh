@@ -1,7 +1,7 @@
 // Rules out columns by their first few features, for a row in a cluster that is too tight for the GEMM's bounds.
 //
 // Such a row must refine every group that holds a member of its cluster. The other columns of those groups are so far
-// away that a single term of their sum exceeds the limit, and finding that takes one sector instead of a whole row.
+// away that the first terms of their sum exceed the limit, and finding that takes one sector instead of a whole row.
 #pragma once
 
 #include "cuda/search/row_candidates.cuh"
@@ -11,7 +11,7 @@ namespace cdist::cuda {
 // The whole warp must call each member.
 template <class T>
 class Screen {
-  static constexpr int kFeatures = 4, kColsInLoad = kWarp / kFeatures, kLoads = plan::kScreenedCols / kColsInLoad;
+  static constexpr int kFeatures = kVectorWidth<T>, kLoads = plan::kScreenedCols / kWarp;
 
  public:
   // Slots of the queued groups that have passed and are not yet refined.
@@ -32,26 +32,27 @@ class Screen {
   template <class Metric>
   __device__ __forceinline__ int next_slot(const Metric& metric, T farthest, const int* queue, int queued, int& first) {
     const int lane = threadIdx.x % kWarp;
-    const T own = row_of<T>(problem_.x, row_.at.x, place_.row)[lane % kFeatures], limit = metric.sum_bound(farthest);
-    const int64_t y_offset = row_.at.y + row_.first_col * problem_.y.row_stride + lane % kFeatures;
+    const T limit = metric.sum_bound(farthest);
+    const bool is_half = sizeof(T) == 4 && problem_.y.is_half();
 #pragma unroll 1
     for (; count_ < kWarp && first < queued << row_.group_bits; first += plan::kScreenedCols) {
       int cols[kLoads];
-      T others[kLoads];
 #pragma unroll
-      for (int n = 0; n < kLoads; ++n) {
-        cols[n] = row_.column(queue, queued, first + n * kColsInLoad + lane / kFeatures);
-        const int col = max(cols[n], 0);
-        others[n] = coordinate_of<T>(problem_.y, y_offset + col * problem_.y.row_stride,
-                                     problem_.y_scaling(row_.at, row_.first_col + col));
+      for (int n = 0; n < kLoads; ++n) cols[n] = row_.column(queue, queued, first + n * kWarp + lane);
+      T others[kLoads][kFeatures];
+      if (is_half) {
+        load_columns<HalfBits>(others, cols);
+      } else {
+        load_columns<T>(others, cols);
       }
+      const T* const x = row_of<T>(problem_.x, row_.at.x, place_.row);
 #pragma unroll
       for (int n = 0; n < kLoads; ++n) {
-        unsigned near = __ballot_sync(kAllLanes, cols[n] >= 0 && !(metric.accumulate(0, own, others[n]) > limit));
-        near &= near >> 1;
-        near &= near >> 2 & 0x11111111;  // the first lane of each column whose features are all near
-        if (near >> lane & 1)
-          kept_[count_ + __popc(near & ((1u << lane) - 1))] = first + n * kColsInLoad + lane / kFeatures;
+        T sum = 0;
+#pragma unroll
+        for (int k = 0; k < kFeatures; ++k) sum = metric.accumulate(sum, __ldg(x + k), others[n][k]);
+        const unsigned near = __ballot_sync(kAllLanes, cols[n] >= 0 && !(sum > limit));
+        if (near >> lane & 1) kept_[count_ + __popc(near & ((1u << lane) - 1))] = first + n * kWarp + lane;
         count_ += __popc(near);
       }
     }
@@ -64,6 +65,35 @@ class Screen {
   }
 
  private:
+  // The first features of each column that is not negative.
+  template <class Y>
+  __device__ __forceinline__ void load_columns(T (&features)[kLoads][kFeatures], const int (&cols)[kLoads]) const {
+    const Points& y = problem_.y;
+    const Y* const first = row_of<Y>(y, row_.at.y, row_.first_col);
+    Y stored[kLoads][kFeatures] = {};
+    if ((reinterpret_cast<uintptr_t>(first) / sizeof(Y) | y.row_stride) % kFeatures == 0) {
+#pragma unroll
+      for (int n = 0; n < kLoads; ++n) {
+        if (cols[n] >= 0) load_vector<kFeatures>(stored[n], first + cols[n] * y.row_stride);
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < kLoads * kFeatures; ++e) {
+        const int n = e / kFeatures, k = e % kFeatures;
+        if (cols[n] >= 0) stored[n][k] = first[cols[n] * y.row_stride + k];
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kLoads; ++n) {
+      const RowScaling scaling = scaling_or_identity(problem_.y_scaling(row_.at, row_.first_col + max(cols[n], 0)));
+#pragma unroll
+      for (int k = 0; k < kFeatures; ++k) {
+        const T coordinate = widened(stored[n][k], y.dtype);
+        features[n][k] = sizeof(Y) == 2 ? scaling(coordinate) : coordinate;
+      }
+    }
+  }
+
   const Problem& problem_;
   const RowCandidates<T>& row_;
   const RowPlace& place_;

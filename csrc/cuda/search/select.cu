@@ -80,17 +80,31 @@ __device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks
   const bool looks = may_hold(picks.min_left, next);
   int count = 0;
   if (!__any_sync(kAllLanes, looks)) return count;
+  const auto goes_on = [&] { return next < row.end && count * group < kWarp; };
 #pragma unroll 1
-  for (; next < row.end && count * group < kWarp; next += kBuckets) {
-    const int first = next + lane * kOwnBuckets;
-    SortKey<T> keys[kOwnBuckets] = {kEmptyKey<T>, kEmptyKey<T>, kEmptyKey<T>, kEmptyKey<T>};
-    if (looks && first < row.end) row.load(keys, first);
+  while (goes_on()) {
+    // Most steps have no such group, so a few are tested at a time.
+    constexpr int kSteps = 4;
+    SortKey<T> keys[kSteps][kOwnBuckets];
 #pragma unroll
-    for (int e = 0; e < kOwnBuckets; ++e) {
-      const bool wanted = first + e != picks.groups[e] && may_hold(keys[e], first + e);
-      const unsigned lanes = __ballot_sync(kAllLanes, wanted);
-      if (wanted) queue[count + __popc(lanes & ((1u << lane) - 1))] = first + e;
-      count += __popc(lanes);
+    for (int step = 0; step < kSteps; ++step)
+      row.load_if_any(keys[step], looks ? next + step * kBuckets + lane * kOwnBuckets : row.end);
+    unsigned wanted = 0;
+#pragma unroll
+    for (int bit = 0; bit < kSteps * kOwnBuckets; ++bit) {
+      const int step = bit / kOwnBuckets, e = bit % kOwnBuckets,
+                index = next + step * kBuckets + lane * kOwnBuckets + e;
+      if (index != picks.groups[e] && may_hold(keys[step][e], index)) wanted |= 1u << bit;
+    }
+#pragma unroll 1
+    for (int step = 0; step < kSteps && goes_on(); ++step, next += kBuckets, wanted >>= kOwnBuckets) {
+      if (!__any_sync(kAllLanes, wanted % (1 << kOwnBuckets))) continue;
+#pragma unroll
+      for (int e = 0; e < kOwnBuckets; ++e) {
+        const unsigned lanes = __ballot_sync(kAllLanes, wanted >> e & 1);
+        if (wanted >> e & 1) queue[count + __popc(lanes & ((1u << lane) - 1))] = next + lane * kOwnBuckets + e;
+        count += __popc(lanes);
+      }
     }
   }
   return count;
@@ -163,6 +177,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
         }
         if (count == 0) continue;
       }
+      if (chunk.prefetches) refine.prefetch(col);
       T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       if (kIsLoose && search.has_filter() && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
         const CandidateFilter<T> filter(search, place.batch, row.at, place.row);

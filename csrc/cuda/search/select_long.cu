@@ -8,14 +8,14 @@
 // columns.
 //
 // A row with many splits may first take a launch in which some of them find only a few neighbours each, k in all.
+#include "cuda/search/group_scan.cuh"
 #include "cuda/search/long_list.cuh"
-#include "cuda/search/row_candidates.cuh"
 #include "cuda/search/runs.cuh"
 
 namespace cdist::cuda {
 namespace {
 
-constexpr int kThreads = plan::kLongSelectThreads, kScanLoads = plan::kLongScanStep / kThreads / kBoundsAtOnce;
+constexpr int kThreads = plan::kLongSelectThreads;
 
 template <class T>
 struct BlockMemory {
@@ -24,63 +24,8 @@ struct BlockMemory {
     typename Refiner<T>::Stage stages[plan::kSelectWarps];
     typename LongList<T>::Tile tile;
   };
-  int queue[plan::kLongScanStep + kThreads];
+  int queue[plan::kQueuedGroups];
 };
-
-template <class T>
-struct Thresholds {
-  SortKey<T> first = kEmptyKey<T>, second = kEmptyKey<T>;
-};
-
-// Estimates the bounds that `wanted` groups, and twice as many, are under. There are none if `limit` already rules out
-// nearly all the other groups.
-template <class T>
-__device__ __forceinline__ Thresholds<T> sample_thresholds(const RowBounds<T>& row, int wanted, SortKey<T> limit,
-                                                           typename LongList<T>::Buffer& buffer) {
-  constexpr int kCapacity = LongList<T>::kCapacity;
-  if (row.end <= wanted) return {};
-  const int samples = min(row.end, kCapacity), spread = max(row.end, kCapacity) / kBoundsAtOnce;
-  int passing = 0;
-#pragma unroll 2
-  for (int n = threadIdx.x * kBoundsAtOnce; n < samples; n += kThreads * kBoundsAtOnce) {
-    SortKey<T> keys[kBoundsAtOnce];
-    row.load(keys, int(int64_t{n} * spread / kCapacity) * kBoundsAtOnce);
-#pragma unroll
-    for (int e = 0; e < kBoundsAtOnce; ++e) {
-      buffer[n + e] = {keys[e], 0};
-      passing += keys[e] < limit;
-    }
-  }
-  // The margin is one standard deviation of the sampling error.
-  const float expected = float(wanted) * float(samples) / float(row.end);
-  const int rank = samples == row.end ? wanted : int(expected + sqrtf(expected)) + 1;
-  if (block_scan<kThreads>(passing).total <= rank + rank / 4) return {};
-  sort_candidates(buffer, samples);
-  return {buffer[rank - 1].key, 2 * rank <= samples ? buffer[2 * rank - 1].key : kEmptyKey<T>};
-}
-
-// Appends the wanted groups among kLongScanStep from `first` on, and returns the new length of the queue.
-template <class T, class IsWanted>
-__device__ __forceinline__ int queue_groups(const RowBounds<T>& row, int first, int* queue, int queued,
-                                            IsWanted is_wanted) {
-  const auto group_of = [&](int bit) {
-    return first + (bit / kBoundsAtOnce * kThreads + int(threadIdx.x)) * kBoundsAtOnce + bit % kBoundsAtOnce;
-  };
-  SortKey<T> keys[kScanLoads][kBoundsAtOnce] = {};
-#pragma unroll
-  for (int load = 0; load < kScanLoads; ++load) {
-    if (const int group = group_of(load * kBoundsAtOnce); group < row.end) row.load(keys[load], group);
-  }
-  unsigned wanted = 0;
-#pragma unroll
-  for (int bit = 0; bit < kScanLoads * kBoundsAtOnce; ++bit) {
-    if (group_of(bit) < row.end && is_wanted(keys[bit / kBoundsAtOnce][bit % kBoundsAtOnce], group_of(bit)))
-      wanted |= 1u << bit;
-  }
-  const Scan scan = block_scan<kThreads>(__popc(wanted));
-  for (int place = queued + scan.before; wanted; wanted &= wanted - 1) queue[place++] = group_of(__ffs(wanted) - 1);
-  return queued + scan.total;
-}
 
 // No neighbour comes after this. The whole warp must call it.
 template <class T>
@@ -120,31 +65,32 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
   const auto farthest = [&] { return ceiling.before(list.farthest()) ? ceiling : list.farthest(); };
 
   Neighbour<T> limit = row.limit(farthest(), search.problem);
-  Thresholds<T> thresholds = sample_thresholds(row.bounds, k + search.exclude_self, limit.key, memory.buffer);
-  int budget = chunk.max_refined, next = 0, queued = 0, refined = 0;
+  int budget = chunk.max_refined, queued = 0, refined = 0, passes = 0;
   RowBounds<T> scanned = row.bounds;
   int group_bits = chunk.second_offset ? 0 : row.group_bits;  // of the columns that a queued group stands for
+  GroupScan<T> scan;
   // The steps share one loop so that the code of each appears once.
-  for (SortKey<T> lowest = 0;;) {
+  for (SortKey<T> lowest = 0, threshold = 0;;) {
+    if (!scan.has_started()) {
+      constexpr int kSampledPasses = 2;
+      threshold = ++passes > kSampledPasses || scanned.bounds != row.bounds.bounds
+                      ? kEmptyKey<T>
+                      : sample_threshold(scanned, passes * (k + search.exclude_self), limit.key);
+    }
     if (refined >= queued << group_bits) {
-      queued = refined = 0;
-#pragma unroll 1
-      for (; next < row.bounds.end && queued < kThreads; next += plan::kLongScanStep) {
-        queued = queue_groups(scanned, next, memory.queue, queued, [&](SortKey<T> key, int group) {
-          return key >= lowest && key <= thresholds.first && row.place_of_group(key, group).before(limit);
-        });
-      }
+      refined = 0;
+      queued = scan.fill(memory.queue, scanned, {row, lowest, threshold, limit});
       if (group_bits > 0 && (budget -= queued) < 0) {
         if (threadIdx.x == 0) flags.at(place.batch, place.row, 0) = true;
         return;
       }
-      __syncthreads();
     }
     if (queued > 0) {
       const int slot = refined + threadIdx.x;
       const int col = chunk.second_offset ? row.column_by_two_bounds(memory.queue, queued, slot, group_bits > 0)
                                           : row.column(memory.queue, queued, slot);
       refined += kThreads;
+      if (chunk.prefetches) refine.prefetch(col);
       const T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       Neighbour<T> found{sort_key_of(distance), row.first_col + col};
       bool is_candidate = col >= 0 && found.before(farthest());
@@ -158,17 +104,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
     list.flush();
     limit = row.limit(farthest(), search.problem);
     if (queued > 0) continue;
-    next = 0;
-    if (limit.key > thresholds.first) {
-      lowest = thresholds.first + 1;
-      thresholds = {thresholds.second < lowest ? kEmptyKey<T> : thresholds.second, kEmptyKey<T>};
+    scan = {};
+    if (limit.key > threshold) {
+      lowest = max(lowest, threshold + 1);
       continue;
     }
     if (group_bits == row.group_bits) return;
     scanned.bounds += chunk.second_offset;
     group_bits = row.group_bits;
     lowest = 0;
-    thresholds = {};
   }
 }
 
