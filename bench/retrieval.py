@@ -47,6 +47,7 @@ def _cases(queries: int, rows: int, half_type: torch.dtype, with_tokens: bool) -
             for metric in ("euclidean", "cosine", "inner_product")
         ),
         *(Case(max(queries // 4, 1), rows, 128, k, "euclidean") for k in (100, 129)),
+        Case(max(queries // 4, 1), rows, 768, 1000, "cosine"),
         Case(queries, rows, 128, 10, "inner_product", "uneven lengths"),
         Case(queries, rows // 5, 128, 10, "euclidean", "100 tight clusters"),
         Case(queries, rows, 256, 10, "cosine", "classifier features"),

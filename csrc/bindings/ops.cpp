@@ -352,15 +352,16 @@ std::tuple<Tensor, Tensor> pairs_backward(const Tensor& x1, const Tensor& x2, co
 }
 
 std::tuple<Tensor, Tensor> cosine_backward(const Tensor& x1, const Tensor& x2, const Tensor& grad_output,
-                                           const Tensor& distances, const Tensor& indices, bool are_pairs,
+                                           const MaybeTensor& distances, const Tensor& indices, bool are_pairs,
                                            bool centres2, const MaybeTensor& scalings2, bool need1, bool need2) {
   Call call(x1);
   const TensorView of_distances = call.view(grad_output, "the gradient of the distances"),
-                   values = call.view(distances, "the distances"), chosen = call.view(indices, "the indices");
+                   chosen = call.view(indices, "the indices");
   return tensors_of(call.run([&](const ops::Context& context) {
     const TensorView side1 = call.view(x1, "x1"), side2 = call.view(x2, "x2");
-    const ops::FoundLists found{&of_distances, &values, &chosen};
-    const Call::MaybeView scalings = call.view(scalings2, "the scalings");
+    const Call::MaybeView values = call.view(distances, "the distances"),
+                          scalings = call.view(scalings2, "the scalings");
+    const ops::FoundLists found{&of_distances, values, &chosen};
     const ops::Normalizing normalizing2{true, centres2, scalings};
     return are_pairs ? ops::pairs_backward(context, side1, side2, found, 2, true, {need1, need2}, normalizing2)
                      : ops::search_backward(context, side1, side2, {found, {}}, 2, true, {need1, need2}, normalizing2);

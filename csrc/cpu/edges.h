@@ -20,7 +20,7 @@ struct RowSums {
 // A vector's worth of one row's edges. Their loads overlap, and their coefficients are computed together.
 template <class T>
 struct StagedEdges {
-  int64_t y_matrices[kLanes<T>], y_rows[kLanes<T>];
+  int64_t y_offsets[kLanes<T>], y_rows[kLanes<T>];
   T grad_outputs[kLanes<T>] = {}, distances[kLanes<T>] = {};
   int count = 0;
 
@@ -28,9 +28,9 @@ struct StagedEdges {
     const int64_t j = edge.y_row();
     if (!vjp.has_y_row(j)) return;
     const T* const saved = static_cast<const T*>(edge.source->distances);
-    y_matrices[count] = edge.y_matrix;
+    y_offsets[count] = edge.y_matrix + j * vjp.y.row_stride;
     y_rows[count] = j;
-    prefetch_row<T>(vjp.y, edge.y_matrix + j * vjp.y.row_stride + first_feature);
+    prefetch_row<T>(vjp.y, y_offsets[count] + first_feature);
     grad_outputs[count] = static_cast<const T*>(edge.source->grad_output)[edge.grad_output];
     distances[count++] = saved ? saved[edge.position] : T(1);
   }
@@ -40,11 +40,17 @@ struct StagedEdges {
                            Range part, T* widened) {
     if (count == 0) return;
     const int64_t features = part.size(), pitch = widened_pitch(vjp.y, features);
-    const auto read = [&](const Points& side, int64_t matrix, int64_t i, int place) CDIST_INLINE_LAMBDA {
-      return read_rows(side, matrix, {i, i + 1}, part, vjp.scaling_of(side, matrix, i), widened + place * pitch).data;
-    };
-    const T *const x = read(vjp.x, x_matrix, row, kLanes<T>), *y[kLanes<T>];
-    for (int n = 0; n < count; ++n) y[n] = read(vjp.y, y_matrices[n], y_rows[n], n);
+    const T* const x = read_row(vjp.x, x_matrix, row, vjp.rows, part, vjp.scaling_of(vjp.x, x_matrix, row),
+                                widened + kLanes<T> * pitch);
+    const T* y[kLanes<T>];
+    if (sizeof(T) == 8 || pitch == 0) {
+      for (int n = 0; n < count; ++n) y[n] = static_cast<const T*>(vjp.y.data) + y_offsets[n] + part.begin;
+    } else {
+      for (int n = 0; n < count; ++n) {
+        const int64_t j = y_rows[n], matrix = y_offsets[n] - j * vjp.y.row_stride;
+        y[n] = read_row(vjp.y, matrix, j, vjp.cols, part, vjp.scaling_of(vjp.y, matrix, j), widened + n * pitch);
+      }
+    }
     constexpr int kParts = Metric::kCoefficientParts;
     Vector<T> coefficients[kParts];
     metric.grad_coefficient(load(grad_outputs), load(distances), coefficients);

@@ -1,23 +1,28 @@
 // Widens the rows that a search or its backward reads in a half type, a block at a time.
 #pragma once
 
+#include "core/stored_row.h"
 #include "cpu/storage.h"
 
 namespace cdist::cpu::CDIST_INSTRUCTION_SET {
 
+// Writes whole vectors. `readable` counts the elements up to the end of the last row: reading on into later rows is
+// faster than loading part of a vector, and fills only the padding.
+CDIST_INLINE void widen_row(const HalfBits* from, int64_t features, int64_t readable, Dtype dtype,
+                            const RowScaling* scaling, float* to) {
+  const RowScaling by = scaling ? *scaling : RowScaling{};
+  for (int64_t k = 0; k < features; k += kLanes<float>) {
+    const Floats coordinates = load_widened(from + k, readable - k, dtype);
+    store(to + k, scaling ? scaled(coordinates, by) : coordinates);
+  }
+}
+
 template <Dtype kDtype, bool kScales>
-CDIST_NOINLINE void widen_rows(const Rows<uint16_t> rows, const RowScaling* scalings, float* to, int64_t pitch) {
-  for (int64_t i = 0; i < rows.count; ++i, to += pitch) {
-    const uint16_t* const from = rows[i];
+CDIST_NOINLINE void widen_rows(const Rows<HalfBits> rows, const RowScaling* scalings, float* to, int64_t pitch) {
+  for (int64_t i = 0; i < rows.count; ++i) {
     const RowScaling scaling = kScales ? scalings[i] : RowScaling{};
-    const auto widen_vector = [&](int64_t k, int64_t available) CDIST_INLINE_LAMBDA {
-      const Floats coordinates = load_widened(from + k, available, kDtype);
-      store(to + k, kScales ? scaled(coordinates, scaling) : coordinates);
-    };
-    int64_t k = 0;
-    for (; k + kLanes<float> <= rows.features; k += kLanes<float>) widen_vector(k, kLanes<float>);
-    // Reading on into the next rows is faster than loading part of a vector, and fills only the padding.
-    if (k < rows.features) widen_vector(k, rows.features - k + (rows.count - 1 - i) * rows.stride);
+    widen_row(rows[i], rows.features, (rows.count - 1 - i) * rows.stride + rows.features, kDtype,
+              kScales ? &scaling : nullptr, to + i * pitch);
   }
 }
 
@@ -39,10 +44,19 @@ CDIST_INLINE Rows<T> read_rows(const Points& points, int64_t batch_offset, Range
   return {points, batch_offset, rows, features};
 }
 
-// The same for one whole row of 2-D points.
+// The same for part of one row, of a matrix that has `rows`.
 template <class T>
-CDIST_INLINE const T* read_row(const Points& points, int64_t row, int64_t features, T* buffer) {
-  return read_rows(points, 0, {row, row + 1}, {0, features}, points.scaling_of(row), buffer).data;
+CDIST_INLINE const T* read_row(const Points& points, int64_t batch_offset, int64_t row, int64_t rows, Range features,
+                               const RowScaling* scaling, T* buffer) {
+  const int64_t offset = batch_offset + row * points.row_stride + features.begin;
+  if constexpr (sizeof(T) == 4) {
+    if (points.is_half()) {
+      widen_row(static_cast<const HalfBits*>(points.data) + offset, features.size(),
+                (rows - 1 - row) * points.row_stride + features.size(), points.dtype, scaling, buffer);
+      return buffer;
+    }
+  }
+  return static_cast<const T*>(points.data) + offset;
 }
 
 template <class T>

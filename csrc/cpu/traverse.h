@@ -178,19 +178,25 @@ class QueryGroup {
     const int64_t features = queries_.features;
     uint32_t candidates = 0;
     for (int first = 0; first < leaf.size(); first += kTile) {
-      const Range slots{leaf.begin + first, min(leaf.begin + first + kTile, leaf.end)};
+      const T* points[kTile];
+      CDIST_UNROLL
+      for (int n = 0; n < kTile; ++n) points[n] = job_.y.point_at<T>(min(leaf.begin + first + n, leaf.end - 1));
       V sums[kTile];
       sum_in_runs<Metric>(sums, features, [&](V(&runs)[kTile], Range run) CDIST_INLINE_LAMBDA {
         const bool is_kept = features <= kMaxKeptFeatures;
         if (!is_kept && worker_.is_interrupted()) return;
         if (!is_kept) pack_panel(queries_.sliced(run), panel());
         const V* query = scratch_.queries + (is_kept ? run.begin : 0);
-        const Rows<T> rows =
-            read_rows(job_.y.points, 0, slots, run, job_.y.points.scaling_of(slots.begin), scratch_.widened);
-        const T* points[kTile];
-        CDIST_UNROLL
-        for (int n = 0; n < kTile; ++n) points[n] = rows[min<int64_t>(n, rows.count - 1)];
-        for (int64_t k = 0; k < run.size(); ++k, ++query) {
+        if (sizeof(T) == 4 && job_.y.points.is_half()) {
+          // The run of each row is widened into the scratch, and read from there instead.
+          const Range slots{leaf.begin + first, min(leaf.begin + first + kTile, leaf.end)};
+          const Rows<T> rows =
+              read_rows(job_.y.points, 0, slots, run, job_.y.points.scaling_of(slots.begin), scratch_.widened);
+          CDIST_UNROLL
+          for (int n = 0; n < kTile; ++n) points[n] = rows[min<int64_t>(n, rows.count - 1)];
+          run = {0, run.size()};
+        }
+        for (int64_t k = run.begin; k < run.end; ++k, ++query) {
           CDIST_UNROLL
           for (int n = 0; n < kTile; ++n) runs[n] = metric_.accumulate(runs[n], *query, splat(points[n][k]));
         }
@@ -237,7 +243,10 @@ class QueryGroup {
     }
     V distances = finalize_pairs(
         metric_, sums, wanted, queries_.features, [&](int lane) CDIST_INLINE_LAMBDA { return queries_[lane]; },
-        [&](int) CDIST_INLINE_LAMBDA { return read_row(job_.y.points, slot, queries_.features, widened_row()); });
+        [&](int) CDIST_INLINE_LAMBDA {
+          return read_row(job_.y.points, 0, slot, job_.y.clouds.rows, {0, queries_.features},
+                          job_.y.points.scaling_of(slot), widened_row());
+        });
     if (job_.metric.form == Form::cosine) {
       const Mask<V> has_zero_row = is_zero_row<T>(job_.y.points, slot) ? ~Mask<V>{} : zero_rows_;
       distances = (has_zero_row & (distances == distances)) ? splat(T(2)) : distances;

@@ -68,9 +68,16 @@ CDIST_INLINE void write_row(const Metric& metric, const Traversal& job, int64_t 
   for (int64_t first = stored.begin; first < stored.end && !worker.is_interrupted(); first += step) {
     const int count = int(min(stored.end - first, step));
     const T* y[kLanes<T>];
-    for (int lane = 0; lane < count; ++lane)
-      y[lane] = read_row(pairs.y, keys[first + lane], features, widened + lane * pitch);
-    for (int lane = count; lane < kLanes<T>; ++lane) y[lane] = y[0];
+    if (sizeof(T) == 8 || pitch == 0) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) y[lane] = stored_row<T>(pairs.y, keys[first + min(lane, count - 1)]);
+    } else {
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        const int64_t col = keys[first + min(lane, count - 1)];
+        y[lane] = lane >= count ? y[0]
+                                : read_row(pairs.y, 0, col, pairs.cols, {0, features}, pairs.y.scaling_of(col),
+                                           widened + lane * pitch);
+      }
+    }
     const Vector<T> distances = pair_distances(metric, x, y, count, features);
     for (int lane = 0; lane < count; ++lane)
       pairs.write_in_form<T>(job.metric.form, first + lane, row, keys[first + lane], distances[lane]);

@@ -1,8 +1,8 @@
 // The gradient of the squared distance of unit rows, with respect to a row that is scaled to unit length as it is read.
 //
 // That is the gradient with respect to the unit row x, less its part along x, over the row's norm. The part along x
-// needs no sum over the features, since x . (x - y) is the cosine distance that the search returned. This is not in the
-// list of metrics: only the backward of a search takes it, in place of Euclidean.
+// needs no sum over the features, since x . (x - y) is the cosine distance that the search returned. That holds for a
+// zero y too, whose distance is 1. Only the backward of a search takes this, so it is not in the list of metrics.
 #pragma once
 
 #include "metrics/base.h"
@@ -20,10 +20,10 @@ struct CosineGradient : MetricDefaults<float> {
     return across == 0 ? sum : sum + coefficient.part[0] * (2 * across);
   }
 
-  // The last step, for the sum of a row's terms. A row that is zero or not finite gets no gradient.
+  // The last step, for the sum of a row's terms. A row that is zero or not finite gets 0, unless a term is NaN.
   template <class FloatOrVector>
   static CDIST_INLINE FloatOrVector over_norm(FloatOrVector sum, const RowScaling& scaling) {
-    return scaling.factor > 0 ? sum * scaling.factor * scaling.scale : FloatOrVector{};
+    return scaling.factor > 0 ? sum * scaling.factor * scaling.scale : sum * 0.0f;
   }
 };
 

@@ -105,7 +105,7 @@ struct FoundLists {
   const TensorView *grad_output, *distances, *indices;
 };
 
-// If x2 is to be normalised, it must be of a half type, and the lists' distances are the cosine distances.
+// If x2 is to be normalised, it must be of a half type, and its gradient needs the cosine distances.
 Gradients search_backward(const Context& context, const TensorView& x1, const TensorView& x2,
                           const std::array<FoundLists, 2>& lists, double p, bool squared, Needs needs,
                           const Normalizing& normalizing2 = {});

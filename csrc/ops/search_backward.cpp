@@ -14,7 +14,7 @@ struct CheckedLists : ListViews {
 
   // `sizes` are (..., rows).
   CheckedLists(const Context& context, const FoundLists& found, Sizes sizes, const MetricInType& metric,
-               bool normalizes) {
+               bool has_cosine_terms) {
     require(found.indices, "a gradient of distances needs their indices");
     const bool has_slots = found.indices->rank() > sizes.size();
     if (has_slots) sizes.push_back(found.indices->size(0));
@@ -28,7 +28,7 @@ struct CheckedLists : ListViews {
     grad_output = checked(*found.grad_output, "the gradient of the distances");
     indices = storage[0] = contiguous(context, *found.indices, sizes, Dtype::int64);
     distances.data = nullptr;
-    if (normalizes || gradient_reads_distances(metric)) {
+    if (has_cosine_terms || gradient_reads_distances(metric)) {
       require(found.distances, "the gradient for p=", metric.metric.p, " needs the distances");
       distances = storage[1] = contiguous(context, checked(*found.distances, "the distances"), sizes, metric.real);
     }
@@ -115,7 +115,8 @@ Gradients search_backward(const Context& context, const TensorView& x1, const Te
   std::optional<CheckedLists> lists[2];
   for (int side = 0; side < 2; ++side) {
     sizes.back() = (side ? x2 : x1).size(1);
-    if (found[side].grad_output) lists[side].emplace(context, found[side], sizes, metric, normalizing2.is_needed);
+    if (found[side].grad_output)
+      lists[side].emplace(context, found[side], sizes, metric, normalizing2.is_needed && needs[1]);
   }
 
   EdgeSides sides(context, x1, x2, needs, normalizing2);
@@ -146,7 +147,7 @@ Gradients pairs_backward(const Context& context, const TensorView& x1, const Ten
     if (sides.gradients[side].is_empty()) continue;
     const TensorView own_rows{rows_of(side), Dtype::int64, count, {1}};
     const CheckedLists lists(context, {pairs.grad_output, pairs.distances, &own_rows}, count, metric,
-                             normalizing2.is_needed);
+                             normalizing2.is_needed && side == 1);
     EdgeVjp vjp = describe_edges(sides.operands(side), nullptr, &lists, metric.metric, sides.gradients[side]);
     vjp.incoming.owners = rows_of(1 - side);
     vjp.incoming.is_sorted = side == 0;

@@ -153,7 +153,10 @@ std::optional<Selection> run_selection(const Search& search, int group, BoundSou
         worst_ms(typical_merge(device), kMergeBlocksPerSm, 2 * blocks * selection.run_length / kFlatThreads,
                  search_steps(selection), device) +
         std::log2(double(splits)) * kLaunchNs / 2 / kNsPerMs;
-    if (ms < best_ms) best = selection, best_ms = ms;
+    // Unless most of the GEMM's groups hold no neighbour, a split would pass its budget on any data.
+    const int64_t ranked_cols = selection.sampled_splits > 0 ? problem.cols : cols;
+    const bool helps = source != BoundSource::gemm || (splits > 1 && 3 * int64_t{selection.k} * group <= ranked_cols);
+    if (helps && ms < best_ms) best = selection, best_ms = ms;
     if (splits == 1) break;
   }
   return best;
@@ -220,7 +223,7 @@ std::optional<Selection> gemm_run_selection(const Search& search, const Device& 
   const int group = long_group_for(search.k, search.problem.cols);
   std::optional<Selection> selection =
       run_selection(search, group, BoundSource::gemm, room_for_runs(limits), device, limits);
-  if (!selection || selection->rounds > 1 || selection->split_cols >= search.problem.cols) return std::nullopt;
+  if (!selection || selection->rounds > 1) return std::nullopt;
   selection->max_cols = kMaxInLaunch;
   return selection;
 }

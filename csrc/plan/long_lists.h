@@ -14,7 +14,7 @@ Selection long_selection_for(const Search& search, int group, BoundSource source
 // For the GEMM's bounds, in chunks of about this many columns.
 Selection gemm_long_selection(const Search& search, int64_t chunk_cols, const Device& device, const Limits& limits);
 
-// A selection that merges runs, for the GEMM's bounds of all columns in one chunk. None if it would not split the rows.
+// A selection that merges runs, for the GEMM's bounds of all columns in one chunk. None if it cannot help.
 std::optional<Selection> gemm_run_selection(const Search& search, const Device& device, const Limits& limits);
 
 // The direct distances with a selection that merges runs. It suits any search that has columns.

@@ -253,6 +253,16 @@ def test_packed_rows_give_the_same_results(device, metric):
                 torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
+@pytest.mark.parametrize(("m", "k"), [(1, 5), (1, 700), (19, 300)])
+def test_few_queries_split_the_packed_rows(device, metric, m, k):
+    x1, x2 = points(device, m, 50_021, 40)
+    x2[-300:] = x2[:300]
+    expected = knn(x1, x2, k, metric=metric)
+    switch_planner(prefers_gemm=True, merges_runs=True)
+    assert_same_bits(Index(x2, metric=metric).knn(x1, k), expected)
+
+
 def test_a_search_packs_only_the_queries(gpu):
     x1, x2 = points(gpu, 300, 5000, 64)
     if not has_gemm():

@@ -121,6 +121,23 @@ def test_padding_and_equal_rows_get_no_gradient(device, dtype):
         assert [x.shape for x in gradients] == [(3, 20), rows.shape] and not any(x.any() for x in gradients)
 
 
+def test_a_row_that_is_not_finite_spoils_its_gradient(device, dtype):
+    x1, x2 = points(device, 1, 3, 20, dtype)
+    x2[1, 0] = math.inf
+    gradient = first_derivatives(lambda a, b: knn(a, b, 3, metric="cosine").distances, x1, x2, x1.new_ones(1, 3))[1]
+    assert gradient.isnan().any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_angles_can_be_edited_in_place(device, dtype, name):
+    x1, x2 = points(device, 9, 30, 20)
+    x2, weights = x2.to(dtype), torch.rand_like(SEARCHES[name](x1, x2, metric="cosine").distances)
+    assert_same_bits(
+        first_derivatives(lambda a, b: SEARCHES[name](a, b, metric="cosine").distances.mul_(4), x1, x2, weights),
+        first_derivatives(lambda a, b: SEARCHES[name](a, b, metric="cosine").distances, x1, x2, 4 * weights),
+    )
+
+
 def every_derivative(search, inputs, moved):
     """Up to the third, and in forward mode, with respect to the inputs at the places `moved`."""
     leaves = [x.clone().requires_grad_(place in moved) for place, x in enumerate(inputs)]

@@ -11,7 +11,7 @@ RELEASED = [
     "need2) -> (Tensor, Tensor)",
     "_chosen_push(Tensor x1, Tensor x2, Tensor? distances, Tensor along1, Tensor along2, Tensor indices, float p, "
     "bool squared) -> Tensor",
-    "_cosine_backward(Tensor x1, Tensor x2, Tensor weights, Tensor distances, Tensor indices, bool are_pairs, bool "
+    "_cosine_backward(Tensor x1, Tensor x2, Tensor weights, Tensor? distances, Tensor indices, bool are_pairs, bool "
     "centres2, Tensor? scalings2, bool need1, bool need2) -> (Tensor, Tensor)",
     "_gather_rows(Tensor values, Tensor index) -> Tensor",
     "_knn(Tensor x1, Tensor x2, Tensor? lengths1, Tensor? lengths2, SymInt k, float p, bool squared, bool "

@@ -126,6 +126,13 @@ def test_the_splits_of_one_query_are_sampled(k):
     assert [launch["kernel"] for launch in direct["launches"]][1:3] == ["sample_splits", "select_long"]
 
 
+@pytest.mark.parametrize(("features", "most"), [(128, 4000), (768, 2000), (1536, 1000), (4096, 200)])
+def test_no_list_loses_the_gemm_to_the_time_limit(features, most):
+    for k in (10, 32, 33, 128, 129, most // 2, most):
+        passes = Call(1, 1, 1024, 10**6, features).search_plan(k)["passes"]
+        assert passes[0]["kernel"] == "group_min_gemm", k
+
+
 def test_a_block_of_a_search_takes_several_tiles_if_the_device_stays_full():
     assert Call(1, 1, 4096, 10**6, 128).search_plan(10)["passes"][0]["tile"][2] > 512
     assert Call(1, 1, 1024, 4000, 512).search_plan(10)["passes"][0]["tile"][2] == 128

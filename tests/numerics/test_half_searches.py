@@ -35,7 +35,15 @@ def test_every_shape(device, bounds, dtype, m, n, d, k):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "d"), [(1, 9001, 1), (2, 3001, 3), (150, 2101, 4), (70, 1101, 9), (1, 901, 16), (3, 40, 0)]
+    ("m", "n", "d"),
+    [
+        (1, 9001, 1),
+        (2, 3001, 3),
+        pytest.param(150, 2101, 4, marks=pytest.mark.sanitize),
+        (70, 1101, 9),
+        (1, 901, 16),
+        (3, 40, 0),
+    ],
 )
 def test_narrow_rows(device, bounds, dtype, m, n, d):
     x1, x2 = points(device, m, n, d, dtype)

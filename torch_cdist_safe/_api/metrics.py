@@ -102,14 +102,11 @@ def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Ten
     return rows_for(metric, x1), x2 if is_left_to_op(metric, x2) else rows_for(metric, x2)
 
 
-def normalization_left(metric: Metric, rows: Tensor) -> tuple[bool, bool]:
-    """Whether rows from search_rows_for are still to be normalised, and centred. Unit rows are never of a half type."""
-    normalizes = metric.form == COSINE and rows.dtype in HALF_TYPES
-    return normalizes, normalizes and metric.centres
+def needs_normalizing(metric: Metric, rows: Tensor) -> bool:
+    """For rows from search_rows_for. Unit rows are never of a half type."""
+    return metric.form == COSINE and rows.dtype in HALF_TYPES
 
 
 def arguments_for_x2(metric: Metric, rows: Tensor, cache: Cache) -> tuple[Any, ...]:
     """The last arguments of the ops of knn and radius."""
-    if metric.form != COSINE or rows.dtype not in HALF_TYPES:
-        return (cache.layout,)
-    return cache.layout, True, metric.centres, cache.scalings
+    return (cache.layout, True, metric.centres, cache.scalings) if needs_normalizing(metric, rows) else (cache.layout,)

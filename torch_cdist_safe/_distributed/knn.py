@@ -49,7 +49,7 @@ class _OfEdges(torch.autograd.Function):
     """Makes known distances differentiable. A slot with index -1 passes nothing, not even 0 times a NaN row."""
 
     @staticmethod
-    def forward(ctx: Any, x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, *metric: Any) -> Tensor:
+    def forward(ctx: Any, x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
         distances = distances.clone()
         ctx.metric = metric
         ctx.save_for_backward(x1, x2, distances, indices)
@@ -58,11 +58,10 @@ class _OfEdges(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, *lists = ctx.saved_tensors
-        p, squared, form, *normalization2 = ctx.metric
-        needs = ctx.needs_input_grad[:2]
+        metric, needs = ctx.metric, ctx.needs_input_grad[:2]
+        normalization2 = metrics.needs_normalizing(metric, x2), metric.centres, None
         return (
-            knn_gradients(x1, x2, (grad_output, *lists), (p, squared), needs, form, (*normalization2, None))
-            + (None,) * 7
+            knn_gradients(x1, x2, (grad_output, *lists), metric[:2], needs, metric.form, normalization2) + (None,) * 3
         )
 
 
@@ -73,7 +72,7 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metri
     """
     distances = x1.new_empty(indices.shape) if fallback.is_needed(x1) else allocate(x1, indices.shape)
     k, features = indices.shape[-1], x1.shape[-1]
-    normalizes = metrics.normalization_left(metric, x2)[0]
+    normalizes = metrics.needs_normalizing(metric, x2)
     gathered_bytes = x1.element_size() + (x2.element_size() if x2.dtype != x1.dtype else 0)
     if x2.shape[-2] > 0:
         capacity = limits_in_force().workspace_bytes // (k * (features * gathered_bytes + 16))
@@ -157,6 +156,6 @@ def knn(
     if fallback.is_needed(x1):
         own = fallback.differentiable_lists(shared, widened(x2_shard), *lists, *chosen[:3])
     else:
-        own = _OfEdges.apply(shared, x2_shard, *lists, *chosen[:3], *metrics.normalization_left(chosen, x2_shard))
+        own = _OfEdges.apply(shared, x2_shard, *lists, chosen)
     merged = _Summed.apply(own.gather(-1, winners % k).where(is_own, 0), group)
     return Neighbours(merged.to(found.distances.dtype), all_indices.gather(-1, winners))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._higher_order.calculus import Gradients, needed
+from .._native import HALF_TYPES
 from .batching import looped
 from .define import Saved, define, is_in_dual_level
 from .edges import EdgeVjp, pairs_backward, search_backward
@@ -17,11 +18,16 @@ from .unit_rows import unit_rows, unit_rows_vjp
 class Found(NamedTuple):
     """The result of a search, and how it read x2."""
 
-    distances: Tensor
+    distances: Tensor | None  # from distances_to_save
     indices: Tensor  # the lists of knn, or the edge_index of radius
     are_pairs: bool
     centres2: bool
     scalings2: Tensor | None
+
+
+def distances_to_save(ctx: Any, distances: Tensor) -> Tensor | None:
+    """Only the gradient of x2 reads them. They are copied, so that a result can be edited in place in any type."""
+    return distances.detach().clone() if ctx.needs_input_grad[1] else None
 
 
 def _refuse_derivative(*_: Any) -> None:
@@ -32,7 +38,7 @@ class CosineBackward:
     """Normalises x2 as it reads it. The weights are the gradients of the squared distances of the unit rows."""
 
     schema = (
-        "_cosine_backward(Tensor x1, Tensor x2, Tensor weights, Tensor distances, Tensor indices, bool are_pairs, "
+        "_cosine_backward(Tensor x1, Tensor x2, Tensor weights, Tensor? distances, Tensor indices, bool are_pairs, "
         "bool centres2, Tensor? scalings2, bool need1, bool need2) -> (Tensor, Tensor)"
     )
     fake = staticmethod(EdgeVjp.fake)
@@ -61,7 +67,7 @@ def chosen_rows(x2: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def cosine_gradients(x1: Tensor, x2: Tensor, grad_output: Tensor, found: Found, needs: Sequence[bool]) -> Gradients:
     weights, indices = 0.5 * grad_output, found.indices
-    if not (torch.is_grad_enabled() or is_in_dual_level()):
+    if x2.dtype in HALF_TYPES and not (torch.is_grad_enabled() or is_in_dual_level()):
         return needed(cosine_backward(x1, x2, weights, *found, *needs), needs)
 
     # The gradients may be differentiated in turn, and higher derivatives are written in terms of stored unit rows.

@@ -16,7 +16,7 @@ from .._higher_order.calculus import Gradients, needed
 from .._higher_order.site import Changes
 from .._native import COSINE, computing_type, gradient_reads_distances, limits_in_force, origins, widened
 from .batching import Dims, looped
-from .cosine import Found, cosine_gradients
+from .cosine import Found, cosine_gradients, distances_to_save
 from .define import Op, Saved, define
 from .edges import pairs_backward
 from .pair_vectors import pair_vectors, pair_vectors_vjp
@@ -108,8 +108,8 @@ class Radius:
         ctx.set_materialize_grads(False)
         ctx.metric, ctx.form, ctx.normalization2 = (args[8], args[12]), args[13], args[16:18]
         edge_index, distances, _, shifts = output
-        keeps_distances = args[16] or gradient_reads_distances(*ctx.metric)
-        return *args[:4], edge_index, distances if keeps_distances else None, shifts, args[18]
+        saved = distances if gradient_reads_distances(*ctx.metric) else None
+        return *args[:4], edge_index, distances_to_save(ctx, distances) if args[16] else saved, shifts, args[18]
 
     @staticmethod
     def backward(ctx: Any, _: None, grad_output: Tensor | None, *__: None) -> Gradients:

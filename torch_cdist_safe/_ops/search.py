@@ -15,7 +15,7 @@ from .._higher_order.calculus import Gradients
 from .._higher_order.site import Changes, Site, filled
 from .._native import COSINE, NORM, PRODUCT, computing_type, gradient_reads_distances, origins, widened
 from .batching import Dims, aligned, looped, mapped_first, with_rank
-from .cosine import Found, chosen_rows, cosine_gradients
+from .cosine import Found, chosen_rows, cosine_gradients, distances_to_save
 from .define import Op, Saved, define
 from .edges import search_backward, with_slots
 from .unit_rows import unit_rows, unit_rows_jvp
@@ -75,19 +75,11 @@ def _fake_lists(x1: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x1.new_empty(shape, dtype=computing_type(x1.dtype)), x1.new_empty(shape, dtype=torch.int64)
 
 
-def _save(
-    ctx: Any,
-    args: tuple[Any, ...],
-    output: Sequence[Tensor],
-    p: float,
-    squared: bool,
-    form: int,
-    keeps_distances: bool = False,
-) -> Saved:
+def _save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor], p: float, squared: bool, form: int) -> Saved:
     """x1 and x2, then the distances, or None, and the indices of each list."""
     ctx.set_materialize_grads(False)
     ctx.metric, ctx.form = (p, squared), form
-    if keeps_distances or gradient_reads_distances(p, squared):
+    if gradient_reads_distances(p, squared):
         return *args[:2], *output
     return *args[:2], *(found if place % 2 else None for place, found in enumerate(output))
 
@@ -116,7 +108,7 @@ class Search:
 
 
 class Knn(Search):
-    """By cosine, both sides are unit rows, unless `normalizes2` leaves an x2 of a half type to the op.
+    """By cosine, both sides are unit rows, unless `normalizes2` leaves x2 to the op, which reads a half type in place.
 
     `prepared2` and `scalings2` are what an Index has cached, and no graph holds them.
     """
@@ -153,7 +145,8 @@ class Knn(Search):
     @staticmethod
     def save(ctx: Any, args: tuple[Any, ...], output: Sequence[Tensor]) -> Saved:
         ctx.normalization2 = args[14:16]
-        return *_save(ctx, args, output, args[5], args[6], args[10], keeps_distances=args[14]), args[16]
+        x1, x2, distances, indices = _save(ctx, args, output, args[5], args[6], args[10])
+        return x1, x2, distances_to_save(ctx, output[0]) if args[14] else distances, indices, args[16]
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, _: None) -> Gradients:

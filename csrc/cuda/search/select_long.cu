@@ -15,7 +15,7 @@
 namespace cdist::cuda {
 namespace {
 
-constexpr int kThreads = plan::kLongSelectThreads;
+constexpr int kThreads = plan::kLongSelectThreads, kSampledPasses = 2;
 
 template <class T>
 struct BlockMemory {
@@ -72,10 +72,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
   // The steps share one loop so that the code of each appears once.
   for (SortKey<T> lowest = 0, threshold = 0;;) {
     if (!scan.has_started()) {
-      constexpr int kSampledPasses = 2;
-      threshold = ++passes > kSampledPasses || scanned.bounds != row.bounds.bounds
-                      ? kEmptyKey<T>
-                      : sample_threshold(scanned, passes * (k + search.exclude_self), limit.key);
+      threshold = passes < kSampledPasses ? sample_threshold(scanned, ++passes * (k + search.exclude_self), limit.key)
+                                          : kEmptyKey<T>;
     }
     if (refined >= queued << group_bits) {
       refined = 0;
@@ -113,6 +111,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? plan::kLongSelectBl
     scanned.bounds += chunk.second_offset;
     group_bits = row.group_bits;
     lowest = 0;
+    passes = kSampledPasses;
   }
 }
 
