@@ -100,7 +100,7 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
     best = with_lists(pass, selection_for(search, group, BoundSource::gemm, device, limits), search, device, limits);
   }
   const bool has_few = has_few_rows(search, device);
-  if (search.k > kWarp || has_few || std::isinf(best.expected_ns)) {
+  if (search.k > kWarp / 2 || has_few || std::isinf(best.expected_ns)) {
     const int64_t packed_bytes =
         tile_steps(format, problem.features, pass.gemm()->pivots.has_value()) * kPackedRowBytes;
     const int64_t chunk_cols =

@@ -17,6 +17,8 @@ using plan::kBuckets;
 using plan::kSelectWarps;
 // Group g falls into bucket g % kBuckets.
 constexpr int kOwnBuckets = kBoundsAtOnce;
+// Screening leaves about one column of a group, so it takes this many groups to keep the lanes busy.
+constexpr int kScreenedGroups = 2 * kWarp;
 
 // The state of a lane's buckets that queue_best passes on to queue_others.
 template <class T>
@@ -71,16 +73,16 @@ __device__ __forceinline__ int queue_best(const RowBounds<T>& row, int wanted, S
   return count;
 }
 
-// Queues further groups, from `next` on, until there is a column for each lane. may_hold(key, group) says whether a
+// Queues further groups, from `next` on, until there are at least `enough`. may_hold(key, group) says whether a
 // group with that sort key may still contain a neighbour. Returns how many it queued.
 template <class T, class MayHold>
-__device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks<T>& picks, int& next, int group,
+__device__ __forceinline__ int queue_others(const RowBounds<T>& row, const Picks<T>& picks, int& next, int enough,
                                             int* queue, MayHold may_hold) {
   const int lane = threadIdx.x % kWarp;
   const bool looks = may_hold(picks.min_left, next);
   int count = 0;
   if (!__any_sync(kAllLanes, looks)) return count;
-  const auto goes_on = [&] { return next < row.end && count * group < kWarp; };
+  const auto goes_on = [&] { return next < row.end && count < enough; };
 #pragma unroll 1
   while (goes_on()) {
     // Most steps have no such group, so a few are tested at a time.
@@ -123,7 +125,7 @@ template <class T>
 struct WarpMemory {
   Neighbour<T> list[plan::kMaxShortList];
   typename Refiner<T>::Stage stage;
-  int queue[kBuckets + kWarp];
+  int queue[kBuckets + kScreenedGroups];
   typename Screen<T>::Kept kept;
   int64_t start_clock;
 };
@@ -177,7 +179,7 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
         }
         if (count == 0) continue;
       }
-      if (chunk.prefetches) refine.prefetch(col);
+      if (!kIsLoose && chunk.prefetches) refine.prefetch(col);
       T distance = chunk.refines ? refine.distance(metric, col) : row.bounds.bounds[max(col, 0)];
       if (kIsLoose && search.has_filter() && col >= 0 && sort_key_of(distance) <= list.farthest().key) {
         const CandidateFilter<T> filter(search, place.batch, row.at, place.row);
@@ -190,7 +192,8 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
     }
     __syncwarp();
     const Neighbour<T> last = row.limit(list.farthest(), problem);
-    queued = queue_others(row.bounds, picks, next, chunk.group, memory.queue,
+    const int enough = screens ? kScreenedGroups : max(kWarp >> row.group_bits, 1);
+    queued = queue_others(row.bounds, picks, next, enough, memory.queue,
                           [&](SortKey<T> key, int index) { return row.place_of_group(key, index).before(last); });
   }
   list.store(lists, own_list);
