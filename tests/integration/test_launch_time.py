@@ -65,6 +65,8 @@ def test_profiler_sees_no_long_kernel_when_pairs_fail_the_guard(gpu, share):
         pytest.param((20_000, 500_000, 128), 10, 2, False, id="wide"),
         pytest.param((4096, 8192, 3000), 4, 3, False, id="signals"),
         pytest.param((8000, 100_000, 3), 1000, 2, False, id="long-lists"),
+        pytest.param((16_000, 200_000, 128), 200, 2, False, id="long-lists-of-wide-rows"),
+        pytest.param((8000, 200_000, 128), 200, 2, True, id="every-wide-row-is-nearer"),
     ],
 )
 def test_profiler_sees_no_long_kernel_in_a_search(gpu, shape, k, p, ever_nearer):
