@@ -15,7 +15,7 @@ __global__ void probe(const char* source, char* result, int steps) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ char memory[];
   __shared__ cdist::cuda::PipelineBarriers barriers;
-  cdist::cuda::Pipeline<1> pipeline(memory, barriers, 3, steps, {source}, 4096, 4096);
+  cdist::cuda::Pipeline<1> pipeline(memory, barriers, 3, steps, {source}, 4096, 4096, 4096);
   for (int step = 0; step < steps; ++step) {
     result[step] = *pipeline.acquire(step);
     pipeline.refill(step);
