@@ -19,7 +19,7 @@ def padded(sides: Changes) -> tuple[Any, Any]:
 
 
 def _zeros_for(x: Tensor) -> Tensor:
-    """Rows of a half type are never copied to float32, so their zeros must not take that much memory either."""
+    """A search reads half rows in place, so their zeros must not take the memory of a float32 copy."""
     return origins(x, torch.float32) if x.dtype in HALF_TYPES else torch.zeros_like(x)
 
 
