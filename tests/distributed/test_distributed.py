@@ -186,6 +186,17 @@ def test_sharded_search_on_a_device_without_kernels(process_groups):
     process_groups["cpu"].run(case_without_kernels)
 
 
+def case_mixed_dtypes(device):
+    x1, x2 = points(device, 9, 23, 5)
+    for metric in ("euclidean", "cosine", "inner_product"):
+        with pytest.raises(RuntimeError, match=r"same dtype, but are torch\.float32 and torch\.float16"):
+            distributed.knn(x1.float(), x2.half(), 4, metric=metric)
+
+
+def test_sharded_search_refuses_mixed_dtypes(ranks):
+    ranks.run(case_mixed_dtypes)
+
+
 def case_subgroup(device):
     x1, x2 = points(device, 9, 23, 5)
     search = functools.partial(distributed.knn, x1, x2, 4, group=dist.new_group([1]))

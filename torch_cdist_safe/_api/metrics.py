@@ -96,9 +96,12 @@ def is_left_to_op(metric: Metric, x2: Tensor) -> bool:
 
 def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     """both_rows_for, for knn and radius."""
-    if metric.form != COSINE or x2 is x1:
+    if x2 is x1:
         return both_rows_for(metric, x1, x2)
-    check_together(x1, x2)
+    if metric.form == COSINE or x1.dtype != x2.dtype:  # the ops would accept the mixed types that an Index gives them
+        check_together(x1, x2)
+    if metric.form != COSINE:
+        return x1, x2
     return rows_for(metric, x1), x2 if is_left_to_op(metric, x2) else rows_for(metric, x2)
 
 

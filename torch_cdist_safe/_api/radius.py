@@ -143,8 +143,6 @@ def radius(
         }
         return handle_torch_function(radius, stand_ins, x1, x2, r, p, **options)
     arguments.check_tensors(x1, x2, **tensors)
-    if x1.dtype != x2.dtype:
-        metrics.check_together(x1, x2)  # the op takes the mixed types of an Index
     chosen = metrics.chosen(metric, p, False)
     rows = metrics.search_rows_for(chosen, x1, x2)
     return pairs_within(*rows, r, chosen, exclude_self, (ptr1, ptr2), (cell, pbc), (k, capacity), x1.dtype)

@@ -111,8 +111,6 @@ def knn(
             return handle_torch_function(knn, stand_ins, x1, x2, k, p, **options)
         arguments.check_tensors(x1, x2, **tensors)
         k = arguments.count("k", k)
-    if x1.dtype != x2.dtype:
-        metrics.check_together(x1, x2)  # the op takes the mixed types of an Index
     chosen = metrics.chosen(metric, p, squared, takes_products=True)
     return nearest_rows(*metrics.search_rows_for(chosen, x1, x2), k, chosen, bool(exclude_self), batch, x1.dtype)
 
