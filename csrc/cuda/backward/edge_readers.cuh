@@ -1,5 +1,5 @@
 // How gradient_edges finds the inputs of an edge from its number: its slot if it is one of a row's outgoing edges that
-// are not sorted, and otherwise its place among the sorted edges of the chunk. And how it loads the edge's row of y.
+// are not sorted, and otherwise its place among the sorted edges of the chunk.
 #pragma once
 
 #include "cuda/backward/row_sums.cuh"
@@ -63,53 +63,6 @@ class PlainEdges {
   const T *grad_outputs_, *distances_;
   const int64_t* y_rows_;
   int64_t y_matrix_;
-};
-
-// Rows of any type, without scalings.
-template <class T>
-struct StoredRows {
-  const EdgeVjp& vjp;
-  int64_t feature;  // the thread's first
-
-  __device__ __forceinline__ int64_t offset_of(int64_t matrix, int64_t row) const {
-    return matrix + row * vjp.y.row_stride;
-  }
-
-  template <int kCount, class Terms>
-  __device__ __forceinline__ void load(T (&rows)[kEdgesInFlight][kCount], OwnFeatures<kCount> own,
-                                       const Terms& terms) const {
-    if (sizeof(T) == 8 || !vjp.y.is_half())
-      return PlainRows<T>{static_cast<const T*>(vjp.y.data) + feature}.load(rows, own, terms);
-    HalfBits bits[kEdgesInFlight][kCount];
-    PlainRows<HalfBits>{static_cast<const HalfBits*>(vjp.y.data) + feature}.load(bits, own, terms);
-#pragma unroll
-    for (int e = 0; e < kEdgesInFlight * kCount; ++e)
-      rows[e / kCount][e % kCount] = float_of_half(bits[e / kCount][e % kCount], vjp.y.dtype);
-  }
-};
-
-// Rows of a half type with scalings. An offset counts rows, so that it finds both a row and its scaling.
-struct ScaledRows {
-  const EdgeVjp& vjp;
-  int64_t feature;
-
-  __device__ __forceinline__ int64_t offset_of(int64_t matrix, int64_t row) const {
-    return vjp.scaled_row(matrix, row);
-  }
-
-  template <int kCount, class Terms>
-  __device__ __forceinline__ void load(float (&rows)[kEdgesInFlight][kCount], OwnFeatures<kCount> own,
-                                       const Terms& terms) const {
-#pragma unroll
-    for (int n = 0; n < kEdgesInFlight; ++n) {
-      const int64_t row = terms[n].y_offset;
-      const RowScaling scaling = terms[n].exists() ? load_scaling(vjp.y.scalings + row) : RowScaling{};
-      HalfBits bits[kCount];
-      own.only_if(terms[n].exists()).load(bits, row_of<HalfBits>(vjp.y, feature, row));
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) rows[n][k] = scaling(float_of_half(bits[k], vjp.y.dtype));
-    }
-  }
 };
 
 // Looks up the terms of the edges number_of(0) and on, up to `count` of them. Each step is taken for all the edges

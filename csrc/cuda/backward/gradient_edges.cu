@@ -6,6 +6,7 @@
 #include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
 #include "cuda/backward/edge_readers.cuh"
+#include "cuda/backward/edge_rows.cuh"
 #include "metrics/cosine_gradient.h"
 #include "metrics/metrics.h"
 
