@@ -176,18 +176,21 @@ class QueryGroup {
   CDIST_INLINE uint32_t sum_leaf(Range leaf) const {
     constexpr int kTile = Metric::kTileRows >= kMaxTileSlots ? kMaxTileSlots : Metric::kTileRows >= 4 ? 4 : 2;
     const int64_t features = queries_.features;
+    const bool is_half = sizeof(T) == 4 && job_.y.points.is_half();
     uint32_t candidates = 0;
     for (int first = 0; first < leaf.size(); first += kTile) {
-      const T* points[kTile];
-      CDIST_UNROLL
-      for (int n = 0; n < kTile; ++n) points[n] = job_.y.point_at<T>(min(leaf.begin + first + n, leaf.end - 1));
+      const T* points[kTile] = {};
+      if (!is_half) {
+        CDIST_UNROLL
+        for (int n = 0; n < kTile; ++n) points[n] = job_.y.point_at<T>(min(leaf.begin + first + n, leaf.end - 1));
+      }
       V sums[kTile];
       sum_in_runs<Metric>(sums, features, [&](V(&runs)[kTile], Range run) CDIST_INLINE_LAMBDA {
         const bool is_kept = features <= kMaxKeptFeatures;
         if (!is_kept && worker_.is_interrupted()) return;
         if (!is_kept) pack_panel(queries_.sliced(run), panel());
         const V* query = scratch_.queries + (is_kept ? run.begin : 0);
-        if (sizeof(T) == 4 && job_.y.points.is_half()) {
+        if (is_half) {
           // The run of each row is widened into the scratch, and read from there instead.
           const Range slots{leaf.begin + first, min(leaf.begin + first + kTile, leaf.end)};
           const Rows<T> rows =
