@@ -109,6 +109,15 @@ class Planner {
     return listed(plan::search(search, device_.value(), limits_));
   }
 
+  // A search by cosine that normalises x2 as it reads it, or None if that takes a pass of its own.
+  py::object normalizing_search(int64_t k) const {
+    const ops::Options cosine{ops::checked_metric(2, true, int(Form::cosine)), true, false};
+    Search search{ops::describe(converted(ops::Keeps::x2), nullptr, nullptr, cosine), k, false, nullptr, nullptr};
+    search.problem.normalizes_y = true;
+    if (!plan::fuses_normalizing(search, device_.value(), limits_)) return py::none();
+    return listed(plan::search(search, *device_, limits_));
+  }
+
   // Whether knn would use a tree.
   bool uses_tree(int64_t k) const {
     const std::optional<SearchShape> shape = ops::shape_as_clouds(operands_, options_.metric, k, false);
@@ -240,6 +249,7 @@ void bind_plans(py::module_& module) {
       .def("copy", &Planner::copy)
       .def("reduction", &Planner::reduction)
       .def("search", &Planner::search)
+      .def("normalizing_search", &Planner::normalizing_search)
       .def("uses_tree", &Planner::uses_tree)
       .def("tree_search", &Planner::tree_search)
       .def("search_backward", &Planner::search_backward);

@@ -31,6 +31,8 @@ class Backend : public SpatialStages {
   virtual int64_t packed_bytes(const Problem& problem, PackedFor use) const = 0;
   // Fills problem.packed_y, for one matrix that is both x and y.
   virtual void pack_rows(const Problem& problem, PackedFor use, const Limits& limits) = 0;
+  // Whether search should take this job, which has Problem::normalizes_y. That saves a pass over y if x has few rows.
+  virtual bool fuses_normalizing(const Search& search, const Limits& limits) = 0;
   virtual void search(const Search& search, const Limits& limits) = 0;
   virtual EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) = 0;
   virtual void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) = 0;

@@ -69,10 +69,16 @@ struct Normalization {
   int64_t rows, features;
   bool centres;
   Points source;
-  // The results are contiguous. They are either the first two, or the scalings alone, which float64 rows do not have.
+  // The results are contiguous. Any of them may be null, except that float64 rows have only the first two.
   void* unit_rows;      // may be the source
   void* inverse_norms;  // 0 for a row that is zero or not finite
   RowScaling* scalings;
+
+  // The job that a search with Problem::normalizes_y takes on.
+  static CDIST_INLINE Normalization of_y(const Problem& problem) {
+    RowScaling* const scalings = const_cast<RowScaling*>(problem.y.scalings);
+    return {problem.real, problem.cols, problem.features, problem.centres_y, problem.y, nullptr, nullptr, scalings};
+  }
 
   // A power of two that brings a size near 1.
   template <class T>

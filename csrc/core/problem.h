@@ -29,7 +29,7 @@ struct MetricSpec {
 };
 
 // Rows of coordinates, with adjacent features. They are in the computing type, except that a search reads y in a half
-// type as it is, and its backward reads both sides so. By cosine, rows of a half type also have a scaling each.
+// type as it is, and its backward reads both sides so. By cosine, rows that are not unit rows have a scaling each.
 struct Points {
   const void* data;
   int64_t row_stride;
@@ -106,6 +106,8 @@ struct Problem {
   Dtype real;  // the computing type, and that of x and y: float32 or float64
   bool allow_mm;
   bool same_points;  // x and y are the same tensor, so the result must be bitwise symmetric
+  // Whether a search computes y.scalings itself, as it reads y, and whether it centres the rows (see Normalization).
+  bool normalizes_y = false, centres_y = false;
   int64_t rows, cols, features;
   Points x, y;
   PairMatrix distances;    // contiguous output of forward; backward reads it if the metric needs it

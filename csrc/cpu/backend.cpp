@@ -153,6 +153,12 @@ void CpuBackend::finish(const Finishing& job, const Limits& limits) {
   run(kernels().finish, schedule_finishing(job.problem), limits);
 }
 
+// With one block of rows, each row of y is read by one task, and so is normalised once.
+bool CpuBackend::fuses_normalizing(const Search& search, const Limits&) {
+  return search.problem.features * int64_t{sizeof(float)} <= kMaxWidenedBytes &&
+         schedule_search(search, pool_.thread_count()).rows.count == 1;
+}
+
 void CpuBackend::search(const Search& search, const Limits& limits) {
   run(kernels().search, schedule_search(search, pool_.thread_count()), limits);
 }

@@ -18,6 +18,7 @@ class CpuBackend final : public Backend {
   void finish(const Finishing& job, const Limits& limits) override;
   int64_t packed_bytes(const Problem&, PackedFor) const override { return 0; }
   void pack_rows(const Problem&, PackedFor, const Limits&) override {}
+  bool fuses_normalizing(const Search& search, const Limits& limits) override;
   void search(const Search& search, const Limits& limits) override;
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override;
   void edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Limits& limits) override;

@@ -1,7 +1,7 @@
 // The stages of core/forms.h. A task owns a piece of the rows.
 #pragma once
 
-#include "core/forms.h"
+#include "core/stored_row.h"
 #include "cpu/storage.h"
 #include "cpu/workers.h"
 
@@ -99,6 +99,23 @@ CDIST_NOINLINE void normalize_floats(const Normalization& job, Range rows) {
       store_up_to(to + k, scaled(load_widened(from + k, features - k, dtype), scaling), features - k);
     to[0] = Normalization::first_coordinate(to[0], scaling.factor);
   }
+}
+
+CDIST_INLINE void normalize_rows(const Normalization& job, Range rows) {
+  if (job.real == Dtype::float64) return normalize_doubles(job, rows);
+  (job.source.is_half() ? normalize_floats<HalfBits> : normalize_floats<float>)(job, rows);
+}
+
+// Writes the scalings of these rows of y, for Problem::normalizes_y, and returns their unit rows, which fill `buffer`.
+template <class T>
+CDIST_INLINE Rows<T> read_normalized(const Problem& problem, Range rows, T* buffer) {
+  Normalization job = Normalization::of_y(problem);
+  job.source.data =
+      static_cast<const char*>(job.source.data) + rows.begin * job.source.row_stride * size_of(job.source.dtype);
+  job.scalings += rows.begin;
+  job.unit_rows = buffer;
+  normalize_rows(job, {0, rows.size()});
+  return {{buffer, job.features}, 0, {0, rows.size()}, {0, job.features}};
 }
 
 template <class T>

@@ -56,11 +56,8 @@ void copy_pieces(const CopySchedule& schedule, Worker& worker, Range tasks) {
 }
 
 void normalize_pieces(const NormalizationSchedule& schedule, Worker& worker, Range tasks) {
-  const auto normalize = schedule.job.real == Dtype::float64 ? normalize_doubles
-                         : schedule.job.source.is_half()     ? normalize_floats<uint16_t>
-                                                             : normalize_floats<float>;
   for (int64_t task = tasks.begin; task < tasks.end && !worker.is_interrupted(); ++task)
-    normalize(schedule.job, schedule.rows.at(task));
+    normalize_rows(schedule.job, schedule.rows.at(task));
 }
 
 void finish_blocks(const FinishingSchedule& schedule, Worker& worker, Range tasks) {

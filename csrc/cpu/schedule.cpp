@@ -135,14 +135,15 @@ BackwardSchedule schedule_backward(const Vjp& vjp, int threads) {
 }
 
 SearchSchedule schedule_search(const Search& search, int threads) {
-  constexpr int64_t kMaxCols = 128;
+  constexpr int64_t kMaxCols = 128, kLongBlockRows = 3 * kRowQuantum;
   const Problem& problem = search.problem;
   // Column tiles write no sum without a feature. A signed sum from the skinny kernel would be no safe bound.
   const bool lanes_hold_features = (is_skinny(problem) && !traits_of(problem).has_signed_sums) || problem.features == 0;
   const int64_t size = size_of(problem.real), quantum = 2 * kWidestVectorBytes / size;
   int64_t step_cols = min(panel_cols(problem), kMaxCols) / quantum * quantum;
   Cut rows = even_cut(problem.rows, kSumsBytes / size / step_cols, kRowQuantum);
-  const int64_t widened_bytes = widened_pitch(problem.y, problem.features) * size;
+  const int64_t widened_bytes =
+      (problem.normalizes_y ? problem.features : widened_pitch(problem.y, problem.features)) * size;
   if (widened_bytes > 0) {
     // The skinny kernel does too little with a row to pay for reading it back from the L2 cache.
     const int64_t fitting = (lanes_hold_features ? kPanelBytes : kMaxWidenedBytes) / widened_bytes;
@@ -158,7 +159,13 @@ SearchSchedule schedule_search(const Search& search, int threads) {
   const int64_t part_cols = round_up(ceil_div(problem.cols, count), lanes_hold_features ? 1 : quantum);
   Cut parts{problem.cols, max<int64_t>(part_cols, 1)};
   parts.count = max<int64_t>(parts.count, 1);  // an empty part still writes the empty slots
-  refine(rows, ceil_div(blocks, parts.count), lanes_hold_features ? 1 : kRowQuantum / 4);
+  // Where long lists leave no room for parts, the blocks of rows get short only if each thread needs one.
+  int64_t row_blocks = ceil_div(blocks, parts.count);
+  if (count < ceil_div(blocks, rows.count)) {
+    const int64_t sharers = ceil_div(threads, problem.batch.count * parts.count);
+    row_blocks = min(row_blocks, round_up(ceil_div(problem.rows, kLongBlockRows), sharers));
+  }
+  refine(rows, row_blocks, lanes_hold_features ? 1 : kRowQuantum / 4);
 
   const int64_t tasks = problem.batch.count * parts.count * rows.count;
   const int64_t merge_tasks = parts.count > 1 ? lists : 0;

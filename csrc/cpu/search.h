@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/neighbour_heap.h"
+#include "cpu/forms.h"
 #include "cpu/half_rows.h"
 #include "cpu/pair_distances.h"
 
@@ -114,7 +115,9 @@ CDIST_INLINE bool search_step(const Metric& metric, const SearchSchedule& schedu
   const Problem& problem = schedule.search.problem;
   const Rows<T> x(problem.x, at.x, rows, {0, problem.features});
   T* const widened = reinterpret_cast<T*>(&worker.scratch<char>() + kForwardScratchBytes);
-  const Rows<T> y = read_rows(problem.y, at.y, cols, {0, problem.features}, problem.y_scaling(at, cols.begin), widened);
+  const Rows<T> y = problem.normalizes_y ? read_normalized(problem, cols, widened)
+                                         : read_rows(problem.y, at.y, cols, {0, problem.features},
+                                                     problem.y_scaling(at, cols.begin), widened);
   const int64_t stride = round_up(y.count, kLanes<T>);
   T* const sums = sum_block(metric, schedule.lanes_hold_features, x, y, worker, stride);
   if (worker.is_interrupted()) return false;

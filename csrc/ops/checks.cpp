@@ -83,10 +83,14 @@ void check_labels(const TensorView& labels, const Sizes& sizes, int side) {
           labels.sizes);
 }
 
+void check_directions(const TensorView& x) {
+  require(x.size(0) > 0, "rows without features have no direction, but the shape is ", x.sizes);
+}
+
 void check_unit_rows(MetricSpec metric, const TensorView& x, bool normalizes) {
   require<std::invalid_argument>(!normalizes || metric.form == Form::cosine, "form ", int(metric.form),
                                  " has no unit rows");
-  require(metric.form != Form::cosine || x.size(0) > 0, "unit rows need a feature, but have shape ", x.sizes);
+  if (metric.form == Form::cosine) check_directions(x);
 }
 
 void check_offsets(const TensorView* ptr1, const TensorView* ptr2, const TensorView& x1, const TensorView& x2) {

@@ -37,6 +37,7 @@ void check_pair_values(const TensorView& tensor, const Sizes& sizes, Dtype real,
 // `sizes` are those of the pairs.
 void check_lengths(const TensorView& lengths, const Sizes& sizes, const char* name);
 
+void check_directions(const TensorView& x);
 void check_unit_rows(MetricSpec metric, const TensorView& x, bool normalizes = false);
 
 // `side` is 1 or 2.

@@ -33,6 +33,9 @@ class CudaBackend final : public Backend {
   void pack_rows(const Problem& problem, PackedFor use, const Limits& limits) override {
     run(plan::pack_rows(problem, use, device_, limits));
   }
+  bool fuses_normalizing(const Search& search, const Limits& limits) override {
+    return plan::fuses_normalizing(search, device_, limits);
+  }
   void search(const Search& search, const Limits& limits) override { run(plan::search(search, device_, limits)); }
   EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Limits& limits) override {
     return plan::edge_capacity(vjp, device_, limits);

@@ -8,10 +8,6 @@
 namespace cdist::ops {
 namespace {
 
-void check_directions(const TensorView& x) {
-  require(x.size(0) > 0, "rows without features have no direction, but the shape is ", x.sizes);
-}
-
 // The rows of all matrices, if they have adjacent features and are evenly spaced.
 std::optional<Points> as_one_matrix(const TensorView& x) {
   if (x.size(0) > 1 && x.stride(0) != 1) return std::nullopt;

@@ -17,7 +17,8 @@ class Searcher {
       : context_(context),
         options_{checked_metric(inputs.p, inputs.squared, inputs.form), true, false},
         pairs_(searches_x1 ? pair_sizes(inputs.x1, inputs.x2) : searched_pairs(inputs.x1, inputs.x2)),
-        operands_(context, inputs.x1, inputs.x2, searches_x1 ? Keeps::neither : Keeps::x2, inputs.normalizing2),
+        operands_(context, inputs.x1, inputs.x2, searches_x1 ? Keeps::neither : Keeps::x2, {}),
+        normalizing2_(inputs.normalizing2),
         prepared2_(inputs.prepared2) {
     check_unit_rows(options_.metric, inputs.x1, inputs.normalizing2.is_needed);
     if (inputs.labels1 || inputs.labels2) {
@@ -28,18 +29,25 @@ class Searcher {
     }
     operands_.segments1.lengths = lengths_for_batch(inputs.lengths1, "lengths1", lengths_[0]);
     operands_.segments2.lengths = lengths_for_batch(inputs.lengths2, "lengths2", lengths_[1]);
+    // Trees are built from normalised rows, and only a search over all pairs of one matrix can take on that work.
+    const TensorView& x2 = operands_.x2;
+    defers_normalizing_ = normalizing2_.is_needed && !normalizing2_.scalings && !prepared2_ && !inputs.ptr2 &&
+                          operands_.x1.dtype == Dtype::float32 && x2.size(0) > kMaxTreeFeatures && !x2.is_empty();
+    if (!defers_normalizing_) operands_.normalize(context, normalizing2_);
     if (!inputs.ptr1 && !inputs.ptr2) return;
     require<std::invalid_argument>(!inputs.lengths1 && !inputs.lengths2,
                                    "a batch has either lengths or offsets, but this one has both");
     ragged_.emplace(context, operands_, inputs.ptr1, inputs.ptr2);
   }
 
-  Neighbours nearest(int64_t k, bool exclude_self) const {
+  Neighbours nearest(int64_t k, bool exclude_self) {
     Sizes sizes = pairs_;
     sizes.back() = k;
     Neighbours found = allocate(sizes);
     if (found.indices.is_empty()) return found;
-    if (const std::optional<TreePair> trees = trees_for(k, exclude_self, false)) {
+    if (defers_normalizing_) {
+      normalize_and_search(found, k, exclude_self);
+    } else if (const std::optional<TreePair> trees = trees_for(k, exclude_self, false)) {
       traverse(trees->x, trees->y, found, k, exclude_self);
     } else {
       search_all_pairs(operands_, found, k, exclude_self);
@@ -123,12 +131,32 @@ class Searcher {
                               context_.limits);
   }
 
-  void search_all_pairs(const Operands& operands, const Neighbours& found, int64_t k, bool exclude_self) const {
-    if (found.indices.is_empty()) return;
+  Search describe_search(const Operands& operands, const Neighbours& found, int64_t k, bool exclude_self) const {
     Search search{describe(operands, nullptr, nullptr, options_), k,          exclude_self, found.distances.data,
                   static_cast<int64_t*>(found.indices.data),      labels_[0], labels_[1]};
     // Merging the batch into the rows would lose each row's own number.
     if (!exclude_self && !labels_[0].data) search.problem = simplified(search.problem);
+    return search;
+  }
+
+  void normalize_and_search(const Neighbours& found, int64_t k, bool exclude_self) {
+    Search search = describe_search(operands_, found, k, exclude_self);
+    Problem& problem = search.problem;
+    problem.normalizes_y = true;
+    problem.centres_y = normalizing2_.centres;
+    if (problem.batch.count > 1 || !problem.is_dense() ||
+        !context_.backend.fuses_normalizing(search, context_.limits)) {
+      operands_.normalize(context_, normalizing2_);
+      return search_all_pairs(operands_, found, k, exclude_self);
+    }
+    const Array scalings = context_.allocator.allocate({problem.cols, kScalingFloats}, Dtype::float32);
+    problem.y.scalings = static_cast<const RowScaling*>(scalings.data);
+    context_.backend.search(search, context_.limits);
+  }
+
+  void search_all_pairs(const Operands& operands, const Neighbours& found, int64_t k, bool exclude_self) const {
+    if (found.indices.is_empty()) return;
+    Search search = describe_search(operands, found, k, exclude_self);
     if (prepared2_ && operands.x2.size(0) > kMaxTreeFeatures)
       attach_packed_rows(context_, search.problem, operands.x2, *prepared2_, PackedFor::search);
     context_.backend.search(search, context_.limits);
@@ -138,6 +166,8 @@ class Searcher {
   const Options options_;
   const Sizes pairs_;
   SearchOperands operands_;
+  const Normalizing normalizing2_;
+  bool defers_normalizing_;
   const TensorView* const prepared2_;
   Array lengths_[2], label_storage_[2];
   Labels labels_[2];

@@ -13,6 +13,10 @@ Sizes searched_pairs(const TensorView& x1, const TensorView& x2) {
 SearchOperands::SearchOperands(const Context& context, const TensorView& given1, const TensorView& given2, Keeps keeps,
                                const Normalizing& normalizing2)
     : ConvertedOperands(context, given1, given2, keeps) {
+  normalize(context, normalizing2);
+}
+
+void SearchOperands::normalize(const Context& context, const Normalizing& normalizing2) {
   if (!normalizing2.is_needed) return;
   if (!is_half(x2.dtype)) {
     x2 = normalized_ = unit_rows(context, x2, normalizing2.centres).rows;

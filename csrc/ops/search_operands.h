@@ -16,6 +16,9 @@ class SearchOperands : public ConvertedOperands {
                  const Normalizing& normalizing2);
   SearchOperands(const SearchOperands&) = delete;
 
+  // For operands that were constructed without it.
+  void normalize(const Context& context, const Normalizing& normalizing2);
+
  private:
   Array normalized_;
 };

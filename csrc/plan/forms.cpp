@@ -1,33 +1,56 @@
 // Plans the stages of core/forms.h.
+#include <cmath>
+
 #include "plan/forward.h"
 #include "plan/schedule.h"
 #include "plan/shapes.h"
 
 namespace cdist::plan {
+namespace {
 
-Plan normalize(const Normalization& job, const Device& device, const Limits& limits) {
-  constexpr int64_t kLongRow = 4096;
-  constexpr double kPasses = 5, kLoadsInFlight = 4;
-  Plan plan(device);
-  plan.job = job;
-  Pass pass(NormalizeRows{});
-  pass.size = {1, job.rows, 1};
-  pass.tile = {1, 1, 1};
+constexpr int64_t kLongRow = 4096;
+
+// An item is a row, which its lanes read `passes` times in the worst case.
+Pass pass_over_rows(const Config& config, int64_t features, Dtype real, double passes, const Device& device) {
+  constexpr double kLoadsInFlight = 4;
+  Pass pass(config);
   pass.threads = kFlatThreads;
   pass.blocks_per_sm = 4;
   // The lanes set the order of the sums, so they may depend on nothing but the width and the computing type. In float32
   // a lane takes a vector at least, and four once its row has enough lanes to fill a cache line.
-  pass.lanes = job.features > kLongRow ? kFlatThreads : 1;
-  const auto lane_features = [&] { return job.real == Dtype::float64 ? 2 : pass.lanes < 8 ? 4 : 16; };
-  while (pass.lanes < kWarp && 2 * pass.lanes * lane_features() <= job.features) pass.lanes *= 2;
+  pass.lanes = features > kLongRow ? kFlatThreads : 1;
+  const auto lane_features = [&] { return real == Dtype::float64 ? 2 : pass.lanes < 8 ? 4 : 16; };
+  while (pass.lanes < kWarp && 2 * pass.lanes * lane_features() <= features) pass.lanes *= 2;
 
   const Rates rates(device, Dtype::float64);
-  const double steps = kPasses * double(ceil_div(job.features, pass.lanes));
-  const double step_ns = max(8 * rates.instruction_ns, 2 * size_of(job.real) * rates.memory_ns);
+  const double steps = passes * double(ceil_div(features, pass.lanes));
+  const double step_ns = max(8 * rates.instruction_ns, 2 * size_of(real) * rates.memory_ns);
   pass.worst = with_margin({{kFlatThreads * (steps * step_ns + 200 * rates.instruction_ns), 0},
-                            {(kPasses + steps / kLoadsInFlight) * kMemoryLatencyNs, 0}});
+                            {(passes + steps / kLoadsInFlight) * kMemoryLatencyNs, 0}});
+  return pass;
+}
+
+}  // namespace
+
+Plan normalize(const Normalization& job, const Device& device, const Limits& limits) {
+  Plan plan(device);
+  plan.job = job;
+  Pass pass = pass_over_rows(NormalizeRows{}, job.features, job.real, 5, device);
+  pass.size = {1, job.rows, 1};
+  pass.tile = {1, 1, 1};
   schedule(pass, plan, limits);
   return plan;
+}
+
+Candidate normalized_distances(const Problem& problem, const Device& device, const Limits& limits) {
+  // The kernel gives a row a warp at most.
+  if (problem.features > kLongRow) return {{}, INFINITY};
+  Pass pass = pass_over_rows(NormalizedDistances{}, problem.features, problem.real, double(2 + problem.rows), device);
+  pass.size = {1, problem.rows, problem.cols};
+  pass.tile = {1, problem.rows, 1};
+  const double block_bytes = double(kFlatThreads / pass.lanes * problem.features * size_of(problem.y.dtype));
+  pass.typical = {{block_bytes * Rates(device, problem.real).memory_ns, 0}, {2 * kMemoryLatencyNs, 0}};
+  return with_best_splits(pass, device, limits, false);
 }
 
 void schedule_finishing(const Finishing& job, bool only_zero_rows, Plan& plan, const Limits& limits) {

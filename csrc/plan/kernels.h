@@ -23,7 +23,7 @@ namespace cdist::plan {
   X(split_nodes) X(finish_subtrees) X(fit_boxes)                                               \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
   X(row_sums) X(row_sums_gemm) X(recompute_row_sums) X(map_pairs) X(accumulate)                \
-  X(normalize_rows) X(finish_values)
+  X(normalize_rows) X(normalized_distances) X(finish_values)
 // clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
@@ -44,6 +44,8 @@ struct ConfigOf {
 struct CopyElements : ConfigOf<Kernel::copy> {};
 
 struct NormalizeRows : ConfigOf<Kernel::normalize_rows> {};
+
+struct NormalizedDistances : ConfigOf<Kernel::normalized_distances> {};
 
 struct FinishValues : ConfigOf<Kernel::finish_values> {
   bool only_zero_rows;  // the other values are final already
@@ -141,6 +143,9 @@ struct GroupMinGemm : ConfigOf<Kernel::group_min_gemm>, Gemm {
   // The error of a packed row relative to its length, and that of a squared distance relative to |a|^2 + |b|^2.
   double row_error, square_error;
 
+  // What the kernel subtracts from a squared distance of residuals, relative to |a|^2 + |b|^2.
+  double pivot_error() const { return 2.1 * row_error + 2 * square_error; }
+
   // The error of a direct inner product relative to |a| |b|: of the packing, the GEMM and the direct sum, in turn.
   double product_error() const {
     return 2.01 * row_error + square_error + (square_error == 0 ? 0 : format == Format::fp64 ? 0x1p-44 : 0x1p-15);
@@ -225,6 +230,6 @@ using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, Distanc
                             GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll,
                             SortEdges, GradientEdges, RowSumTiles, RowSumsGemm, MapPairs, AccumulateEntries,
                             SetUpLattices, WrapPoints, SubtractPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree,
-                            SumCounts, SortPairs, WritePairs, NormalizeRows, FinishValues>;
+                            SumCounts, SortPairs, WritePairs, NormalizeRows, NormalizedDistances, FinishValues>;
 
 }  // namespace cdist::plan

@@ -96,7 +96,7 @@ struct Schedule {
 // How a search's group bounds relate to the distances that it returns, which always sum the features in order.
 enum class BoundSource {
   in_order,   // the smallest of those distances
-  reordered,  // single distances that were summed in another order, and so may differ in the last bits
+  reordered,  // single distances that were summed in another order, and so may differ in the last bits, or be lower
   gemm,
 };
 
@@ -182,6 +182,7 @@ std::optional<Plan> backward(const Problem& problem, Gradient of_x, Gradient of_
                              const Limits& limits);
 Plan normalize(const Normalization& job, const Device& device, const Limits& limits);
 Plan finish(const Finishing& job, const Device& device, const Limits& limits);
+bool fuses_normalizing(const Search& search, const Device& device, const Limits& limits);
 Plan search(const Search& search, const Device& device, const Limits& limits);
 EdgeCapacity edge_capacity(const EdgeVjp& vjp, const Device& device, const Limits& limits);
 Plan edge_backward(const EdgeVjp& vjp, const EdgeChunk& chunk, const Device& device, const Limits& limits);

@@ -123,6 +123,10 @@ Candidate direct_search(const Search& search, const Device& device, const Limits
     keep_faster(best, sorted);
   };
   const Candidate fastest = direct_distances(problem, Summation::any, device, limits);
+  if (problem.normalizes_y) {
+    if (!std::isinf(fastest.expected_ns)) consider(fastest, Summation::any, BoundSource::reordered);
+    return best;
+  }
   const bool is_in_order = sums_in_order(fastest.pass);
   consider(is_in_order ? fastest : direct_distances(problem, Summation::in_order, device, limits), Summation::in_order,
            BoundSource::in_order);
@@ -148,6 +152,13 @@ Pass refine_all(const Search& search, const Device& device, const Limits& limits
 
 }  // namespace
 
+bool fuses_normalizing(const Search& search, const Device& device, const Limits& limits) {
+  // The kernel goes through y's row again for each query. With more, a pass of its own and then tiles are faster.
+  const Problem& problem = search.problem;
+  const int64_t max_rows = problem.features < 128 ? 2 : problem.y.is_half() ? 3 : 8;
+  return problem.rows <= max_rows && std::isfinite(direct_search(search, device, limits).expected_ns);
+}
+
 Plan search(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
   Plan plan(device);
@@ -155,14 +166,15 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   plan.tasks.push_back({problem, problem.batch.count, 1, {}});
   plan.job = search;
   // Refining every column saves the launch that computes bounds.
-  const bool may_refine_all = search.k <= kMaxShortList && !switches.prefers_gemm;
+  const bool may_refine_all = search.k <= kMaxShortList && !switches.prefers_gemm && !problem.normalizes_y;
   if (problem.cols == 0 || (may_refine_all && refine_all_ns(search, device) < kLaunchNs)) {
     schedule(refine_all(search, device, limits), plan, limits);
     return plan;
   }
 
   const Candidate direct = direct_search(search, device, limits);
-  const Candidate gemm = gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
+  const Candidate gemm =
+      !problem.normalizes_y && gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
   if (gemm.expected_ns < direct.expected_ns) {
     const int64_t reserved = gemm.pass.gemm()->centres.offset;
     Candidate fallback =

@@ -45,9 +45,12 @@ void widen_blocks(Pass& pass, const Device& device, const Limits& limits) {
   const auto stages_for = [&](int tiles) {
     return stages_within(device, pass.blocks_per_sm, kDistanceStageBytes, kPackedTileAlignment + tiles * column_bytes);
   };
+  // One row of tiles waits only for DRAM, so a block's start costs little, and long blocks only lengthen the tail.
+  constexpr double kMaxStreamedSteps = 32;
+  const int max_tiles = pass.chunk.rows <= kGemmTile ? min(int(kMaxStreamedSteps / steps), +kMaxTiles) : kMaxTiles;
   int best = 1;
   double best_steps = INFINITY;
-  for (int tiles = 1; tiles <= kMaxTiles; ++tiles) {
+  for (int tiles = 1; tiles <= max_tiles; ++tiles) {
     const int64_t blocks =
         pass.chunk.batches * ceil_div(pass.chunk.rows, kGemmTile) * ceil_div(pass.chunk.cols, tiles * kGemmTile);
     if (stages_for(tiles) < min(gemm.stages, +kEnoughStages) ||
@@ -83,7 +86,7 @@ Candidate group_min_gemm(const Search& search, const Device& device, const Limit
   if (pass.gemm()->stages < 2) return {{}, INFINITY};
 
   // The bounds fail only in clusters that are about as narrow as their error. Pivots pay if there are so few of those
-  // that the sampled rows cover them, and the selection screens the columns if there are more.
+  // that the sampled rows cover them, and the selection refines a row's whole cluster if there are more.
   constexpr double kCloseShare = 0x1p-7;
   constexpr int kMinClosePairs = kPivots * (kPivots - 1) / 2 / 40;
   // Assigning a column to its pivot takes as long as the direct formula does for a few hundred rows.

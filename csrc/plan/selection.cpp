@@ -9,7 +9,7 @@
 namespace cdist::plan {
 namespace {
 
-constexpr int64_t kMinSplitLength = 8192;  // columns
+constexpr int64_t kMinSplitLength = 4096;  // columns
 
 int select_blocks_per_sm(const Device& device) {
   return resident_blocks(device, kSelectSharedBytes, kSelectBlocksPerSm);

@@ -86,9 +86,8 @@ inline constexpr int kSelectWarps = 4, kSelectBlocksPerSm = 6;
 inline constexpr int kBuckets = 4 * kWarp;
 inline constexpr int kRefineStepBytes = 128;
 inline constexpr int kSelectSharedBytes = 32 * 1024;
-// In a tight cluster it screens this many columns at a time, and may refine one in kScreenedShare of those it has
-// passed.
-inline constexpr int kScreenedCols = 128, kScreenedShare = 24;
+// In a tight cluster it may refine one in this many of the columns that it has passed.
+inline constexpr int kRefinedShare = 12;
 
 // select_long: a block takes one row. It samples the group bounds, scans kLongScanStep of them at a time into a queue,
 // gathers candidates in a buffer, and merges that into the row's list kListTile slots at a time.

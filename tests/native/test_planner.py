@@ -111,6 +111,18 @@ def test_no_launch_for_a_long_list_passes_a_limit(call, k):
     assert all(len(step["launches"]) == min(step["launch_count"], 60) for step in plan["passes"])
 
 
+@seeded
+@given(calls(max_bits=44), st.integers(1, 8), st.integers(17, 4096), st.sampled_from([1, 40, 3000, 10**7]))
+def test_no_launch_of_a_search_that_normalises_passes_a_limit(call, rows, features, k):
+    dtype = torch.float32 if call.dtype == torch.float64 else call.dtype
+    call = call._replace(batch1=1, batch2=1, rows=rows, features=features, dtype=dtype)
+    plan = call.planner(60).normalizing_search(k)
+    hypothesis.assume(plan)
+    assert [step["kernel"] for step in plan["passes"]] == ["normalized_distances"]
+    assert_within_limits(call, [plan])
+    assert plan["passes"][0]["tile"][1] >= max(launch["size"][1] for launch in plan["passes"][0]["launches"])
+
+
 @pytest.mark.parametrize(
     ("rows", "k", "kernel"),
     [(4096, 32, "select_nearest"), (130, 40, "select_long"), (130, 128, "select_long"), (65536, 40, "select_nearest")],

@@ -139,9 +139,15 @@ def test_unaligned_padded_rows_with_special_values(device, bounds, dtype, p):
         assert_neighbours(knn(x1, x2, k, p, lengths2=lengths), x1, x2, k, p, lengths2=lengths)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("metric", ANGLES)
-@pytest.mark.parametrize(("m", "n", "d"), [(1, 1501, 296), (2, 701, 37), (70, 1101, 17), (35, 700, 136), (2, 9, 5000)])
+@pytest.mark.parametrize(
+    ("m", "n", "d"),
+    [
+        (1, 1501, 296),
+        (35, 700, 136),
+        *(pytest.param(*shape, marks=pytest.mark.sanitize) for shape in ((2, 701, 37), (70, 1101, 17), (2, 9, 5000))),
+    ],
+)
 def test_angles_have_the_bits_of_unit_rows(device, bounds, dtype, metric, m, n, d):
     x1, x2 = awkward_rows(device, dtype, m, n, d)
     index = Index(x2, metric=metric)

@@ -103,15 +103,34 @@ def test_hard_data_with_pivots(gemm, dtype, d):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(("clusters", "pivots"), [(4, True), (50, False), (150, True)])
 def test_tight_clusters(gemm, clusters, pivots, dtype):
-    """Few clusters are resolved by the residuals, and many by screening. Some agree in the features that it reads."""
+    """Few clusters are resolved by the residuals, and many by the lists of close columns."""
     centres = torch.randn(clusters, 40, device=gemm)
-    centres[::5, :4] = 0
     x1, x2 = (centres[torch.randint(clusters, (len(x),))] + 3e-3 * x for x in points(gemm, 140, 9000, 40))
     x1, x2 = x1.to(dtype), x2.to(dtype)
     switch_planner(prefers_gemm=True, pivots=pivots)
     for squared in (False, True):
         assert_neighbours(knn(x1, x2, 2, squared=squared), x1, x2, 2, squared=squared)
     assert_best(knn(x1, 7 * x2, 2, metric="cosine"), x1, 7 * x2, 2, "cosine")
+
+
+@pytest.mark.parametrize("dtype", FULL_TYPES, ids=str)
+@pytest.mark.parametrize("pivots", [False, True])
+@pytest.mark.parametrize(("n", "d", "k"), [(3001, 20, 8), (20001, 64, 8), (60001, 24, 2), (9001, 2100, 3)])
+def test_clusters_of_every_tightness(gemm, n, d, k, pivots, dtype):
+    """Their widths lie on both sides of what counts as close, and a group holds from none to all of a cluster."""
+    clusters = n // 40
+    centres = torch.randn(clusters, d, device=gemm, dtype=dtype)
+    widths = torch.logspace(-4, -0.7, clusters, device=gemm)[torch.randperm(clusters), None]
+    members = torch.randint(clusters, (n,), device=gemm)
+    members[: n // 3] = members[: n // 3].sort().values
+    x2 = centres[members] + widths[members] * torch.randn(n, d, device=gemm, dtype=dtype)
+    x1, labels = x2[n // 3 - 100 : n // 3 + 100], torch.arange(n, device=gemm)
+    switch_planner(prefers_gemm=True, pivots=pivots)
+    assert_neighbours(knn(x1, x2, k), x1, x2, k)
+    assert_neighbours(knn(x2[:200], x2, k, exclude_self=True), x2[:200], x2, k, exclude_self=True)
+    others = knn(x1, x2, k, labels1=labels[n // 3 - 100 : n // 3 + 100], labels2=labels)
+    with tiny_limits():
+        assert torch.equal(others.indices, knn(x1, x2, k + 1).indices[:, 1:])
 
 
 @pytest.mark.sanitize

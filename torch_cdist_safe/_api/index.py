@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function
 
 from .. import _checks
 from .._native import COSINE, UNTRACED_OPS
-from .._ops.define import is_plain_eager, version_of
+from .._ops.define import is_constant, is_plain_eager, version_of
 from .._ops.search import in_type_of
 from . import arguments, fallback, metrics
 from .radius import Pairs, pairs_within
@@ -22,8 +22,7 @@ _FORMAT = 1
 class _Prepared(NamedTuple):
     sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
     stamp: tuple[Any, ...]
-    unit_rows: Tensor | None
-    cache: metrics.Cache
+    database: metrics.Database
     made_on: tuple[torch.cuda.Stream, torch.cuda.Event] | None
 
     def share_with_current_stream(self) -> None:
@@ -35,9 +34,12 @@ class _Prepared(NamedTuple):
         if stream == maker:
             return
         stream.wait_event(finished)
-        for tensor in (self.unit_rows, *self.cache):
-            if tensor is not None:
-                tensor.record_stream(stream)
+        for tensor in _made_for(self.database, self.sources[0]):
+            tensor.record_stream(stream)
+
+
+def _made_for(database: metrics.Database, x2: Tensor | None) -> list[Tensor]:
+    return [part for part in database if isinstance(part, Tensor) and part is not x2]
 
 
 def _stamp_of(tensor: Tensor | None) -> Any:
@@ -91,7 +93,7 @@ class Index(nn.Module):
             self.register_buffer("x2", x2)
         self.register_buffer("ptr2", ptr2)
         self.register_buffer("labels2", labels2)
-        self._prepare()
+        self._prepare(x2)
 
     def get_extra_state(self) -> Tensor:
         """The options, as the bytes of their JSON, since safetensors and the legacy ONNX exporter take only tensors."""
@@ -119,9 +121,8 @@ class Index(nn.Module):
         metric = f"p={self._p:g}" if self._metric in (None, "minkowski") else f"metric={self._metric!r}"
         return f"{tuple(self.x2.shape)}, {metric}"
 
-    def _prepare(self) -> _Prepared | None:
+    def _prepare(self, x2: Tensor) -> _Prepared | None:
         """Returns what is cached, if it can be trusted. No graph may hold it, since a later release may change it."""
-        x2 = self.x2
         if not is_plain_eager() or type(x2) not in (Tensor, nn.Parameter) or x2.is_meta:
             return None
         if x2.requires_grad:
@@ -139,39 +140,39 @@ class Index(nn.Module):
         metric = metrics.chosen(self._metric, self._p, False, takes_products=True)
         # What is made in inference mode could not be used in a later search with gradients.
         with torch.inference_mode(False), torch.no_grad():
-            unit_rows, cache = self._parts(metric, x2.detach())
+            x2 = x2.detach()
+            database = self._database(metric, x2)
         made_on = None
-        if x2.is_cuda and any(part is not None for part in (unit_rows, *cache)):
+        if x2.is_cuda and _made_for(database, x2):
             stream = torch.cuda.current_stream(x2.device)
             made_on = stream, stream.record_event()
-        self._prepared = prepared = _Prepared((x2.detach(), self.ptr2), stamp, unit_rows, cache, made_on)
+        self._prepared = prepared = _Prepared((x2, self.ptr2), stamp, database, made_on)
         return prepared
 
-    def _parts(self, metric: metrics.Metric, x2: Tensor) -> tuple[Tensor | None, metrics.Cache]:
-        """The unit rows and the cache of _Prepared."""
-        unit_rows = scalings = layout = None
-        if metrics.is_left_to_op(metric, x2):
-            scalings = UNTRACED_OPS.prepare_scalings(x2, metric.centres)
-        elif metric.form == COSINE:
-            x2 = unit_rows = metrics.rows_for(metric, x2)
-        if x2.dim() == 2 and not fallback.is_needed(x2):
-            layout = UNTRACED_OPS.prepare_search(x2, self.ptr2, *metric[:3], scalings)
-        return unit_rows, metrics.Cache(layout if layout is not None and len(layout) else None, scalings)
+    def _database(self, metric: metrics.Metric, x2: Tensor) -> metrics.Database:
+        rows, normalizes, layout, scalings = metrics.database_for(metric, x2, keeps_unit_rows=True)
+        if normalizes:
+            scalings = UNTRACED_OPS.prepare_scalings(rows, metric.centres)
+        if rows.dim() == 2 and not fallback.is_needed(rows):
+            layout = UNTRACED_OPS.prepare_search(rows, self.ptr2, *metric[:3], scalings)
+        return metrics.Database(rows, normalizes, layout if layout is not None and len(layout) else None, scalings)
 
-    def _rows(self, metric: metrics.Metric, x1: Tensor) -> tuple[Tensor, Tensor, metrics.Cache]:
-        """Both sides as the ops take them, and what they can reuse of x2."""
-        x2, prepared = self.x2, self._prepare()
-        unit_rows, cache = (None, metrics.NO_CACHE) if prepared is None else prepared[2:4]
+    def _rows(self, metric: metrics.Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, metrics.Database]:
+        """Both sides as the ops take them."""
+        prepared = self._prepare(x2)
         if metric.form != COSINE:
-            return x1, in_type_of(x1, x2) if fallback.is_needed(x1) else x2, cache
+            if fallback.is_needed(x1):
+                return x1, metrics.Database(in_type_of(x1, x2))
+            return x1, metrics.Database(x2) if prepared is None else prepared.database
         _checks.check_ranks(x1.shape, x2.shape)
-        metrics.check_together(x1, in_type_of(x1, x2.new_empty(0, x2.shape[-1])))
+        if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
+            metrics.check_together(x1, in_type_of(x1, x2.new_empty(0, x2.shape[-1])))
         rows1 = metrics.rows_for(metric, x1)
-        if metrics.is_left_to_op(metric, x2):
-            return rows1, x2, cache
-        if unit_rows is None:
-            unit_rows = rows1 if x2 is x1 else metrics.rows_for(metric, x2)
-        return rows1, unit_rows, cache
+        if prepared is not None:
+            return rows1, prepared.database
+        if x2 is x1:
+            return rows1, metrics.Database(rows1)
+        return rows1, metrics.database_for(metric, x2, keeps_unit_rows=not is_constant(x1, x2))
 
     def knn(
         self,
@@ -185,20 +186,16 @@ class Index(nn.Module):
         labels1: Tensor | None = None,
     ) -> Neighbours:
         """`knn(x1, x2, k, ...)`. The queries may be float32 where x2 is of a half type."""
-        if stand_ins := arguments.stand_ins(x1, self.x2, k, lengths1, ptr1, labels1):
-            options = {
-                "squared": squared,
-                "exclude_self": exclude_self,
-                "lengths1": lengths1,
-                "ptr1": ptr1,
-                "labels1": labels1,
-            }
-            return handle_torch_function(_call_method, stand_ins, self, "knn", x1, k, **options)
-        arguments.check_tensors(x1, self.x2, lengths1=lengths1, ptr1=ptr1, labels1=labels1)
+        x2, is_plain = self.x2, type(x1) is Tensor and lengths1 is ptr1 is labels1 is None
+        if not (is_plain and type(x2) is Tensor and type(k) is int):
+            tensors = {"lengths1": lengths1, "ptr1": ptr1, "labels1": labels1}
+            if stand_ins := arguments.stand_ins(x1, x2, k, *tensors.values()):
+                options = {"squared": squared, "exclude_self": exclude_self, **tensors}
+                return handle_torch_function(_call_method, stand_ins, self, "knn", x1, k, **options)
+            arguments.check_tensors(x1, x2, **tensors)
         count, metric = arguments.count("k", k), metrics.chosen(self._metric, self._p, squared, takes_products=True)
-        rows1, rows2, cache = self._rows(metric, x1)
         batch = lengths1, None, ptr1, self.ptr2, labels1, None if labels1 is None else self.labels2
-        return nearest_rows(rows1, rows2, count, metric, bool(exclude_self), batch, x1.dtype, cache)
+        return nearest_rows(*self._rows(metric, x1, x2), count, metric, bool(exclude_self), batch, x1.dtype)
 
     def radius(
         self,
@@ -220,7 +217,5 @@ class Index(nn.Module):
             )
         arguments.check_tensors(x1, self.x2, ptr1=ptr1, cell=cell)
         metric = metrics.chosen(self._metric, self._p, False)
-        rows1, rows2, cache = self._rows(metric, x1)
-        return pairs_within(
-            rows1, rows2, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype, cache
-        )
+        rows = self._rows(metric, x1, self.x2)
+        return pairs_within(*rows, r, metric, exclude_self, (ptr1, self.ptr2), (cell, pbc), (k, capacity), x1.dtype)

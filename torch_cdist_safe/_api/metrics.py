@@ -23,14 +23,17 @@ class Metric(NamedTuple):
         return next((name for name, known in _NAMED.items() if known == self), "minkowski")
 
 
-class Cache(NamedTuple):
-    """What a search can reuse of its x2."""
+class Database(NamedTuple):
+    """The x2 of knn or radius, as their ops take it."""
 
-    layout: Tensor | None = None  # a tree, or packed rows
-    scalings: Tensor | None = None  # by cosine, for rows of a half type
+    rows: Tensor
+    needs_normalizing: bool = False  # by cosine, whether the op does that, or else these are unit rows
+    layout: Tensor | None = None  # an Index's tree, or its packed rows
+    scalings: Tensor | None = None  # an Index's, by cosine, for rows of a half type
 
+    def last_arguments(self, metric: Metric) -> tuple[Any, ...]:
+        return (self.layout, True, metric.centres, self.scalings) if self.needs_normalizing else (self.layout,)
 
-NO_CACHE = Cache()
 
 _NAMED = {
     "euclidean": Metric(2.0, False),
@@ -49,14 +52,15 @@ def chosen(name: str | None, p: SupportsFloat, squared: bool, takes_products: bo
     exponent = arguments.exponent(p)
     if name is None or (isinstance(name, str) and name == "minkowski"):
         return Metric(exponent, bool(squared))
-    names = ["minkowski", *(known for known in _NAMED if takes_products or _NAMED[known].form != PRODUCT)]
-    if not isinstance(name, str) or name not in names:
-        hint = ". Only knn takes that one." if isinstance(name, str) and name in _NAMED else ""
+    metric = _NAMED.get(name) if isinstance(name, str) else None
+    if metric is None or (metric.form == PRODUCT and not takes_products):
+        names = ["minkowski", *(known for known in _NAMED if takes_products or _NAMED[known].form != PRODUCT)]
+        hint = "" if metric is None else ". Only knn takes that one."
         raise ValueError(f"metric must be one of {', '.join(names)}, but is {name!r}{hint}")
     if exponent != 2 or squared:
         given = "squared=True" if squared else f"p={exponent}"
         raise ValueError(f"only the metric minkowski takes {given}, but the metric is {name!r}")
-    return _NAMED[name]
+    return metric
 
 
 def rows_for(metric: Metric, x: Tensor) -> Tensor:
@@ -89,27 +93,23 @@ def both_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tenso
     return rows, rows if x2 is x1 else rows_for(metric, x2)
 
 
-def is_left_to_op(metric: Metric, x2: Tensor) -> bool:
-    """Whether knn and radius normalise this x2 as they read it, so that it needs no unit rows."""
-    return metric.form == COSINE and x2.dtype in HALF_TYPES and x2.shape[-1] > 0 and not fallback.is_needed(x2)
+def database_for(metric: Metric, x2: Tensor, keeps_unit_rows: bool) -> Database:
+    """The op normalises x2 unless its unit rows are needed again. Those of a half type are never kept."""
+    if metric.form != COSINE:
+        return Database(x2)
+    may_leave = x2.dtype in HALF_TYPES or (not keeps_unit_rows and x2.is_contiguous())
+    if may_leave and x2.shape[-1] > 0 and not fallback.is_needed(x2):
+        return Database(x2, needs_normalizing=True)
+    return Database(rows_for(metric, x2))
 
 
-def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Database]:
     """both_rows_for, for knn and radius."""
     if x2 is x1:
-        return both_rows_for(metric, x1, x2)
+        rows = both_rows_for(metric, x1, x2)[0]
+        return rows, Database(rows)
     if metric.form == COSINE or x1.dtype != x2.dtype:  # the ops would accept the mixed types that an Index gives them
         check_together(x1, x2)
     if metric.form != COSINE:
-        return x1, x2
-    return rows_for(metric, x1), x2 if is_left_to_op(metric, x2) else rows_for(metric, x2)
-
-
-def needs_normalizing(metric: Metric, rows: Tensor) -> bool:
-    """For rows from search_rows_for. Unit rows are never of a half type."""
-    return metric.form == COSINE and rows.dtype in HALF_TYPES
-
-
-def arguments_for_x2(metric: Metric, rows: Tensor, cache: Cache) -> tuple[Any, ...]:
-    """The last arguments of the ops of knn and radius."""
-    return (cache.layout, True, metric.centres, cache.scalings) if needs_normalizing(metric, rows) else (cache.layout,)
+        return x1, Database(x2)
+    return rows_for(metric, x1), database_for(metric, x2, keeps_unit_rows=not is_constant(x1, x2))

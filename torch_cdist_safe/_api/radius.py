@@ -54,7 +54,7 @@ def _periodic_axes(pbc: Any, x: Tensor) -> tuple[Tensor | None, int]:
 
 def pairs_within(
     x1: Tensor,
-    x2: Tensor,
+    x2: metrics.Database,
     r: SupportsFloat,
     metric: metrics.Metric,
     exclude_self: bool,
@@ -62,7 +62,6 @@ def pairs_within(
     lattice: tuple[Tensor | None, Any],
     sizes: tuple[SupportsIndex | None, SupportsIndex | None],
     dtype: torch.dtype,
-    cache: metrics.Cache = metrics.NO_CACHE,
 ) -> Pairs:
     """radius on prepared rows. `lattice` is the cell and pbc, and `sizes` are k and the capacity."""
     cell, pbc = lattice
@@ -83,10 +82,10 @@ def pairs_within(
         dtype,
     )
     if fallback.is_needed(x1):
-        edge_index, distances, starts, shifts = fallback_radius.radius(x1, x2, cell, *rest)
+        edge_index, distances, starts, shifts = fallback_radius.radius(x1, x2.rows, cell, *rest)
     else:
-        rest += metrics.arguments_for_x2(metric, x2, cache)
-        edge_index, distances, starts, shifts = ops.radius(x1, x2, None if cell is None else cell.double(), *rest)
+        rest += x2.last_arguments(metric)
+        edge_index, distances, starts, shifts = ops.radius(x1, x2.rows, None if cell is None else cell.double(), *rest)
         distances = rounded(distances, dtype) if dtype in HALF_TYPES else distances
     return Pairs(edge_index, distances, starts, None if cell is None else shifts)
 

@@ -36,13 +36,12 @@ allow_in_saved_programs(NearestBoth)
 
 def nearest_rows(
     x1: Tensor,
-    x2: Tensor,
+    x2: metrics.Database,
     k: Any,
     metric: metrics.Metric,
     exclude_self: bool,
     batch: tuple[Any, ...],
     dtype: torch.dtype,
-    cache: metrics.Cache = metrics.NO_CACHE,
 ) -> Neighbours:
     """knn on prepared rows. `batch` holds the lengths, the offsets and the labels of both sides."""
     lengths1, lengths2, ptr1, ptr2, *labels = batch
@@ -50,9 +49,9 @@ def nearest_rows(
         labels = [x.long() if x is not None and x.dtype in _OTHER_INTEGERS else x for x in labels]
     kernels: Any = fallback if fallback.is_needed(x1) else ops
     p, squared, form, _ = metric
-    of_x2 = metrics.arguments_for_x2(metric, x2, cache)
+    of_x2 = x2.last_arguments(metric)
     distances, indices = kernels.knn(
-        x1, x2, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, *of_x2
+        x1, x2.rows, lengths1, lengths2, k, p, squared, exclude_self, ptr1, ptr2, form, *labels, *of_x2
     )
     return Neighbours(kernels.rounded(distances, dtype) if dtype in HALF_TYPES else distances, indices)
 

@@ -49,9 +49,11 @@ class _OfEdges(torch.autograd.Function):
     """Makes known distances differentiable. A slot with index -1 passes nothing, not even 0 times a NaN row."""
 
     @staticmethod
-    def forward(ctx: Any, x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
+    def forward(
+        ctx: Any, x1: Tensor, x2: Tensor, distances: Tensor, indices: Tensor, metric: metrics.Metric, normalizes: bool
+    ) -> Tensor:
         distances = distances.clone()
-        ctx.metric = metric
+        ctx.metric, ctx.normalizes = metric, normalizes
         ctx.save_for_backward(x1, x2, distances, indices)
         return distances
 
@@ -59,21 +61,20 @@ class _OfEdges(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, *lists = ctx.saved_tensors
         metric, needs = ctx.metric, ctx.needs_input_grad[:2]
-        normalization2 = metrics.needs_normalizing(metric, x2), metric.centres, None
+        normalization2 = ctx.normalizes, metric.centres, None
         return (
-            knn_gradients(x1, x2, (grad_output, *lists), metric[:2], needs, metric.form, normalization2) + (None,) * 3
+            knn_gradients(x1, x2, (grad_output, *lists), metric[:2], needs, metric.form, normalization2) + (None,) * 4
         )
 
 
-def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metrics.Metric) -> Tensor:
+def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metrics.Metric, normalizes: bool) -> Tensor:
     """The distances of the lists, from calls whose shapes all ranks share.
 
     The last bits of the search's own distances depend on the size of the shard, so equal rows would not tie.
     """
     distances = x1.new_empty(indices.shape) if fallback.is_needed(x1) else allocate(x1, indices.shape)
     k, features = indices.shape[-1], x1.shape[-1]
-    normalizes = metrics.needs_normalizing(metric, x2)
-    gathered_bytes = x1.element_size() + (x2.element_size() if x2.dtype != x1.dtype else 0)
+    gathered_bytes = x1.element_size() + (x2.element_size() if normalizes or x2.dtype != x1.dtype else 0)
     if x2.shape[-2] > 0:
         capacity = limits_in_force().workspace_bytes // (k * (features * gathered_bytes + 16))
         for *batch, rows in blocks(indices.shape[:-1], capacity):
@@ -133,16 +134,16 @@ def knn(
         raise RuntimeError(f"rank {dist.get_rank()} is not in the group that it gave to knn")
     arguments.check_tensors(x1, x2_shard)
     chosen, dtype = metrics.chosen(metric, p, squared, takes_products=True), x1.dtype
-    x1, x2_shard = metrics.search_rows_for(chosen, x1, x2_shard)
-    found = search.nearest_rows(x1, x2_shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype)
+    x1, shard = metrics.search_rows_for(chosen, x1, x2_shard)
+    found = search.nearest_rows(x1, shard, arguments.count("k", k), chosen, False, (None,) * 6, dtype)
     if found.indices.numel() == 0:
         return found
     k = found.indices.shape[-1]
-    x1 = widened(x1)
+    x1, x2_shard, normalizes = widened(x1), shard.rows, shard.needs_normalizing
 
     # Stable sorts of lists that start in order of index, and are joined in order of rank, give ties to the lowest.
     indices = found.indices.sort().values
-    distances = _recomputed_distances(x1.detach(), x2_shard.detach(), indices, chosen)
+    distances = _recomputed_distances(x1.detach(), x2_shard.detach(), indices, chosen, normalizes)
     keys, order = _sort_keys(-distances if chosen.form == PRODUCT else distances, indices).sort(stable=True)
     distances, indices = distances.gather(-1, order), indices.gather(-1, order)
     first_row = _gathered(indices.new_full((1,), x2_shard.shape[-2]), group)[:rank].sum()
@@ -156,6 +157,6 @@ def knn(
     if fallback.is_needed(x1):
         own = fallback.differentiable_lists(shared, widened(x2_shard), *lists, *chosen[:3])
     else:
-        own = _OfEdges.apply(shared, x2_shard, *lists, chosen)
+        own = _OfEdges.apply(shared, x2_shard, *lists, chosen, normalizes)
     merged = _Summed.apply(own.gather(-1, winners % k).where(is_own, 0), group)
     return Neighbours(merged.to(found.distances.dtype), all_indices.gather(-1, winners))

@@ -53,9 +53,9 @@ def is_plain_eager() -> bool:
     return not any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
-def is_constant(x: torch.Tensor) -> bool:
-    """Whether no derivative can reach x, so that any other tensor of the same values may stand for it."""
-    return is_plain_eager() and not x.requires_grad
+def is_constant(*tensors: torch.Tensor) -> bool:
+    """Whether no derivative can reach these, so that any other tensors of the same values may stand for them."""
+    return is_plain_eager() and not (_is_grad_enabled() and _any_requires_grad(*tensors))
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -1,29 +1,11 @@
 // Scales rows to unit length (see Normalization). A row belongs to some lanes of a warp or, if it is long, to a block.
-#include "core/forms.h"
-#include "cuda/arch/grid.cuh"
 #include "cuda/arch/launch.cuh"
-#include "cuda/arch/memory.cuh"
-#include "cuda/mainloop/sums.cuh"
+#include "cuda/mainloop/row_norms.cuh"
 
 namespace cdist::cuda {
 namespace {
 
 using plan::kFlatThreads;
-
-// All threads of the block must call this. Those of one row get the same bits.
-template <bool kAdds>
-__device__ __forceinline__ double merge_row(double own, int lanes) {
-  __shared__ double of_warps[kFlatThreads / kWarp];
-  double value[1] = {own};
-  merge_lanes<kAdds>(value, min(lanes, kWarp));
-  if (lanes <= kWarp) return value[0];
-  __syncthreads();
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value[0];
-  __syncthreads();
-  value[0] = of_warps[threadIdx.x % (kFlatThreads / kWarp)];
-  merge_lanes<kAdds>(value, kFlatThreads / kWarp);
-  return value[0];
-}
 
 __global__ void __launch_bounds__(kFlatThreads) normalize_doubles(const Normalization job, const Launch launch) {
   const int lanes = launch.lanes, lane = threadIdx.x & (lanes - 1);
@@ -60,81 +42,17 @@ __global__ void __launch_bounds__(kFlatThreads) normalize_doubles(const Normaliz
   }
 }
 
-constexpr int kWidth = kVectorWidth<float>;
-
-// One lane's part of a row: vectors of kWidth features, interleaved with those of the other lanes. That order is the
-// same in every type, and whether or not the row is aligned for vector loads.
-template <class Source, bool kIsAligned>
-struct LanePart {
-  const Source* row;
-  Dtype dtype;
-  int64_t features;
-  int lane, lanes;
-
-  // Calls visit(k, coordinates, count) for each vector, of which `count` features are in bounds.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_vector(Visit visit) const {
-    constexpr int kInFlight = !kIsAligned ? 2 : sizeof(Source) == 2 ? 6 : 4;
-    const int apart = lanes * kWidth;
-#pragma unroll 1
-    for (int64_t first = lane * kWidth; first < features; first += kInFlight * apart) {
-      const int left = int(min<int64_t>(features - first, kInFlight * apart));
-      Vector<Source, kWidth> stored[kInFlight] = {};
-#pragma unroll
-      for (int v = 0; v < kInFlight; ++v) {
-        const Source* const from = row + first + v * apart;
-        if (kIsAligned && v * apart < left) stored[v] = *reinterpret_cast<const Vector<Source, kWidth>*>(from);
-#pragma unroll
-        for (int e = 0; !kIsAligned && e < kWidth; ++e) {
-          if (v * apart + e < left) stored[v].at[e] = from[e];
-        }
-      }
-#pragma unroll
-      for (int v = 0; v < kInFlight; ++v) {
-        if (v * apart >= left) break;
-        float coordinates[kWidth];
-#pragma unroll
-        for (int e = 0; e < kWidth; ++e) coordinates[e] = widened(stored[v].at[e], dtype);
-        visit(first + v * apart, coordinates, kIsAligned ? kWidth : left - v * apart);
-      }
-    }
-  }
-
-  template <class Visit>
-  __device__ __forceinline__ void for_each_coordinate(Visit visit) const {
-    for_each_vector([&](int64_t, const float (&coordinates)[kWidth], int count) {
-#pragma unroll
-      for (int e = 0; e < kWidth; ++e) {
-        if (e < count) visit(double(coordinates[e]));
-      }
-    });
-  }
-};
-
 // Only the first pass over a row reads it from memory, and the others find it in a cache.
 template <class Source, bool kIsAligned>
 __global__ void __launch_bounds__(kFlatThreads, 4) normalize_floats(const Normalization job, const Launch launch) {
+  constexpr int kWidth = kVectorWidth<float>;
   const int lanes = launch.lanes, lane = threadIdx.x & (lanes - 1);
   const int64_t row = launch.origin.rows + group_index(launch);
   const bool exists = row < launch.origin.rows + launch.size.rows;
   const LanePart<Source, kIsAligned> part{row_of<Source>(job.source, 0, exists ? row : 0), job.source.dtype,
                                           exists ? job.features : 0, lane, lanes};
   float mean = 0;
-  double sum = 0, squares = 0;
-  if (job.centres) {
-    part.for_each_coordinate([&](double coordinate) { sum += coordinate; });
-    mean = float(merge_row<true>(sum, lanes) / double(job.features));
-    sum = 0;
-    part.for_each_coordinate([&](double coordinate) {
-      const double difference = coordinate - mean;
-      sum += difference;
-      squares = fma(difference, difference, squares);
-    });
-    sum = merge_row<true>(sum, lanes);
-  } else {
-    part.for_each_coordinate([&](double coordinate) { squares = fma(coordinate, coordinate, squares); });
-  }
-  const RowScaling scaling = job.scaling_for(row, mean, sum, merge_row<true>(squares, lanes), exists && lane == 0);
+  const RowScaling scaling = find_scaling(job, row, part, mean, [](const auto&...) {});
   if (!job.unit_rows) return;
 
   float* const to = static_cast<float*>(job.unit_rows) + row * part.features;
@@ -152,9 +70,7 @@ __global__ void __launch_bounds__(kFlatThreads, 4) normalize_floats(const Normal
 
 template <class Source>
 auto kernel_for(const Normalization& job) {
-  const uintptr_t first = reinterpret_cast<uintptr_t>(job.source.data) / sizeof(Source);
-  const bool is_aligned = (first | job.source.row_stride | job.features) % kWidth == 0;
-  return is_aligned ? normalize_floats<Source, true> : normalize_floats<Source, false>;
+  return are_aligned(job.source, job.features) ? normalize_floats<Source, true> : normalize_floats<Source, false>;
 }
 
 }  // namespace

@@ -12,12 +12,14 @@
 //
 //   bound[i][g] = min of U + V - 2 a.b - error (|a|^2 + |b|^2) over group g
 //
-// A long list also gets each group's second smallest value (see plan::Selection).
+// A long list also gets each group's second smallest value (see plan::Selection). For a short one, a bound may
+// instead list its group's close columns (see close_columns.cuh).
 //
 // A block owns a few adjacent 128 x 128 tiles, and a thread 32 adjacent columns of two rows in each. The pipeline runs
 // on from one tile to the next, since with short rows a block would otherwise spend most of its time starting.
 #include "cuda/mainloop/gemm.cuh"
 #include "cuda/mainloop/pivot_tables.cuh"
+#include "cuda/search/close_columns.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -36,11 +38,15 @@ struct AcrossTiles {
   }
 };
 
-// Stores the bounds of one of the thread's rows, for groups of kGroup columns. value_of(col) is never NaN.
-template <int kGroup, class T, class ValueOf, class Finalize>
-__device__ __forceinline__ void store_bounds(T* bounds, int64_t second_offset, ValueOf value_of, Finalize finalize) {
+// Stores the bounds of one of the thread's rows, for groups of kGroup columns. value_of(col) is never NaN. `x_term` is
+// what each value lacks: a factor for an inner product, and otherwise a summand.
+template <int kGroup, bool kIsProduct, class T, class ValueOf>
+__device__ __forceinline__ void store_bounds(T* bounds, int64_t second_offset, ValueOf value_of, T x_term,
+                                             Closeness<T> closeness) {
   constexpr int kCount = kOwnCols / kGroup, kWidth = min(kCount, +kVectorWidth<T>);
-  const auto bound_of = [&](T value) { return fmax(finalize(value), T(0)); };  // NaN gives 0
+  const auto bound_of = [&](T value) {
+    return fmax(kIsProduct ? code_of_signed(value * x_term) : value + x_term, T(0));  // NaN gives 0
+  };
   const auto store = [&](const T(&values)[kCount], int64_t offset) {
 #pragma unroll
     for (int e = 0; e < kCount; e += kWidth)
@@ -54,6 +60,13 @@ __device__ __forceinline__ void store_bounds(T* bounds, int64_t second_offset, V
 #pragma unroll
       for (int n = 1; n < kGroup; ++n) smallest = fmin(smallest, value_of(g * kGroup + n));
       firsts[g] = bound_of(smallest);
+    }
+#pragma unroll
+    for (int g = 0; !kIsProduct && g < kCount; ++g) {
+      if (!(firsts[g] < closeness.max_bound)) continue;
+      const unsigned close = places_under<kGroup>(closeness.threshold(firsts[g]) - x_term,
+                                                  [&](int n) { return value_of(g * kGroup + n); });
+      firsts[g] = with_close_columns(firsts[g], close);
     }
     return store(firsts, 0);
   }
@@ -80,7 +93,7 @@ template <Format kFormat, bool kIsProduct, class T>
 __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 2 : 1)
     group_min_gemm(const __grid_constant__ Search search, const Launch launch, const OutputView bounds,
                    const Operands<T> operands, const TileFlags flags, int group, int64_t second_offset, int stages,
-                   int width, T error) {
+                   int width, T error, const RelativeCloseness<T> relative) {
 #if __CUDA_ARCH__ >= 800
   static_assert(plan::kMinGemmGroup == 4 && kOwnCols == 32);
   constexpr T kInfinity = RealTraits<T>::kInfinity;
@@ -120,7 +133,6 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
 #pragma unroll
   for (RowStats<T>& x : x_stats) {
     if (kIsProduct) x = {sqrt(x.norm), x.norm > 0 ? x.unit / sqrt(x.norm) : T(0)};
-    if (uses_pivots) x.norm *= -error;
   }
   __syncthreads();
 
@@ -129,7 +141,9 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
              (first_row + top_row) * bounds.matrix.row_stride;
 #pragma unroll 1
   for (int n = 0; n < tiles; ++n, first += kGemmTile >> group_bits) {
-    if (n + 2 < tiles) prefetch_tile(operands.y, tile.patch, tile.left + (n + 2) * kGemmTile, steps);
+    // If no two blocks share a tile, the prefetched ones would crowd each other out of the L2 cache.
+    if (n + 2 < tiles && tile.patch.rows > 1)
+      prefetch_tile(operands.y, tile.patch, tile.left + (n + 2) * kGemmTile, steps);
     T dots[kWarpSums] = {};
     gemm_mainloop<kFormat, 1>(pipeline, n * order.steps, steps, dots);
     const auto take_values = [&](auto value_of) {
@@ -149,14 +163,13 @@ __global__ void __launch_bounds__(plan::kGemmThreads, kFormat == Format::fp16 ? 
       if (top_row + 8 * h >= rows) continue;
       T* const own = first + 8 * h * bounds.matrix.row_stride;
       const auto value_of = [&](int col) { return dots[col / 2 * 4 + 2 * h + col % 2]; };
-      const auto finalize = [&](T value) {
-        return kIsProduct ? code_of_signed(value * x_stats[h].norm) : value + x_stats[h].norm;
-      };
+      const T norm = x_stats[h].norm, x_term = uses_pivots ? -error * norm : norm;
+      const Closeness<T> closeness = relative.of_row(norm, uses_pivots);
       switch (group) {
-        case 4: store_bounds<4>(own, second_offset, value_of, finalize); break;
-        case 8: store_bounds<8>(own, second_offset, value_of, finalize); break;
-        case 16: store_bounds<16>(own, second_offset, value_of, finalize); break;
-        default: store_bounds<32>(own, second_offset, value_of, finalize);
+        case 4: store_bounds<4, kIsProduct>(own, second_offset, value_of, x_term, closeness); break;
+        case 8: store_bounds<8, kIsProduct>(own, second_offset, value_of, x_term, closeness); break;
+        case 16: store_bounds<16, kIsProduct>(own, second_offset, value_of, x_term, closeness); break;
+        default: store_bounds<32, kIsProduct>(own, second_offset, value_of, x_term, closeness);
       }
     }
   }
@@ -175,7 +188,7 @@ void launch_kernel(const Job& job, const plan::GroupMinGemm& config) {
     start(is_product ? group_min_gemm<kFormat, true, T> : group_min_gemm<kFormat, false, T>, job, job.pass.shared_bytes,
           job.search(), job.launch, job.output(), operands_of<T>(job), job.flags(), selection.group,
           selection.has_two_bounds() ? selection.pitch / 2 : 0, config.stages, int(job.pass.tile.cols),
-          T(is_product ? config.product_error() : 2.1 * config.row_error + 2 * config.square_error));
+          T(is_product ? config.product_error() : config.pivot_error()), RelativeCloseness<T>(config));
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/arch/grid.cuh"
 #include "cuda/mainloop/operands.cuh"
+#include "cuda/search/close_columns.cuh"
 #include "cuda/search/refine.cuh"
 #include "plan/selection.h"
 
@@ -19,6 +20,8 @@ struct GemmErrors {
   const RowStats<T>* x_stats;
   int64_t slots;
   T row, square;
+  Centres<T> centres;
+  RelativeCloseness<T> closeness;
 
   // A group with a pair within `distance` cannot have a bound above this. docs/accuracy.md derives it.
   __device__ __forceinline__ T largest_bound(T distance, T x_norm) const {
@@ -58,7 +61,9 @@ struct ChunkBounds {
     }
     const auto* gemm = std::get_if<plan::GroupMinGemm>(&job.pass.config);
     if (gemm && traits_of(job.problem()).is_euclidean)
-      errors = {operands_of<T>(job).x.stats, gemm->x.slots, T(gemm->row_error), T(gemm->square_error)};
+      errors = {operands_of<T>(job).x.stats, gemm->x.slots,
+                T(gemm->row_error),          T(gemm->square_error),
+                operands_of<T>(job).centres, RelativeCloseness<T>(*gemm)};
   }
 };
 
@@ -145,11 +150,12 @@ struct RowCandidates {
     return {bound, first_col + (int64_t{index} << group_bits)};
   }
 
+  __device__ __forceinline__ int candidate(int col) const { return col >= cols || col == itself ? -1 : col; }
+
   // Column number `slot` of the queued groups, or -1 if that is no candidate.
   __device__ __forceinline__ int column(const int* queue, int queued, int slot) const {
     const int group = slot >> group_bits;
-    const int col = group < queued ? (queue[group] << group_bits) + (slot & (chunk.group - 1)) : -1;
-    return col >= cols || col == itself ? -1 : col;
+    return candidate(group < queued ? (queue[group] << group_bits) + (slot & (chunk.group - 1)) : -1);
   }
 
   // The same if a queued group stands for its nearest column alone, or else for all its others.
@@ -158,7 +164,7 @@ struct RowCandidates {
     if (entry >= queued) return -1;
     const int nearest = int(bits_of(bounds.bounds[queue[entry]])) & bounds.place_mask;
     const int place = are_others ? slot & (chunk.group - 1) : nearest, col = (queue[entry] << group_bits) + place;
-    return col >= cols || col == itself || (are_others && place == nearest) ? -1 : col;
+    return are_others && place == nearest ? -1 : candidate(col);
   }
 };
 

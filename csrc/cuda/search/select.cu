@@ -3,12 +3,12 @@
 // A warp owns a row, or one split of its columns. It first refines the k most promising groups, that is, it computes
 // their distances directly. That limits the distance of the k-th neighbour. It then refines every other group that this
 // limit cannot rule out. Neighbours are ordered by direct distance and then by index, so the result does not depend on
-// the group bounds or the chunks. In a tight cluster, screen.cuh first rules out most columns of each group.
+// the group bounds or the chunks. In a tight cluster, it refines only the columns that close_columns.cuh lists.
 #include "cuda/arch/deadline.cuh"
+#include "cuda/search/close_columns.cuh"
 #include "cuda/search/group_bounds.cuh"
 #include "cuda/search/neighbour_list.cuh"
 #include "cuda/search/row_candidates.cuh"
-#include "cuda/search/screen.cuh"
 
 namespace cdist::cuda {
 namespace {
@@ -17,8 +17,8 @@ using plan::kBuckets;
 using plan::kSelectWarps;
 // Group g falls into bucket g % kBuckets.
 constexpr int kOwnBuckets = kBoundsAtOnce;
-// Screening leaves about one column of a group, so it takes this many groups to keep the lanes busy.
-constexpr int kScreenedGroups = 2 * kWarp;
+// A group has about one close column, and lanes go idle at the end of the queue, so this many are queued at a time.
+constexpr int kCloseGroups = 3 * kWarp;
 
 // The state of a lane's buckets that queue_best passes on to queue_others.
 template <class T>
@@ -125,8 +125,8 @@ template <class T>
 struct WarpMemory {
   Neighbour<T> list[plan::kMaxShortList];
   typename Refiner<T>::Stage stage;
-  int queue[kBuckets + kScreenedGroups];
-  typename Screen<T>::Kept kept;
+  int queue[kBuckets + kCloseGroups];
+  typename CloseColumns<T>::Buffer close_columns;
   int64_t start_clock;
 };
 
@@ -151,29 +151,33 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
   NeighbourList<T> list(memory.list, k, launch.splits == 1 && row.first_col > 0, lists, own_list);
 
   Picks<T> picks;
-  int queued = queue_best(row.bounds, min(k + search.exclude_self, +kBuckets), row.limit(list.farthest(), problem).key,
-                          memory.queue, picks);
+  const bool uses_pivots = kIsLoose && chunk.errors.centres.uses_pivots(place.batch - launch.origin.batches);
+  const Closeness<T> closeness = chunk.errors.closeness.of_row(row.x_norm, uses_pivots);
+  const auto takes_close = [&](const Neighbour<T>& limit) {
+    return kIsLoose && Metric::kIsEuclidean && CloseColumns<T>::apply(limit.key, closeness);
+  };
+  Neighbour<T> limit = row.limit(list.farthest(), problem);
+  int queued = queue_best(row.bounds, min(k + search.exclude_self, +kBuckets), limit.key, memory.queue, picks);
   // Direct bounds prove that k neighbours lie within the last queued bound, which avoids most insertions.
   const bool has_ceiling = !kIsLoose && chunk.are_reached && queued == k + search.exclude_self &&
                            is_reached(metric, from_bits(picks.last_bound));
   const SortKey<T> ceiling = has_ceiling ? picks.last_bound : kEmptyKey<T>;
-  Screen<T> screen(problem, row, place, memory.kept);
   for (int next = 0, groups = 0, refined = 0; queued > 0;) {
-    const bool screens = kIsLoose && Metric::kIsEuclidean && screen.applies(from_bits(list.farthest().key));
+    // The groups were queued under this limit.
+    const bool is_tight = takes_close(limit);
+    CloseColumns<T> close(row.bounds.bounds, row.group_bits, limit.key, closeness, memory.close_columns);
     groups += queued;
     __syncwarp();
 #pragma unroll 1
-    for (int first = 0; first < queued << row.group_bits || !screen.is_empty();) {
-      const int slot = screens ? screen.next_slot(metric, from_bits(list.farthest().key), memory.queue, queued, first)
-                               : (first += kWarp) - kWarp + lane;
-      int col = slot < 0 ? -1 : row.column(memory.queue, queued, slot);
+    for (int first = 0; first < queued << row.group_bits || (is_tight && close.has_more());) {
+      int col = is_tight ? row.candidate(close.next(memory.queue, queued, first))
+                         : row.column(memory.queue, queued, (first += kWarp) - kWarp + lane);
       if (kIsLoose && chunk.are_of_gemm) {
         const int count = __popc(__ballot_sync(kAllLanes, col >= 0));
         refined += count;
         // Past its budget, a row goes on while that is cheaper than the direct pass, and it has time left.
-        if (groups > chunk.max_refined &&
-            (refined >> row.group_bits > chunk.max_refined + next / plan::kScreenedShare ||
-             Deadline{memory.start_clock, row_cycles}.has_passed())) {
+        if (groups > chunk.max_refined && (refined >> row.group_bits > chunk.max_refined + next / plan::kRefinedShare ||
+                                           Deadline{memory.start_clock, row_cycles}.has_passed())) {
           chunk.flags.at(place.batch, place.row, 0) = true;
           return;
         }
@@ -191,10 +195,10 @@ __global__ void __launch_bounds__(kSelectWarps* kWarp, sizeof(T) == 4 ? plan::kS
         list.offer(is_candidate ? Neighbour<T>{sort_key_of(distance), row.first_col + col} : Neighbour<T>::none());
     }
     __syncwarp();
-    const Neighbour<T> last = row.limit(list.farthest(), problem);
-    const int enough = screens ? kScreenedGroups : max(kWarp >> row.group_bits, 1);
+    limit = row.limit(list.farthest(), problem);
+    const int enough = takes_close(limit) ? kCloseGroups : max(kWarp >> row.group_bits, 1);
     queued = queue_others(row.bounds, picks, next, enough, memory.queue,
-                          [&](SortKey<T> key, int index) { return row.place_of_group(key, index).before(last); });
+                          [&](SortKey<T> key, int index) { return row.place_of_group(key, index).before(limit); });
   }
   list.store(lists, own_list);
 }
