@@ -36,7 +36,7 @@ struct HalfRow {
 CDIST_INLINE bool is_zero_row(const HalfRow& row) { return is_zero_row(&row.scaling.scale); }
 
 // The coordinates from `offset` on, as a pointer or a HalfRow. Stored is the computing type or HalfBits, and the
-// scaling may be null.
+// scaling, which only the second takes, may be null.
 template <class Stored>
 CDIST_INLINE auto stored_row(const Points& points, int64_t offset, const RowScaling* scaling) {
   const Stored* const first = static_cast<const Stored*>(points.data) + offset;

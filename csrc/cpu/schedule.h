@@ -74,7 +74,8 @@ struct SearchSchedule : Tasks {
   int64_t step_cols;
 };
 
-// Rows of a half type are widened into the scratch, this many floats apart. Other rows take no room there.
+// Rows of a half type are widened into the scratch, this many floats apart. Other rows take no room there, unless a
+// search normalises them, which leaves no gaps between rows of any type.
 CDIST_INLINE int64_t widened_pitch(const Points& points, int64_t features) {
   return points.is_half() ? round_up(features, kMaxFloatLanes) : 0;
 }

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from support import oracle
 from support.checks import NO_MM, check, points
 from support.neighbours import check_knn, check_nearest_both
-from torch_cdist_safe import cdist, cdist_chunks, explain, knn, nearest_both, pdist
+from torch_cdist_safe import Index, cdist, cdist_chunks, explain, knn, nearest_both, pdist
 
 OP = torch.ops.torch_cdist_safe.cdist
 
@@ -148,6 +148,18 @@ def test_nested_tensors_are_refused_with_the_way_out(device, function, layout, r
         for autocast in (False, True):
             with torch.autocast(device, enabled=autocast), pytest.raises(RuntimeError, match=r"nested tensor.*lengths"):
                 function(*pair)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*prototype")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided], ids=str)
+@pytest.mark.parametrize("metric", [None, "cosine"])
+def test_nested_tensors_are_refused_before_they_are_normalised(device, layout, metric):
+    nested = torch.nested.nested_tensor(list(points(device, 4, 5, 3)), layout=layout)
+    dense = torch.zeros(2, 5, 3, device=device)
+    for function in (cdist, knn, nearest_both, lambda a, b, metric: Index(b, metric=metric).knn(a)):
+        for pair in ((nested, nested), (nested, dense), (dense, nested)):
+            with pytest.raises(RuntimeError, match=r"nested tensor.*lengths"):
+                function(*pair, metric=metric)
 
 
 @pytest.mark.parametrize("dtype2", [torch.int32, torch.int64], ids=str)

@@ -15,7 +15,7 @@ from support.checks import FULL_TYPES, HALF_TYPES, NORMS, described, points, tin
 from support.devices import cpu_without_kernels, native_ops_called
 from support.neighbours import assert_edge_gradients, assert_neighbours
 from support.retrieval import assert_best
-from torch_cdist_safe import cdist, distributed, knn, nearest_both
+from torch_cdist_safe import cdist, distributed, knn, limits, nearest_both
 
 
 def own_rows(count, cut):
@@ -105,6 +105,14 @@ def case_ties(device):
     x2[-3:] = x2[:3]
     for cut in (3, 40):
         check_search(x1, x2, cut, 43)
+
+
+def case_ties_of_shards_that_are_laid_out_differently(device):
+    for _ in range(20):
+        x1, x2 = points(device, 11, 1, 100_000)
+        shard = torch.stack([x2, x2], -1)[..., 0] if dist.get_rank() else x2
+        with limits(workspace_bytes=2**23):
+            assert not distributed.knn(x1, shard, metric="cosine").indices.any()
 
 
 def case_half_types_are_ordered_before_rounding(device):

@@ -164,6 +164,7 @@ class Index(nn.Module):
             if fallback.is_needed(x1):
                 return x1, metrics.Database(in_type_of(x1, x2))
             return x1, metrics.Database(x2) if prepared is None else prepared.database
+        _checks.check_dense((x1,))
         _checks.check_ranks(x1.shape, x2.shape)
         if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
             metrics.check_together(x1, in_type_of(x1, x2.new_empty(0, x2.shape[-1])))

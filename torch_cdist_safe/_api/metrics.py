@@ -79,6 +79,7 @@ def rows_for(metric: Metric, x: Tensor) -> Tensor:
 
 def check_together(x1: Tensor, x2: Tensor) -> None:
     """Checks ranks, dtypes and widths before normalisation, which would hide a mismatch."""
+    _checks.check_dense((x1, x2))
     _checks.check_ranks(x1.shape, x2.shape)
     if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
         _checks.distance_shape(*(widened(x) if fallback.has_autocast(x) else x for x in (x1, x2)))

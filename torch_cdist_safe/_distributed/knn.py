@@ -11,7 +11,7 @@ from .._api import arguments, fallback, metrics, search
 from .._api.pairwise import matrix_of
 from .._api.search import Neighbours
 from .._higher_order.blocks import block_of, blocks
-from .._native import PRODUCT, allocate, limits_in_force, widened
+from .._native import COSINE, PRODUCT, allocate, limits_in_force, widened
 from .._ops.search import knn_gradients
 
 Group: TypeAlias = "dist.ProcessGroup | None"  # a torch without distributed support has no such type
@@ -74,7 +74,8 @@ def _recomputed_distances(x1: Tensor, x2: Tensor, indices: Tensor, metric: metri
     """
     distances = x1.new_empty(indices.shape) if fallback.is_needed(x1) else allocate(x1, indices.shape)
     k, features = indices.shape[-1], x1.shape[-1]
-    gathered_bytes = x1.element_size() + (x2.element_size() if normalizes or x2.dtype != x1.dtype else 0)
+    # `normalizes` may differ between ranks, so it must not change the blocks.
+    gathered_bytes = x1.element_size() + (x2.element_size() if metric.form == COSINE or x2.dtype != x1.dtype else 0)
     if x2.shape[-2] > 0:
         capacity = limits_in_force().workspace_bytes // (k * (features * gathered_bytes + 16))
         for *batch, rows in blocks(indices.shape[:-1], capacity):
