@@ -48,11 +48,16 @@ CDIST_NOINLINE void normalize_doubles(const Normalization& job, Range rows) {
   }
 }
 
+// A row's last vector overlaps the one before it, since part of a vector is slow to load and to store.
+CDIST_INLINE int64_t start_of_last_vector(int64_t features) { return max<int64_t>(features - kLanes<float>, 0); }
+
+// Of a row's coordinates less `origin`.
 struct Moments {
+  float origin;
   double sum, squares;
 };
 
-// Of the coordinates less `origin`. Unless kCentres, that must be 0, and only the squares are summed.
+// Unless kCentres, the origin must be 0, and only the squares are summed.
 template <bool kCentres, class Source>
 CDIST_INLINE Moments moments_of(const Source* row, Dtype dtype, int64_t features, float origin) {
   constexpr int kWidth = kLanes<float>, kChains = 4;
@@ -72,38 +77,65 @@ CDIST_INLINE Moments moments_of(const Source* row, Dtype dtype, int64_t features
     add(load_widened(row + k, kWidth, dtype), 0);
     add(load_widened(row + k + kWidth, kWidth, dtype), 2);
   }
-  for (; k < features; k += kWidth)
-    add(first_lanes<Floats>(int(features - k)) ? load_widened(row + k, features - k, dtype) : splat(origin), 0);
+  for (; k < features; k += kWidth) {
+    const int64_t start = min(k, start_of_last_vector(features));
+    const auto is_new = first_lanes<Floats>(int(features - start)) & ~first_lanes<Floats>(int(k - start));
+    add(is_new ? load_widened(row + start, features - start, dtype) : splat(origin), 0);
+  }
   const auto total = [](const Doubles(&chains)[kChains]) CDIST_INLINE_LAMBDA {
     const Doubles lanes = (chains[0] + chains[1]) + (chains[2] + chains[3]);
     double sum = 0;
     for (int lane = 0; lane < kLanes<double>; ++lane) sum += lanes[lane];
     return sum;
   };
-  return {kCentres ? total(sums) : 0, total(squares)};
+  return {origin, kCentres ? total(sums) : 0, total(squares)};
 }
 
+// Writes one unit row, which may replace its source, and meanwhile prefetches a later row, which need not exist.
 template <class Source>
-CDIST_NOINLINE void normalize_floats(const Normalization& job, Range rows) {
-  const int64_t features = job.features;
-  const Dtype dtype = job.source.dtype;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Source* const from = static_cast<const Source*>(job.source.data) + row * job.source.row_stride;
-    const float mean = job.centres ? float(moments_of<true>(from, dtype, features, 0).sum / double(features)) : 0;
-    const Moments moments =
-        job.centres ? moments_of<true>(from, dtype, features, mean) : moments_of<false>(from, dtype, features, 0);
-    const RowScaling scaling = job.scaling_for(row, mean, moments.sum, moments.squares, true);
-    if (!job.unit_rows) continue;
-    float* const to = static_cast<float*>(job.unit_rows) + row * features;
-    for (int64_t k = 0; k < features; k += kLanes<float>)
-      store_up_to(to + k, scaled(load_widened(from + k, features - k, dtype), scaling), features - k);
-    to[0] = Normalization::first_coordinate(to[0], scaling.factor);
+CDIST_INLINE void scale_row(const Source* from, Dtype dtype, int64_t features, const RowScaling scaling, float* to,
+                            const Source* later) {
+  const int64_t last = start_of_last_vector(features);
+  const Floats last_vector = load_widened(from + last, features - last, dtype);
+  for (int64_t k = 0; k < last; k += kLanes<float>) {
+    prefetch_to_l2(later + k);
+    store(to + k, scaled(load_widened(from + k, kLanes<float>, dtype), scaling));
+  }
+  store_up_to(to + last, scaled(last_vector, scaling), features - last);
+  to[0] = Normalization::first_coordinate(to[0], scaling.factor);
+}
+
+// A scaling takes a root and a division. Each step runs over a group of rows, so that those latencies overlap.
+template <Dtype kDtype, class Source>
+CDIST_NOINLINE void normalize_floats(const Normalization job, Range rows) {
+  constexpr int64_t kMaxGroup = 16, kGroupBytes = 2048;
+  const int64_t features = job.features, stride = job.source.row_stride;
+  const int64_t group = min(kGroupBytes / (features * int64_t{sizeof(Source)} + 1) + 1, kMaxGroup);
+  for (int64_t first = rows.begin; first < rows.end; first += group) {
+    const int64_t count = min(group, rows.end - first);
+    const Source* const from = static_cast<const Source*>(job.source.data) + first * stride;
+    Moments moments[kMaxGroup];
+    RowScaling scalings[kMaxGroup];
+    for (int64_t i = 0; i < count; ++i) {
+      const Source* const row = from + i * stride;
+      const float mean = job.centres ? float(moments_of<true>(row, kDtype, features, 0).sum / double(features)) : 0;
+      moments[i] =
+          job.centres ? moments_of<true>(row, kDtype, features, mean) : moments_of<false>(row, kDtype, features, 0);
+    }
+    for (int64_t i = 0; i < count; ++i)
+      scalings[i] = job.scaling_for(first + i, moments[i].origin, moments[i].sum, moments[i].squares, true);
+    for (int64_t i = 0; job.unit_rows && i < count; ++i) {
+      float* const to = static_cast<float*>(job.unit_rows) + (first + i) * features;
+      scale_row(from + i * stride, kDtype, features, scalings[i], to, from + (i + group) * stride);
+    }
   }
 }
 
 CDIST_INLINE void normalize_rows(const Normalization& job, Range rows) {
   if (job.real == Dtype::float64) return normalize_doubles(job, rows);
-  (job.source.is_half() ? normalize_floats<HalfBits> : normalize_floats<float>)(job, rows);
+  if (job.source.dtype == Dtype::float16) return normalize_floats<Dtype::float16, HalfBits>(job, rows);
+  if (job.source.dtype == Dtype::bfloat16) return normalize_floats<Dtype::bfloat16, HalfBits>(job, rows);
+  normalize_floats<Dtype::float32, float>(job, rows);
 }
 
 // Writes the scalings of these rows of y, for Problem::normalizes_y, and returns their unit rows, which fill `buffer`.

@@ -8,7 +8,7 @@ import torch
 from support.checks import FULL_TYPES, HALF_TYPES, NO_MM, points, switch_planner, tiny_limits
 from support.retrieval import assert_best, assert_values, reference
 from support.spatial import assert_same_bits, offsets, tree
-from torch_cdist_safe import cdist, cdist_chunks, knn, nearest_both, pdist, radius
+from torch_cdist_safe import Index, cdist, cdist_chunks, knn, nearest_both, pdist, radius
 
 NAMES = (
     "minkowski",
@@ -91,6 +91,19 @@ def test_the_bound_holds_at_every_angle_and_size(device, metric, dtype, d):
     assert_values(pdist(x, metric=metric), expected[0][i, j], expected[1][i, j])
     # A row's direction does not depend on the rows or the layout around it.
     assert cdist(x[11:12], x.T.contiguous().T, metric=metric)[0, 11] == (d == 1 and metric == "correlation")
+
+
+@pytest.mark.parametrize("metric", ANGLES)
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_direction_is_the_same_in_every_type_and_layout_at_every_width(device, metric, dtype):
+    for d in range(1, 67):
+        x1, x2 = points(device, 3, 37, d)
+        x2 = x2.to(dtype)
+        found = knn(x1, x2.float(), 37, metric=metric)
+        assert_best(found, x1, x2.float(), 37, metric)
+        # Transposed rows are copied, and then normalised in place.
+        for rows in (x2, x2.float().T.contiguous().T):
+            assert_same_bits(Index(rows, metric=metric).knn(x1, 37), found)
 
 
 @pytest.mark.sanitize
