@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function
 
 from .. import _checks
 from .._native import COSINE, UNTRACED_OPS
-from .._ops.define import is_constant, is_plain_eager, version_of
+from .._ops.define import is_plain_eager, version_of
 from .._ops.search import in_type_of
 from . import arguments, fallback, metrics
 from .radius import Pairs, pairs_within
@@ -23,14 +23,14 @@ class _Prepared(NamedTuple):
     sources: tuple[Tensor | None, ...]  # kept alive, so that no other tensor can take their addresses
     stamp: tuple[Any, ...]
     database: metrics.Database
-    made_on: tuple[torch.cuda.Stream, torch.cuda.Event] | None
+    made_on: tuple[torch.Stream, torch.Event] | None
 
     def share_with_current_stream(self) -> None:
         """The caller cannot know when these were made, and so cannot order its own streams after that work."""
         if self.made_on is None:
             return
         maker, finished = self.made_on
-        stream = torch.cuda.current_stream(maker.device)
+        stream = torch.accelerator.current_stream(maker.device_index)
         if stream == maker:
             return
         stream.wait_event(finished)
@@ -144,7 +144,7 @@ class Index(nn.Module):
             database = self._database(metric, x2)
         made_on = None
         if x2.is_cuda and _made_for(database, x2):
-            stream = torch.cuda.current_stream(x2.device)
+            stream = torch.accelerator.current_stream(x2.device.index)
             made_on = stream, stream.record_event()
         self._prepared = prepared = _Prepared((x2, self.ptr2), stamp, database, made_on)
         return prepared
@@ -168,12 +168,9 @@ class Index(nn.Module):
         _checks.check_ranks(x1.shape, x2.shape)
         if x1.dtype != x2.dtype or x1.shape[-1] != x2.shape[-1]:
             metrics.check_together(x1, in_type_of(x1, x2.new_empty(0, x2.shape[-1])))
-        rows1 = metrics.rows_for(metric, x1)
-        if prepared is not None:
-            return rows1, prepared.database
-        if x2 is x1:
-            return rows1, metrics.Database(rows1)
-        return rows1, metrics.database_for(metric, x2, keeps_unit_rows=not is_constant(x1, x2))
+        if prepared is None:
+            return metrics.cosine_search_rows(metric, x1, x2)
+        return metrics.rows_for(metric, x1), prepared.database
 
     def knn(
         self,

@@ -104,13 +104,14 @@ def database_for(metric: Metric, x2: Tensor, keeps_unit_rows: bool) -> Database:
     return Database(rows_for(metric, x2))
 
 
+def cosine_search_rows(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Database]:
+    """The caller has checked that both sides go together."""
+    rows = rows_for(metric, x1)
+    return rows, Database(rows) if x2 is x1 else database_for(metric, x2, keeps_unit_rows=not is_constant(x1, x2))
+
+
 def search_rows_for(metric: Metric, x1: Tensor, x2: Tensor) -> tuple[Tensor, Database]:
     """both_rows_for, for knn and radius."""
-    if x2 is x1:
-        rows = both_rows_for(metric, x1, x2)[0]
-        return rows, Database(rows)
     if metric.form == COSINE or x1.dtype != x2.dtype:  # the ops would accept the mixed types that an Index gives them
         check_together(x1, x2)
-    if metric.form != COSINE:
-        return x1, Database(x2)
-    return rows_for(metric, x1), database_for(metric, x2, keeps_unit_rows=not is_constant(x1, x2))
+    return cosine_search_rows(metric, x1, x2) if metric.form == COSINE else (x1, Database(x2))
