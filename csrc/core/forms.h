@@ -69,7 +69,7 @@ struct Normalization {
   int64_t rows, features;
   bool centres;
   Points source;
-  // The results are contiguous. Any of them may be null, except that float64 rows have only the first two.
+  // The results are contiguous, and any may be null. But float64 rows need unit_rows, and have no scalings.
   void* unit_rows;      // may be the source
   void* inverse_norms;  // 0 for a row that is zero or not finite
   RowScaling* scalings;
@@ -85,7 +85,8 @@ struct Normalization {
   static CDIST_INLINE double scale_for(double size) {
     constexpr int kMax = RealTraits<T>::kMaxExponent;
     if (!(size > 0 && is_finite(size))) return 1;
-    return power_of_two(-min(max(unpack(size).exponent, -kMax), +kMax), 0.0);
+    const int exponent = int(bits_of(size) >> 52) - 1023;  // that of a subnormal is wrong, but is clamped anyway
+    return power_of_two(-min(max(exponent, -kMax), +kMax), 0.0);
   }
 
   // Stores a row's inverse norm, from the squares of its scaled coordinates. Returns the factor for those coordinates.
