@@ -42,14 +42,22 @@ Plan normalize(const Normalization& job, const Device& device, const Limits& lim
   return plan;
 }
 
-Candidate normalized_distances(const Problem& problem, const Device& device, const Limits& limits) {
+Candidate cosine_bounds(const Problem& problem, const Device& device, const Limits& limits) {
   // The kernel gives a row a warp at most.
   if (problem.features > kLongRow) return {{}, INFINITY};
-  Pass pass = pass_over_rows(NormalizedDistances{}, problem.features, problem.real, double(2 + problem.rows), device);
+  Pass pass = pass_over_rows(CosineBounds{}, problem.features, problem.real, double(2 + problem.rows), device);
   pass.size = {1, problem.rows, problem.cols};
   pass.tile = {1, problem.rows, 1};
+
+  // Each further query reads the row again, which is faster if the L1 cache holds the rows of all resident blocks.
+  const Rates rates(device, problem.real);
+  const double queries = double(problem.rows), lane_features = double(ceil_div(problem.features, pass.lanes));
+  const double for_scaling = 300 + 9 * lane_features, per_query = (problem.y.is_half() ? 150 : 80) + 5 * lane_features;
   const double block_bytes = double(kFlatThreads / pass.lanes * problem.features * size_of(problem.y.dtype));
-  pass.typical = {{block_bytes * Rates(device, problem.real).memory_ns, 0}, {2 * kMemoryLatencyNs, 0}};
+  const double reads = 1 + (queries - 1) * (pass.blocks_per_sm * block_bytes > device.shared_bytes_per_sm ? 1 : 0.25);
+  const double arithmetic_ns = kFlatThreads * (for_scaling + queries * per_query) * rates.instruction_ns;
+  pass.typical = {{max(arithmetic_ns, reads * block_bytes * rates.memory_ns), 0},
+                  {(1 + queries) * kMemoryLatencyNs, 0}};
   return with_best_splits(pass, device, limits, false);
 }
 

@@ -143,7 +143,7 @@ int tile_blocks_per_sm(int shape_index, const Device& device) {
 }
 
 Candidate direct_distances(const Problem& problem, Summation summation, const Device& device, const Limits& limits) {
-  if (problem.normalizes_y) return normalized_distances(problem, device, limits);
+  if (problem.normalizes_y) return cosine_bounds(problem, device, limits);
   const bool may_split = summation == Summation::any && !traits_of(problem).has_signed_sums;
   Candidate best = no_candidate();
   if (summation == Summation::any || are_rows_tiny(problem))

@@ -19,7 +19,7 @@ Candidate whole_tiles(const Problem& problem, const Device& device, const Limits
 int tile_blocks_per_sm(int shape_index, const Device& device);
 
 // The only pass for Problem::normalizes_y. Its results serve only as bounds.
-Candidate normalized_distances(const Problem& problem, const Device& device, const Limits& limits);
+Candidate cosine_bounds(const Problem& problem, const Device& device, const Limits& limits);
 
 void schedule_finishing(const Finishing& job, bool only_zero_rows, Plan& plan, const Limits& limits);
 

@@ -23,7 +23,7 @@ namespace cdist::plan {
   X(split_nodes) X(finish_subtrees) X(fit_boxes)                                               \
   X(walk_tree) X(sum_counts) X(sort_pairs) X(write_pairs)                                      \
   X(row_sums) X(row_sums_gemm) X(recompute_row_sums) X(map_pairs) X(accumulate)                \
-  X(normalize_rows) X(normalized_distances) X(finish_values)
+  X(normalize_rows) X(cosine_bounds) X(finish_values)
 // clang-format on
 
 #define CDIST_ENUMERATOR(name) name,
@@ -45,7 +45,7 @@ struct CopyElements : ConfigOf<Kernel::copy> {};
 
 struct NormalizeRows : ConfigOf<Kernel::normalize_rows> {};
 
-struct NormalizedDistances : ConfigOf<Kernel::normalized_distances> {};
+struct CosineBounds : ConfigOf<Kernel::cosine_bounds> {};
 
 struct FinishValues : ConfigOf<Kernel::finish_values> {
   bool only_zero_rows;  // the other values are final already
@@ -230,6 +230,6 @@ using Config = std::variant<CopyElements, DistanceTiles, DistanceSkinny, Distanc
                             GradientLowDim, ReduceSums, GradientGemm, GroupMinTiles, GroupMinGemm, PackRows, RefineAll,
                             SortEdges, GradientEdges, RowSumTiles, RowSumsGemm, MapPairs, AccumulateEntries,
                             SetUpLattices, WrapPoints, SubtractPoints, SplitNodes, FinishSubtrees, FitBoxes, WalkTree,
-                            SumCounts, SortPairs, WritePairs, NormalizeRows, NormalizedDistances, FinishValues>;
+                            SumCounts, SortPairs, WritePairs, NormalizeRows, CosineBounds, FinishValues>;
 
 }  // namespace cdist::plan

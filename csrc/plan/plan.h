@@ -96,7 +96,7 @@ struct Schedule {
 // How a search's group bounds relate to the distances that it returns, which always sum the features in order.
 enum class BoundSource {
   in_order,   // the smallest of those distances
-  reordered,  // single distances that were summed in another order, and so may differ in the last bits, or be lower
+  reordered,  // one for each pair: its distance summed in another order, or a lower bound from cosine_bounds
   gemm,
 };
 

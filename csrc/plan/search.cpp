@@ -110,23 +110,26 @@ bool may_merge_runs(const Search& search, const Device& device) {
   return search.k > (has_few_rows(search, device) ? kWarp : kMaxShortList);
 }
 
+// The faster way to select from single distances: by lists, or by merging sorted runs.
+Candidate best_with_distances(const Search& search, const Candidate& distances, Summation summation, BoundSource source,
+                              const Device& device, const Limits& limits) {
+  Candidate best = with_distances(search, distances, source, 0, device, limits);
+  if (!may_merge_runs(search, device)) return best;
+  Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
+  if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
+  if (switches.merges_runs) sorted.expected_ns *= 1e-3;
+  keep_faster(best, sorted);
+  return best;
+}
+
 // The best search without the GEMM.
 Candidate direct_search(const Search& search, const Device& device, const Limits& limits) {
   const Problem& problem = search.problem;
   Candidate best = no_candidate();
   const auto consider = [&](const Candidate& distances, Summation summation, BoundSource source) {
-    keep_faster(best, with_distances(search, distances, source, 0, device, limits));
-    if (!may_merge_runs(search, device)) return;
-    Candidate sorted = merge_sorted_search(search, summation, source, device, limits);
-    if (switches.prefers_gemm) sorted.expected_ns *= 1e10;
-    if (switches.merges_runs) sorted.expected_ns *= 1e-3;
-    keep_faster(best, sorted);
+    keep_faster(best, best_with_distances(search, distances, summation, source, device, limits));
   };
   const Candidate fastest = direct_distances(problem, Summation::any, device, limits);
-  if (problem.normalizes_y) {
-    if (!std::isinf(fastest.expected_ns)) consider(fastest, Summation::any, BoundSource::reordered);
-    return best;
-  }
   const bool is_in_order = sums_in_order(fastest.pass);
   consider(is_in_order ? fastest : direct_distances(problem, Summation::in_order, device, limits), Summation::in_order,
            BoundSource::in_order);
@@ -136,6 +139,13 @@ Candidate direct_search(const Search& search, const Device& device, const Limits
   if (std::isinf(best.expected_ns) && !traits_of(problem).has_signed_sums)
     consider(fastest, Summation::any, BoundSource::in_order);
   return best;
+}
+
+// For Problem::normalizes_y.
+Candidate with_cosine_bounds(const Search& search, const Device& device, const Limits& limits) {
+  const Candidate bounds = cosine_bounds(search.problem, device, limits);
+  if (std::isinf(bounds.expected_ns)) return bounds;
+  return best_with_distances(search, bounds, Summation::any, BoundSource::reordered, device, limits);
 }
 
 Pass refine_all(const Search& search, const Device& device, const Limits& limits) {
@@ -153,10 +163,15 @@ Pass refine_all(const Search& search, const Device& device, const Limits& limits
 }  // namespace
 
 bool fuses_normalizing(const Search& search, const Device& device, const Limits& limits) {
-  // The kernel goes through y's row again for each query. With more, a pass of its own and then tiles are faster.
+  // With the few queries at which the choice is close, a normalising pass and the search after it are bound by memory.
+  // Together they take as long as this many reads of y, and of some bytes more for each row.
+  constexpr double kReads = 3.75, kRowBytes = 56;
   const Problem& problem = search.problem;
-  const int64_t max_rows = problem.features < 128 ? 2 : problem.y.is_half() ? 3 : 8;
-  return problem.rows <= max_rows && std::isfinite(direct_search(search, device, limits).expected_ns);
+  const double bytes = double(problem.cols) * (double(problem.features * size_of(problem.y.dtype)) + kRowBytes);
+  const double unfused_ns = kLaunchNs + kReads * bytes / device.bytes_per_ns;
+  // A single query reads no row twice.
+  const bool is_faster = problem.rows == 1 || cosine_bounds(problem, device, limits).expected_ns < unfused_ns;
+  return is_faster && std::isfinite(with_cosine_bounds(search, device, limits).expected_ns);
 }
 
 Plan search(const Search& search, const Device& device, const Limits& limits) {
@@ -165,16 +180,19 @@ Plan search(const Search& search, const Device& device, const Limits& limits) {
   if (problem.batch.count == 0 || problem.rows == 0) return plan;
   plan.tasks.push_back({problem, problem.batch.count, 1, {}});
   plan.job = search;
+  if (problem.normalizes_y) {
+    schedule(with_cosine_bounds(search, device, limits).pass, plan, limits);
+    return plan;
+  }
   // Refining every column saves the launch that computes bounds.
-  const bool may_refine_all = search.k <= kMaxShortList && !switches.prefers_gemm && !problem.normalizes_y;
+  const bool may_refine_all = search.k <= kMaxShortList && !switches.prefers_gemm;
   if (problem.cols == 0 || (may_refine_all && refine_all_ns(search, device) < kLaunchNs)) {
     schedule(refine_all(search, device, limits), plan, limits);
     return plan;
   }
 
   const Candidate direct = direct_search(search, device, limits);
-  const Candidate gemm =
-      !problem.normalizes_y && gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
+  const Candidate gemm = gemm_may_beat(direct) ? group_min_gemm(search, device, limits) : no_candidate();
   if (gemm.expected_ns < direct.expected_ns) {
     const int64_t reserved = gemm.pass.gemm()->centres.offset;
     Candidate fallback =

@@ -112,15 +112,25 @@ def test_no_launch_for_a_long_list_passes_a_limit(call, k):
 
 
 @seeded
-@given(calls(max_bits=44), st.integers(1, 8), st.integers(17, 4096), st.sampled_from([1, 40, 3000, 10**7]))
+@given(calls(max_bits=44), st.integers(1, 14), st.integers(17, 4096), st.sampled_from([1, 40, 3000, 10**7]))
 def test_no_launch_of_a_search_that_normalises_passes_a_limit(call, rows, features, k):
     dtype = torch.float32 if call.dtype == torch.float64 else call.dtype
     call = call._replace(batch1=1, batch2=1, rows=rows, features=features, dtype=dtype)
     plan = call.planner(60).normalizing_search(k)
     hypothesis.assume(plan)
-    assert [step["kernel"] for step in plan["passes"]] == ["normalized_distances"]
+    assert [step["kernel"] for step in plan["passes"]] == ["cosine_bounds"]
     assert_within_limits(call, [plan])
     assert plan["passes"][0]["tile"][1] >= max(launch["size"][1] for launch in plan["passes"][0]["launches"])
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype", "few", "many"),
+    [(32, torch.float16, 1, 2), (100, torch.float32, 6, 16), (768, torch.bfloat16, 3, 8), (4096, torch.float32, 2, 6)],
+)
+def test_a_search_normalises_as_it_reads_only_for_few_queries(features, dtype, few, many):
+    for rows in (1, few, many, 1000, 2**40):
+        plan = Call(1, 1, rows, 10**6, features, dtype=dtype).planner(60).normalizing_search(10)
+        assert (plan is not None) == (rows <= few), rows
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ def check(x1, x2, k, metric, **choice):
         (1, 40001, 17),
         (2, 20001, 128),
         (5, 1300, 768),
+        (9, 2001, 384),
         (1, 300, 4096),
         (1, 20, 4100),
     ],
@@ -98,4 +99,4 @@ def test_float32_rows_are_not_copied(device, is_trained):
 def test_one_kernel_reads_the_rows(gpu, dtype):
     x1, x2 = points(gpu, 1, 6000, 96, dtype)
     kernels = kernels_of(lambda: knn(x1, x2, 5, metric="cosine"))
-    assert "normalized_distances" in kernels and "distance_skinny" not in kernels
+    assert "cosine_bounds" in kernels and "distance_skinny" not in kernels

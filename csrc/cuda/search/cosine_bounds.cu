@@ -18,8 +18,7 @@ constexpr float kModerateLength = 0x1p90f;  // within this factor of 1, a produc
 
 template <class Source, bool kIsAligned>
 __global__ void __launch_bounds__(plan::kFlatThreads, 4)
-    normalized_distances(const Normalization job, const Points x, const Launch launch, const OutputView bounds,
-                         float error) {
+    cosine_bounds(const Normalization job, const Points x, const Launch launch, const OutputView bounds, float error) {
   const int lanes = launch.lanes, lane = threadIdx.x & (lanes - 1);
   const int64_t col = launch.origin.cols + group_index(launch);
   const bool exists = col < launch.origin.cols + launch.size.cols;
@@ -54,13 +53,13 @@ __global__ void __launch_bounds__(plan::kFlatThreads, 4)
 template <class Source>
 auto kernel_for(const Problem& problem) {
   const bool is_aligned = are_aligned(problem.x, problem.features) && are_aligned(problem.y, problem.features);
-  return is_aligned ? normalized_distances<Source, true> : normalized_distances<Source, false>;
+  return is_aligned ? cosine_bounds<Source, true> : cosine_bounds<Source, false>;
 }
 
 }  // namespace
 
 template <>
-void launch_kernel(const Job& job, const plan::NormalizedDistances&) {
+void launch_kernel(const Job& job, const plan::CosineBounds&) {
   const Problem& problem = job.problem();
   const int64_t lane_features = round_up(ceil_div(problem.features, job.pass.lanes), kWidth);
   start(problem.y.is_half() ? kernel_for<HalfBits>(problem) : kernel_for<float>(problem), job, 0,
