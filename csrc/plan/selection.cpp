@@ -75,15 +75,25 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
   // Each split finds its own k neighbours, so splitting pays off only when those take little refining.
   const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
   const int blocks_per_sm = select_blocks_per_sm(device);
+  const auto max_cols_with = [&](int64_t splits) {
+    return longest_in_time(selection.worst, blocks_per_sm, blocks * splits, device, limits) / kBuckets * kBuckets *
+           splits;
+  };
   if (group == 1 && 2 * rows <= rows_in_wave(device)) {
-    selection.splits = std::max<int64_t>(
-        std::min({rows_in_wave(device) / (blocks * kSelectWarps), problem.cols / kMinSplitLength,
+    const int64_t most = std::max<int64_t>(
+        std::min({rows_in_wave(device) / (blocks * kSelectWarps),
                   limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
                   longest_in_time(merge_cost(search.k, device), blocks_per_sm, blocks, device, limits)}),
         1);
+    selection.splits = std::clamp<int64_t>(problem.cols / kMinSplitLength, 1, most);
+    // Wide rows need shorter splits to keep the time limit. Further splits run at once, and further chunks in turn.
+    // The factor leaves room for the splits to slow each other down.
+    if (const int64_t cols = max_cols_with(selection.splits); selection.splits > 1 && cols > 0 && cols < problem.cols) {
+      const int64_t more = min(2 * ceil_div(problem.cols, cols / selection.splits), most);
+      if (max_cols_with(more) > cols) selection.splits = more;
+    }
   }
-  const int64_t longest = longest_in_time(selection.worst, blocks_per_sm, blocks * selection.splits, device, limits);
-  selection.max_cols = min(longest / kBuckets * kBuckets * selection.splits, kMaxInLaunch);
+  selection.max_cols = min(max_cols_with(selection.splits), kMaxInLaunch);
   return selection;
 }
 

@@ -133,6 +133,15 @@ def test_a_search_normalises_as_it_reads_only_for_few_queries(features, dtype, f
         assert (plan is not None) == (rows <= few), rows
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("features", [768, 3072, 4096])
+def test_one_wide_query_takes_one_chunk(features, dtype):
+    call = Call(1, 1, 1, 100_000, features, dtype=dtype)
+    for plan in (call.search_plan(10), call.planner(60).normalizing_search(10)):
+        assert_within_limits(call, [plan])
+        assert [launch["kernel"] for launch in plan["passes"][0]["launches"][1:]] == ["select_nearest", "merge_lists"]
+
+
 @pytest.mark.parametrize(
     ("rows", "k", "kernel"),
     [(4096, 32, "select_nearest"), (130, 40, "select_long"), (130, 128, "select_long"), (65536, 40, "select_nearest")],

@@ -32,7 +32,7 @@ def check(x1, x2, k, metric, **choice):
         (1, 40001, 17),
         (2, 20001, 128),
         (5, 1300, 768),
-        (9, 2001, 384),
+        (9, 5001, 384),
         (1, 300, 4096),
         (1, 20, 4100),
     ],
@@ -52,6 +52,14 @@ def test_chunks_under_tiny_limits(device, dtype, k):
     x2[-1], x2[7] = x1[0], x1[0]
     with tiny_limits():
         check(x1, x2, k, "cosine")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
+def test_wide_rows_in_short_splits(gpu, dtype):
+    x1, x2 = points(gpu, 1, 9001, 4096, dtype)
+    x2[-1], x2[4000] = x1[0], x1[0]
+    check(x1, x2, 10, "cosine")
 
 
 @pytest.mark.parametrize("metric", ANGLES)
