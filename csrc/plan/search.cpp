@@ -169,7 +169,7 @@ bool fuses_normalizing(const Search& search, const Device& device, const Limits&
   const Problem& problem = search.problem;
   const double bytes = double(problem.cols) * (double(problem.features * size_of(problem.y.dtype)) + kRowBytes);
   const double unfused_ns = kLaunchNs + kReads * bytes / device.bytes_per_ns;
-  // A single query reads no row twice.
+  // For one query, cosine_bounds reads y no more often than the normalising pass alone would.
   const bool is_faster = problem.rows == 1 || cosine_bounds(problem, device, limits).expected_ns < unfused_ns;
   return is_faster && std::isfinite(with_cosine_bounds(search, device, limits).expected_ns);
 }

@@ -34,6 +34,34 @@ Cost merge_cost(int64_t k, const Device& device) {
 
 int64_t blocks_for(Extent box) { return ceil_div(box.batches * box.rows, kSelectWarps); }
 
+int64_t rows_of(const Search& search) { return search.problem.batch.count * search.problem.rows; }
+
+// The most columns that one launch can select from within the time limit, if each row is cut into `splits` parts.
+int64_t max_cols_in_time(const Search& search, const Cost& worst, int64_t splits, const Device& device,
+                         const Limits& limits) {
+  const int64_t blocks = ceil_div(rows_of(search), kSelectWarps) * splits;
+  return longest_in_time(worst, select_blocks_per_sm(device), blocks, device, limits) / kBuckets * kBuckets * splits;
+}
+
+// How many warps share a row, when there are too few rows to fill the device.
+int64_t best_splits(const Search& search, const Cost& worst, const Device& device, const Limits& limits) {
+  const int64_t rows = rows_of(search), cols = search.problem.cols, blocks = ceil_div(rows, kSelectWarps);
+  if (2 * rows > rows_in_wave(device)) return 1;
+  const int64_t most = std::max<int64_t>(
+      std::min({rows_in_wave(device) / (blocks * kSelectWarps),
+                limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
+                longest_in_time(merge_cost(search.k, device), select_blocks_per_sm(device), blocks, device, limits)}),
+      1);
+  const int64_t splits = std::clamp<int64_t>(cols / kMinSplitLength, 1, most);
+  const int64_t in_time = max_cols_in_time(search, worst, splits, device, limits);
+  if (splits == 1 || in_time <= 0 || in_time >= cols) return splits;
+
+  // Wide rows need shorter splits to keep the time limit. Further splits run at once, and further chunks in turn.
+  // Twice as many as needed leaves room for the splits to slow each other down.
+  const int64_t more = min(2 * ceil_div(cols, in_time / splits), most);
+  return max_cols_in_time(search, worst, more, device, limits) > in_time ? more : splits;
+}
+
 }  // namespace
 
 int64_t rows_in_wave(const Device& device) {
@@ -73,27 +101,8 @@ Selection selection_for(const Search& search, int group, BoundSource source, con
                  : block_cost(start, bound * 2 + col));
 
   // Each split finds its own k neighbours, so splitting pays off only when those take little refining.
-  const int64_t rows = problem.batch.count * problem.rows, blocks = ceil_div(rows, kSelectWarps);
-  const int blocks_per_sm = select_blocks_per_sm(device);
-  const auto max_cols_with = [&](int64_t splits) {
-    return longest_in_time(selection.worst, blocks_per_sm, blocks * splits, device, limits) / kBuckets * kBuckets *
-           splits;
-  };
-  if (group == 1 && 2 * rows <= rows_in_wave(device)) {
-    const int64_t most = std::max<int64_t>(
-        std::min({rows_in_wave(device) / (blocks * kSelectWarps),
-                  limits.workspace_bytes / 8 / (rows * search.k * kListEntryBytes),
-                  longest_in_time(merge_cost(search.k, device), blocks_per_sm, blocks, device, limits)}),
-        1);
-    selection.splits = std::clamp<int64_t>(problem.cols / kMinSplitLength, 1, most);
-    // Wide rows need shorter splits to keep the time limit. Further splits run at once, and further chunks in turn.
-    // The factor leaves room for the splits to slow each other down.
-    if (const int64_t cols = max_cols_with(selection.splits); selection.splits > 1 && cols > 0 && cols < problem.cols) {
-      const int64_t more = min(2 * ceil_div(problem.cols, cols / selection.splits), most);
-      if (max_cols_with(more) > cols) selection.splits = more;
-    }
-  }
-  selection.max_cols = min(max_cols_with(selection.splits), kMaxInLaunch);
+  if (group == 1) selection.splits = best_splits(search, selection.worst, device, limits);
+  selection.max_cols = min(max_cols_in_time(search, selection.worst, selection.splits, device, limits), kMaxInLaunch);
   return selection;
 }
 
