@@ -59,6 +59,7 @@ def _cases(queries: int, rows: int, half_type: torch.dtype, with_tokens: bool) -
             for dtype in (torch.float32, half_type)
             for metric in ("euclidean", "cosine")
         ),
+        Case(1, rows // 10, 4096, 10, "euclidean", dtype=half_type),
     ]
 
 

@@ -135,5 +135,5 @@ def test_retrieval_report(device, capsys, monkeypatch):
     )
     retrieval.main([f"--device={device}", "--sizes", "5", "1200", "--budget=0.001", "--no-tokens"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "k=" in line]
-    assert len(rows) == 18
+    assert len(rows) == 19
     assert all("wrong" not in row[1] + row[2] and "wrong" in row[-1] for row in rows)
